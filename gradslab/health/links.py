@@ -1,0 +1,117 @@
+"""The monitor's own connections: a binary tree of two-rank gloo groups.
+
+A rank has at most three, whatever the size of the job. A fault cuts the tree, but every piece touches
+the rank at fault, so every piece has a witness who tells the rest.
+"""
+
+import json
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Message = dict[str, Any]
+
+MESSAGE_BYTES = 4096
+_FOREVER = timedelta(days=3650)
+_TALK, _NEVER_SENT = 0, 1
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    """Parent first. Ranks are numbered depth-first, so most links stay within a host."""
+    parent: list[int] = []
+    node, end = 0, size
+    while True:
+        second = node + 1 + (end - node) // 2
+        if node == rank:
+            return parent + sorted({child for child in (node + 1, second) if child < end})
+        parent = [node]
+        node, end = (node + 1, second) if rank < second else (second, end)
+
+
+class Link:
+    """JSON messages to and from one neighbour. Only the newest unsent message is kept."""
+
+    def __init__(self, store: dist.Store, rank: int, peer: int, timeout: timedelta) -> None:
+        self._other = int(peer > rank)
+        pair_store = dist.PrefixStore(f"{min(rank, peer)}-{max(rank, peer)}", store)
+        self._pair: Any = dist.ProcessGroupGloo(pair_store, 1 - self._other, 2, timeout)
+        self._timeout = timeout
+        self._outbox: Message | None = None
+        self._last_posted = False
+        self._posted = threading.Condition()
+        self._threads: list[threading.Thread] = []
+
+    def greet(self, message: Message) -> Message:
+        """Exchange first messages, before `start`."""
+        sending = self._send(message)
+        answer = self._receive(self._timeout)
+        sending.wait(self._timeout)
+        return answer
+
+    def start(self, deliver: Callable[[Message], None]) -> None:
+        """A broken connection is delivered as {"lost": reason}. The last message each way has "bye"."""
+        self._threads = [
+            threading.Thread(target=self._talk, name="gradslab-health-talk", daemon=True),
+            threading.Thread(
+                target=self._listen, args=(deliver,), name="gradslab-health-listen", daemon=True
+            ),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def post(self, message: Message) -> None:
+        with self._posted:
+            if not self._last_posted:
+                self._outbox, self._last_posted = message, "bye" in message
+                self._posted.notify()
+
+    def finished(self, within_s: float) -> bool:
+        """Whether both sides have said goodbye, or the connection broke."""
+        for thread in self._threads:
+            thread.join(within_s / 2)
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def close(self) -> None:
+        self.post({"bye": True})
+        if not self.finished(0):
+            # A thread left inside gloo would abort the exit. A timeout breaks the pair and frees it.
+            with suppress(RuntimeError):
+                self._pair.recv([torch.empty(1, device="cpu")], self._other, _NEVER_SENT).wait(
+                    timedelta(milliseconds=1)
+                )
+        if self.finished(2):
+            self._pair = None
+
+    def _send(self, message: Message) -> Any:
+        data = bytearray(json.dumps(message, ensure_ascii=False).encode().ljust(MESSAGE_BYTES))
+        return self._pair.send([torch.frombuffer(data, dtype=torch.uint8)], self._other, _TALK)
+
+    def _receive(self, timeout: timedelta) -> Message:
+        data = bytearray(MESSAGE_BYTES)
+        self._pair.recv([torch.frombuffer(data, dtype=torch.uint8)], self._other, _TALK).wait(timeout)
+        return json.loads(data)
+
+    def _talk(self) -> None:
+        message: Message = {}
+        with suppress(RuntimeError):  # The listener reports a broken connection.
+            while "bye" not in message:
+                with self._posted:
+                    while self._outbox is None:
+                        self._posted.wait()
+                    message, self._outbox = self._outbox, None
+                self._send(message).wait(_FOREVER)
+
+    def _listen(self, deliver: Callable[[Message], None]) -> None:
+        message: Message = {}
+        while "bye" not in message:
+            try:
+                message = self._receive(_FOREVER)
+            except RuntimeError as error:
+                message = {"bye": True, "lost": str(error)}
+            deliver(message)
+        self.post({"bye": True})

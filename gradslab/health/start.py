@@ -1,0 +1,115 @@
+"""Starts one monitor for each process group, and ends it with the group or the process."""
+
+import atexit
+import math
+import multiprocessing.util
+import os
+import secrets
+import warnings
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from gradslab.errors import UsageError
+from gradslab.health.beacon import BeaconReader
+from gradslab.health.links import Link, neighbours
+from gradslab.health.monitor import Monitor
+from gradslab.health.progress import Progress
+from gradslab.health.status import Status
+from gradslab.health.watcher import Neighbour, Watcher
+
+_CONNECT_TIMEOUT = timedelta(seconds=30)
+_monitors: "weakref.WeakKeyDictionary[dist.ProcessGroup, Monitor]" = weakref.WeakKeyDictionary()
+
+
+def start_monitor(
+    group: dist.ProcessGroup | None = None, timeout_s: float = 1800.0, exit_on_failure: bool = False
+) -> Monitor:
+    """Start watching the ranks of `group`, or return its running monitor. Every rank must call it.
+
+    A rank that dies, or holds the others up for `timeout_s`, is named on every survivor's stderr.
+    With `exit_on_failure` the survivors then exit with status 1, whatever they are doing.
+    """
+    if not 0 < timeout_s < math.inf:
+        raise UsageError(f"The timeout must be a positive number of seconds, not {timeout_s}.")
+    group = group or _default_group()
+    if group is None:
+        raise UsageError("There is no process group to monitor. Call gradslab.init() first.")
+    running = monitor_for(group)
+    if running is not None:
+        return running
+    store = dist.PrefixStore(f"gradslab-health/{_agree_on_token(group)}", group.get_group_store())
+    progress = Progress(dist.get_rank(), _collective_counter(group))
+    reached = [_connect(store, group, peer, progress) for peer in neighbours(group.rank(), group.size())]
+    watcher = Watcher(progress, [each for each in reached if each], group.size(), timeout_s, exit_on_failure)
+    monitor = _monitors[group] = Monitor(progress, watcher, timeout_s, exit_on_failure)
+    weakref.finalize(group, monitor.close).atexit = False  # type: ignore[misc]
+    # multiprocessing's forked children skip atexit.
+    multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+    return monitor
+
+
+def monitor_for(group: dist.ProcessGroup | None = None) -> Monitor | None:
+    """The running monitor of `group` (default: the default group), if it has one."""
+    group = group or _default_group()
+    monitor = None if group is None else _monitors.get(group)
+    return None if monitor is None or monitor.closed else monitor
+
+
+def _default_group() -> dist.ProcessGroup | None:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def _agree_on_token(group: dist.ProcessGroup) -> int:
+    """A store can outlive a restart, and then holds the addresses of ranks that are gone."""
+    on_cpu = "cpu" in dist.get_backend_config(group)
+    device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
+    token = torch.tensor([secrets.randbits(31) * (group.rank() == 0)], dtype=torch.int32, device=device)
+    dist.all_reduce(token, group=group)
+    return int(token)
+
+
+def _collective_counter(group: dist.ProcessGroup) -> Callable[[], int]:
+    """The back end's own count shows who is behind in code that never calls `Monitor.waiting`."""
+    reference = weakref.ref(group)
+
+    def count() -> int:
+        try:
+            return int(reference()._get_sequence_number_for_group())  # type: ignore[union-attr]
+        except (AttributeError, RuntimeError):
+            return 0
+
+    return count
+
+
+def _connect(store: dist.Store, group: dist.ProcessGroup, peer: int, progress: Progress) -> Neighbour | None:
+    try:
+        link = Link(store, group.rank(), peer, _CONNECT_TIMEOUT)
+        answer = link.greet({"status": progress.current(), "beacon": progress.beacon.address})
+    except RuntimeError as error:
+        warnings.warn(
+            f"The health monitor cannot reach rank {dist.get_global_rank(group, peer)}, so a fault may go "
+            f"unnamed. Set GLOO_SOCKET_IFNAME to the interface that joins the hosts. ({error})",
+            stacklevel=2,
+        )
+        return None
+    beacon = BeaconReader.attach(*answer["beacon"]) if answer["beacon"] else None
+    return Neighbour(link, Status(*answer["status"]), beacon)
+
+
+def _close_all() -> None:
+    for monitor in list(_monitors.values()):
+        monitor.close_at_exit()
+
+
+def _forget_all() -> None:
+    for monitor in list(_monitors.values()):
+        monitor.forget_in_child()
+
+
+atexit.register(_close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_all)

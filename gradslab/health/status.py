@@ -1,0 +1,160 @@
+"""What ranks tell each other, and what follows from it. No threads, clocks or sockets."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+STRAGGLER_SHARE = 0.3
+"""A rank is a straggler when another spends this much more of its time waiting."""
+
+
+def clip(text: str, size: int) -> str:
+    """One printable line of at most `size` bytes, since messages have a fixed length."""
+    line = "".join(character if character.isprintable() else " " for character in text[:size])
+    return line.encode()[:size].decode(errors="ignore")
+
+
+class Status(NamedTuple):
+    """One rank at one moment. Times are durations, because hosts' clocks differ."""
+
+    rank: int
+    host: str
+    pid: int
+    step: int | None = None
+    phase: str = ""
+    line: str = ""
+    """Where its training thread stands, once it has been idle for a while."""
+    collectives: int = 0
+    """How many it has started on the process group."""
+    idle_s: float = 0.0
+    waiting: bool = False
+    timed_out_s: float = 0.0
+    """How long ago one of its collectives timed out."""
+    waiting_share: float | None = None
+    silent_s: float = 0.0
+    """Set by a neighbour that no longer hears from it."""
+
+    def name(self) -> str:
+        return f"rank {self.rank} (host {self.host}, pid {self.pid})"
+
+    def place(self) -> str:
+        step = "before its first step" if self.step is None else f"at step {self.step}"
+        return step + (f", phase {self.phase}" if self.phase else "")
+
+
+class Summary(NamedTuple):
+    """The extremes among any number of ranks, in constant space."""
+
+    laggard: Status
+    """The one that the others are most likely to be waiting for."""
+    waiter: Status
+    """The one that is most surely waiting."""
+    busiest: Status
+    idlest: Status
+
+    @classmethod
+    def of(cls, status: Status) -> "Summary":
+        return cls(status, status, status, status)
+
+    @classmethod
+    def from_json(cls, rows: list[list[Any]]) -> "Summary":
+        return cls(*(Status(*row) for row in rows))
+
+
+def _lag(status: Status) -> tuple[float, ...]:
+    step = -1 if status.step is None else status.step
+    return (status.silent_s, not status.waiting, -status.collectives, -step, status.idle_s, -status.rank)
+
+
+def _wait(status: Status) -> tuple[float, ...]:
+    return (not status.silent_s, status.timed_out_s, status.waiting, status.collectives, status.idle_s)
+
+
+def merge(summaries: Iterable[Summary]) -> Summary:
+    laggards, waiters, busiest, idlest = zip(*summaries, strict=True)
+    return Summary(
+        max(laggards, key=_lag),
+        max(waiters, key=_wait),
+        min(busiest, key=lambda status: 1.0 if status.waiting_share is None else status.waiting_share),
+        max(idlest, key=lambda status: status.waiting_share or 0.0),
+    )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why the job cannot go on."""
+
+    kind: str
+    rank: int
+    text: str
+
+
+def _verdict(kind: str, status: Status, what: str, remedy: str) -> Verdict:
+    return Verdict(kind, status.rank, f"{status.name()} {what}; last seen {status.place()}. {remedy}")
+
+
+def died(status: Status) -> Verdict:
+    remedy = "Read its output, and check its host for a kill or a lack of memory."
+    return _verdict("died", status, "died", remedy)
+
+
+def terminated(status: Status) -> Verdict:
+    return _verdict(
+        "terminated", status, "was stopped by SIGTERM", "Check the launcher's or scheduler's log."
+    )
+
+
+def crashed(status: Status, error: str) -> Verdict:
+    return _verdict("crashed", status, f"died of {error}", "Its output has the traceback.")
+
+
+def left(status: Status, error: str) -> Verdict:
+    what = "exited while others still needed it" + (f", after {error}" if error else "")
+    return _verdict("left", status, what, "Read its output; every rank must run the same steps.")
+
+
+def silent(status: Status) -> Verdict:
+    what = f"is frozen or unreachable: it has not answered for {status.silent_s:.0f} s"
+    return _verdict("silent", status, what, "Check that process, its host and the network link to it.")
+
+
+def hung(status: Status) -> Verdict:
+    where = f" in {status.line}" if status.line else ""
+    what = f"is frozen: the others timed out while it spent {status.idle_s:.0f} s{where}"
+    return _verdict("hung", status, what, "If that work is meant to take so long, raise the timeout.")
+
+
+def waited_s(summary: Summary) -> float:
+    """For how long some rank has been held up by the laggard. Zero when all are busy, or all wait."""
+    laggard, waiter = summary.laggard, summary.waiter
+    if laggard.rank == waiter.rank or (laggard.waiting and not laggard.silent_s):
+        return 0.0
+    if waiter.waiting or waiter.collectives > laggard.collectives:
+        return min(waiter.idle_s, laggard.silent_s or laggard.idle_s)
+    return 0.0
+
+
+def judge(summary: Summary, timeout_s: float, settle_s: float) -> Verdict | None:
+    """The frozen rank, if there is one. `settle_s` lets news of a timeout reach every rank first."""
+    laggard = summary.laggard
+    timed_out = summary.waiter.timed_out_s >= settle_s
+    if laggard.silent_s:
+        # Slightly early, so that the name is out before a back end's own watchdog ends the process.
+        overdue = laggard.silent_s >= timeout_s - min(0.5, timeout_s / 10)
+        return silent(laggard) if overdue or timed_out else None
+    if laggard.waiting:
+        return None
+    return hung(laggard) if timed_out or waited_s(summary) >= timeout_s else None
+
+
+def find_straggler(summary: Summary, patience_s: float) -> tuple[int, str] | None:
+    """A rank that holds the others up, either for long at once or a little in every step."""
+    waited = waited_s(summary)
+    if waited >= patience_s:
+        slow, cost = summary.laggard, f"others have waited {waited:.1f} s for it"
+    else:
+        slow, most = summary.busiest, summary.idlest.waiting_share
+        if most is None or slow.waiting_share is None or most - slow.waiting_share < STRAGGLER_SHARE:
+            return None
+        cost = f"rank {summary.idlest.rank} spends {most:.0%} of its time waiting"
+    return slow.rank, f"{slow.name()} is a straggler: {cost}. It is {slow.place()}."
