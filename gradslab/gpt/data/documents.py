@@ -31,7 +31,7 @@ class ReadOptions:
     keys: tuple[str, ...] = ("text",)
     encoding: str | None = None
     format: str = "auto"  # or "json" or "text"
-    on_missing: Callable[[str], object] | None = None  # told of a null or missing field; None refuses it
+    skip_missing: bool = False  # a null or missing field counts as empty, instead of being an error
     progress: Callable[[int], object] = lambda count: None
     command: str = ""  # what messages put before a flag of the preprocessing command
 
@@ -108,8 +108,7 @@ def _field(record: Any, key: str, where: str, options: ReadOptions) -> list[list
     if not isinstance(record, dict):
         raise UsageError(f'{where}: the record is {_kind(record)}. Write each as {{"{key}": "..."}}.')
     value = record.get(key)
-    if value is None and options.on_missing:
-        options.on_missing(where)
+    if value is None and options.skip_missing:
         return []
     if value is None:
         others = ", ".join(json.dumps(name, ensure_ascii=False) for name in list(record)[:8]) or "none"
@@ -134,8 +133,8 @@ def _checked(text: Any, key: str, where: str) -> str:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError(
-                f'{where}: the field "{key}" holds \\u{ord(text[error.start]):04x}, half of a surrogate pair, '
-                "which is no character. Remove it or restore its other half."
+                f'{where}: the field "{key}" holds \\u{ord(text[error.start]):04x}, half of a surrogate '
+                "pair, which is no character. Remove it or restore its other half."
             ) from None
     return text
 

@@ -31,8 +31,8 @@ class IndexedWriter:
         if not codes:
             raise UsageError(f"An indexed dataset cannot hold {self.dtype} ids. Use uint16 or int32.")
         self._code = codes[0]
-        self.sequences = self.documents = self.tokens = 0
-        self._open_tokens = 0
+        self.sequences = self.documents = self.empty_documents = self.tokens = 0
+        self._open_tokens = self._last_boundary = 0
 
     def __enter__(self) -> "IndexedWriter":
         folder = Path(self.prefix + ".bin").parent
@@ -84,6 +84,8 @@ class IndexedWriter:
         self.end_sequence()
         self._boundaries.write(self.sequences.to_bytes(8, "little"))
         self.documents += 1
+        self.empty_documents += self.sequences == self._last_boundary
+        self._last_boundary = self.sequences
 
     def finish(self) -> None:
         """Completes the files under their temporary names, so that several outputs can appear together."""
