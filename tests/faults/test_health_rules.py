@@ -1,0 +1,68 @@
+"""The tree and the verdicts, at sizes that no test can launch."""
+
+import json
+import random
+
+import pytest
+
+from gradslab.health.links import MESSAGE_BYTES, neighbours
+from gradslab.health.status import Status, Summary, clip, crashed, find_straggler, judge, left, merge
+
+
+def summary_at(rank, statuses, came_from=None):
+    """What `rank` learns from its neighbours' heartbeats."""
+    others = [peer for peer in neighbours(rank, len(statuses)) if peer != came_from]
+    return merge([Summary.of(statuses[rank]), *(summary_at(peer, statuses, rank) for peer in others)])
+
+
+def job_of(size, **fields):
+    return [Status(rank, "host", 1, step=5, collectives=9)._replace(**fields) for rank in range(size)]
+
+
+@pytest.mark.parametrize("size", [*range(1, 20), 1000, 1024])
+def test_the_links_form_a_shallow_tree(size):
+    links = [neighbours(rank, size) for rank in range(size)]
+    assert max(map(len, links)) <= 3 and sum(map(len, links)) == 2 * (size - 1)
+    assert all(rank in links[peer] for rank in range(size) for peer in links[rank])
+    reached = {0}
+    for _ in range(size.bit_length() - 1):
+        reached |= {peer for rank in reached for peer in links[rank]}
+    assert len(reached) == size
+
+
+@pytest.mark.parametrize("says_it_waits", [True, False])
+def test_one_hung_rank_in_1024_is_found_from_anywhere(says_it_waits):
+    draw = random.Random(0)
+    for victim in (0, 1023, draw.randrange(1024)):
+        statuses = job_of(1024, idle_s=61, waiting=says_it_waits)
+        statuses[victim] = statuses[victim]._replace(waiting=False, collectives=9 if says_it_waits else 8)
+        summary = summary_at(draw.randrange(1024), statuses)
+        assert judge(summary, timeout_s=60, settle_s=2).rank == victim
+        assert judge(summary, timeout_s=62, settle_s=2) is None
+        assert find_straggler(summary, patience_s=10)[0] == victim
+
+
+@pytest.mark.parametrize("fields", [{}, {"waiting": True}, {"waiting": True, "timed_out_s": 9}])
+def test_nobody_is_blamed_when_all_are_busy_or_all_wait(fields):
+    summary = summary_at(3, job_of(8, idle_s=1e4, **fields))
+    assert judge(summary, timeout_s=60, settle_s=2) is None and find_straggler(summary, patience_s=10) is None
+
+
+def test_a_rank_that_is_a_little_slow_in_every_step_is_a_straggler():
+    statuses = job_of(8, waiting_share=0.6)
+    assert find_straggler(summary_at(0, statuses), patience_s=10) is None
+    statuses[6] = statuses[6]._replace(waiting_share=0.1)
+    assert find_straggler(summary_at(0, statuses), patience_s=10)[0] == 6
+
+
+@pytest.mark.parametrize("character", ['"', "\\", "汉", "\0", "\ud800"])
+def test_the_longest_message_fits(character):
+    def text(size):
+        return clip(character * 1000, size)
+
+    status = Status(
+        2**31, text(64), 2**31, 2**63, text(48), text(96), 2**63, 1e9 + 0.001, False, 1e9, 0.123, 1e9
+    )
+    verdicts = [vars(make(status, text(300))) for make in (crashed, left)]
+    message = {"status": status, "summary": Summary.of(status), "verdicts": verdicts, "bye": True}
+    assert len(json.dumps(message, ensure_ascii=False).encode()) <= MESSAGE_BYTES
