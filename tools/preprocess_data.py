@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a checkout works without installing
-    from gradslab.gpt.data.preprocess import main
+    from gradslab.cli import main
 
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(["preprocess", *sys.argv[1:]]))

@@ -23,18 +23,18 @@ def blend_order(weights: np.ndarray, length: int) -> dict[str, np.ndarray]:
     if (weights == weights[0]).all():
         sample, member = np.divmod(np.arange(length, dtype=sample_type), len(weights))
         return {"member": member.astype(member_type), "sample": sample}
-    steps = max(math.isqrt(length), min(16 * len(weights), length), 1)
+    steps = max(1, min(length, max(8 * math.isqrt(length), 32 * len(weights))))
     firsts = np.arange(0, max(length, 1), steps, dtype=np.float64)
     member = np.empty((len(firsts), steps), member_type)
     sample = np.empty((len(firsts), steps), sample_type)
     starts = _first_guess(weights, firsts, warm_up=steps // 4)
-    ends = starts.copy()
+    ends, lowest = starts.copy(), np.zeros(len(firsts))
     stale = np.arange(len(firsts))
     while len(stale):
         counts = starts[stale]
-        member[stale], sample[stale] = _advance(weights, counts, firsts[stale], steps)
+        member[stale], sample[stale], lowest[stale] = _advance(weights, counts, firsts[stale], steps)
         ends[stale] = counts
-        stale = _correct_starts(weights, starts, ends, firsts)
+        stale = _correct_starts(weights, starts, ends, firsts, lowest)
     return {"member": member.ravel()[:length], "sample": sample.ravel()[:length]}
 
 
@@ -51,7 +51,7 @@ def _first_guess(weights: np.ndarray, firsts: np.ndarray, warm_up: int) -> np.nd
 
 
 def _correct_starts(
-    weights: np.ndarray, starts: np.ndarray, ends: np.ndarray, firsts: np.ndarray
+    weights: np.ndarray, starts: np.ndarray, ends: np.ndarray, firsts: np.ndarray, lowest: np.ndarray
 ) -> np.ndarray:
     """Moves each start to the best guess at the end of the lane before. Returns the lanes that changed."""
     stale: list[int] = []
@@ -59,31 +59,29 @@ def _correct_starts(
     for lane in range(1, len(starts)):
         start = ends[lane - 1]
         if stale and stale[-1] == lane - 1:
-            # A rare member's error outlives many lanes. Carry its correction through those that never
-            # chose it, or the truth would advance by one lane a pass.
-            start = np.where(idle[lane - 1], starts[lane - 1], np.maximum(start, starts[lane - 1]))
-            _rebalance(weights, start, firsts[lane], ~idle[lane - 1])
+            # An error in a rare member's count outlives many lanes. Its correction is carried through
+            # those in which the member cannot have won, or the truth would advance by one lane a pass.
+            before, shares = starts[lane - 1], weights * firsts[lane]
+            unserved = idle[lane - 1] & (shares - before < lowest[lane - 1])
+            start = np.where(unserved, before, np.maximum(start, before))
+            while start.sum() < firsts[lane]:
+                start[np.where(idle[lane - 1], -np.inf, shares - start).argmax()] += 1
+            while start.sum() > firsts[lane]:
+                start[np.where(start > before, shares - start, np.inf).argmin()] -= 1
         if not np.array_equal(start, starts[lane]):
             starts[lane] = start
             stale.append(lane)
     return np.array(stale, dtype=np.int64)
 
 
-def _rebalance(weights: np.ndarray, counts: np.ndarray, position: float, free: np.ndarray) -> None:
-    """Makes the counts sum to the position, changing only `free` members."""
-    missing = int(position - counts.sum())
-    sign = 1 if missing > 0 else -1
-    for _ in range(abs(missing)):
-        counts[np.where(free, sign * (weights * position - counts), -np.inf).argmax()] += sign
-
-
 def _advance(
     weights: np.ndarray, counts: np.ndarray, firsts: np.ndarray, steps: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Runs each row of `counts` on, in place. Returns members and samples, one row a lane."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Runs each row of `counts` on, in place. Returns by lane: members, samples, least winning deficit."""
     member = np.empty((steps, len(counts)), np.min_scalar_type(len(weights)))
     sample = np.empty((steps, len(counts)), np.uint32 if firsts[-1] + steps < 2**32 else np.int64)
-    stride = 2 * math.isqrt(len(weights)) if len(weights) >= SHORTLIST_FROM else 256
+    lowest = np.full(len(counts), np.inf)
+    stride = 2 * math.isqrt(len(weights)) if len(weights) >= SHORTLIST_FROM else 64
     lanes = np.arange(len(counts))[:, None]
     for step in range(0, steps, stride):
         block = slice(step, min(step + stride, steps))
@@ -93,7 +91,8 @@ def _advance(
         chosen, sample[block] = _choose(weights[listed], listed_counts, positions)
         member[block] = listed.ravel()[chosen]
         counts[lanes, listed] = listed_counts
-    return member.T, sample.T
+        np.minimum(lowest, (weights[member[block]] * positions - sample[block]).min(axis=0), out=lowest)
+    return member.T, sample.T, lowest
 
 
 def _shortlist(weights: np.ndarray, counts: np.ndarray, positions: np.ndarray) -> np.ndarray:

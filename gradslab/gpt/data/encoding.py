@@ -1,26 +1,23 @@
 """Tokenizes a stream of documents in order and in constant memory, on several processes if asked."""
 
-import multiprocessing
-import os
 import re
-import signal
-import threading
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gradslab.errors import GradslabError, UsageError
+from gradslab.errors import UsageError
 from gradslab.gpt.data.documents import Document
 from gradslab.gpt.data.tokenizer import Tokenizer
+from gradslab.gpt.data.workers import ordered_map
 from gradslab.gpt.data.writer import dtype_for
 
-PIECE_CHARACTERS = 1 << 16  # tokenizers take over 100 bytes of memory a character, and slow down with length
+# Tokenizers take over 100 bytes of memory a character and slow down with length, so long texts are cut.
+PIECE_CHARACTERS = 1 << 15
+RECORD_PIECE_CHARACTERS = 1 << 20  # JSON records stay whole where they can, as in Megatron
 BATCH_CHARACTERS = 1 << 18
 BATCH_PIECES = 4096
 # Where no tokenizer joins characters: at the end of a word, before a space or Chinese punctuation.
@@ -91,12 +88,13 @@ def _pieces(documents: Iterable[Document]) -> Iterator[Piece]:
 
 def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """Pieces of a sequence's text, and whether each is the last."""
+    limit = RECORD_PIECE_CHARACTERS if isinstance(blocks, list) else PIECE_CHARACTERS
     text = ""
     for block in blocks:
         text += block
         start = 0
-        while len(text) - start > PIECE_CHARACTERS:
-            stop = start + PIECE_CHARACTERS
+        while len(text) - start > limit:
+            stop = start + limit
             found = LAST_WORD_END.match(text, start, stop) or LAST_SPACE.match(text, start, stop)
             stop = found.end() if found else stop
             yield text[start:stop], False
@@ -147,39 +145,10 @@ def _encode_batches(
     first = list(islice(batches, 2))
     if workers == 1 or len(first) < 2:
         yield from ((batch, _encode_batch(tokenizer, batch)) for batch in chain(first, batches))
-        return
-    # Spawned, since a fork would inherit the locks of the tokenizer's threads.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (tokenizer,))
-    waiting: deque[tuple[list[Piece], Future[Encoded]]] = deque()
-    try:
-        for batch in chain(first, batches):
-            waiting.append((batch, pool.submit(_work, batch)))
-            if len(waiting) > 3 * workers:
-                oldest, future = waiting.popleft()
-                yield oldest, future.result()
-        yield from ((batch, future.result()) for batch, future in waiting)
-    except BrokenProcessPool:
-        raise GradslabError("A worker died, perhaps for lack of memory. Try fewer --workers.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+    else:
+        yield from ordered_map(partial(_encode_in_worker, tokenizer), chain(first, batches), workers)
 
 
-_worker_tokenizer: Tokenizer
-
-
-def _start_worker(tokenizer: Tokenizer) -> None:
-    global _worker_tokenizer
-    _worker_tokenizer = tokenizer
+def _encode_in_worker(tokenizer: Tokenizer, batch: list[Piece]) -> Encoded:
     tokenizer.use_one_thread()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent cleans up
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _work(batch: list[Piece]) -> Encoded:
-    return _encode_batch(_worker_tokenizer, batch)
+    return _encode_batch(tokenizer, batch)

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NoReturn
 
-from gradslab.errors import GradslabError, UsageError
+from gradslab.errors import UsageError
 from gradslab.gpt.data.documents import Document, ReadOptions, find_files, read_documents
 from gradslab.gpt.data.encoding import encode_documents
 from gradslab.gpt.data.progress import Progress
@@ -110,15 +110,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: list[str]) -> int:
-    try:
-        with _interrupt_on_sigterm():
-            _run(_parse(argv))
-    except GradslabError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("Interrupted. No dataset was written.", file=sys.stderr)
-        return 130
+    with _interrupt_on_sigterm():
+        _run(_parse(argv))
     return 0
 
 

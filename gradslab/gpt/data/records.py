@@ -106,8 +106,8 @@ class _Stream:
         if self._text[error.pos : error.pos + 1] == "\n":
             cause = "the line ends inside a string"
         return self.error(
-            f"not valid JSON: {cause}{place}, near {near!r}. Repair the record; if the file is plain text, "
-            "give it a name that ends in .txt"
+            f"not valid JSON: {cause}{place}, near {near!r}. Repair the record. If the file is plain text, "
+            "use gradslab preprocess --input-format text"
         )
 
     def _move(self, to: int) -> None:

@@ -88,15 +88,15 @@ class Sources:
     def _cached(self, name: str, files: list[Path]) -> Corpus:
         key = key_of(self._tokenizer.identity(), [(file.suffixes, _file_hash(file)) for file in files])
         prefix = self._cache.folder / f"text-{key}"
+        with suppress(UsageError):
+            return _Renamed(name, IndexedDataset(prefix))
+        self._notify(f"Tokenizing {name} into {self._cache.folder}; later runs will reuse it.")
         with self._cache.lock(prefix.name):
-            try:
-                dataset = IndexedDataset(prefix)
-            except UsageError:
-                self._notify(f"Tokenizing {name} into {self._cache.folder}; later runs will reuse it.")
-                with IndexedWriter(prefix, dtype_for(self._tokenizer.vocab_size)) as writer:
-                    self._encode(name, _documents(files), writer)
-                dataset = IndexedDataset(prefix)
-        return _Renamed(name, dataset)
+            with suppress(UsageError):  # another rank may have written it meanwhile
+                return _Renamed(name, IndexedDataset(prefix))
+            with IndexedWriter(prefix, dtype_for(self._tokenizer.vocab_size)) as writer:
+                self._encode(name, _documents(files), writer)
+            return _Renamed(name, IndexedDataset(prefix))
 
     def _in_memory(self, name: str, documents: Iterable[Document]) -> Corpus:
         sink = _MemorySink()

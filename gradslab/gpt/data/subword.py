@@ -46,7 +46,12 @@ class FastTokenizer(SubwordTokenizer):
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
-        return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+        try:
+            return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+        except Exception as error:  # the library raises plain Exception
+            raise UsageError(
+                f"{self.name} cannot encode this text ({error}). Use another tokenizer."
+            ) from None
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
@@ -133,7 +138,7 @@ def load_gpt2(vocab_file: str, merge_file: str) -> Tokenizer:
         raise UsageError(f"{vocab_file} has no {hf_export.END_OF_TEXT} to end documents with. Add it.")
     if absent := set(tokenizers.pre_tokenizers.ByteLevel.alphabet()) - set(vocab):
         # The library would drop those bytes without a word.
-        backend.model.unk_token = f"a byte that {vocab_file} lacks (it lacks {len(absent)} of the 256)"
+        backend.model.unk_token = f"one of the {len(absent)} bytes that it lacks"
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return FastTokenizer("GPT2BPETokenizer", backend, vocab[hf_export.END_OF_TEXT])

@@ -110,9 +110,13 @@ class _Decoder:
         self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
         self._line = 1
         self._last = "\n"
+        self._unconfirmed = not self._encoding.startswith("utf-")
 
     def decode(self, block: bytes) -> str:
         """An empty block ends the file."""
+        if self._unconfirmed and not block.isascii():
+            self._unconfirmed = False
+            self._refuse_utf8(block)
         state = self._characters.getstate()
         try:
             text = self._newlines.decode(self._characters.decode(block, not block), not block)
@@ -129,6 +133,18 @@ class _Decoder:
         self._line += text.count("\n")
         self._last = text[-1:] or self._last
         return text + "\n" if not block and self._last != "\n" else text
+
+    def _refuse_utf8(self, block: bytes) -> None:
+        """Older encodings accept almost any bytes, while other text is almost never valid UTF-8."""
+        try:
+            text = codecs.getincrementaldecoder("utf-8")().decode(block)
+        except UnicodeDecodeError:
+            return
+        if not text.isascii():
+            raise UsageError(
+                f"{self._path} is valid UTF-8, which --encoding {self._encoding} would garble. Leave the "
+                "flag out for it, or convert the other files to UTF-8."
+            )
 
     def _undecodable(self, error: UnicodeError, data: bytes) -> UsageError:
         start = getattr(error, "start", 0)
