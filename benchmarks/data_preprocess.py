@@ -67,17 +67,20 @@ def bare_encoder(args: argparse.Namespace) -> Any:
 
 def bench_speed(args: argparse.Namespace, flags: list[str], folder: Path) -> None:
     documents, encode = make_documents(args.megabytes, 20), bare_encoder(args)
-    started = time.perf_counter()
-    for first in range(0, len(documents), 1000):
-        encode(documents[first : first + 1000])
-    bare = args.megabytes / (time.perf_counter() - started)
-    print(f"bare tokenizer   {bare:5.1f} MB/s", flush=True)
-    for name in ("input.jsonl", "input.txt"):
-        source = write(folder / name, documents)
+    batches = [documents[first : first + 1000] for first in range(0, len(documents), 1000)]
+    seconds = {"bare tokenizer": 0.0}
+    for turn, name in enumerate(("input.jsonl", "input.txt", None)):  # in turns, since machines drift
         started = time.perf_counter()
-        finish(start(source, flags))
-        speed = args.megabytes / (time.perf_counter() - started)
-        print(f"{name:16} {speed:5.1f} MB/s, {speed / bare:.0%} of bare", flush=True)
+        for batch in batches[turn::3]:
+            encode(batch)
+        seconds["bare tokenizer"] += time.perf_counter() - started
+        if name:
+            source = write(folder / name, documents)
+            started = time.perf_counter()
+            finish(start(source, flags))
+            seconds[name] = time.perf_counter() - started
+    for name, taken in seconds.items():
+        print(f"{name:16} {args.megabytes / taken:5.1f} MB/s, {seconds['bare tokenizer'] / taken:.0%} of bare")
 
 
 def bench_memory(args: argparse.Namespace, flags: list[str], folder: Path) -> None:

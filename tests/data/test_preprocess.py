@@ -63,7 +63,8 @@ def test_partitions_order_the_records_as_in_megatron(tmp_path):
 
 @pytest.mark.parametrize("kind", ["bytes", "gpt2", "framed", "llama", "unigram"])
 def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(kind, tokenizer_configs, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 200)
+    monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(encoding, "SEARCH_CHARACTERS", 500)
     # A run of characters that the unigram model lacks is one unknown token, and a cut would make it two.
     text = PROSE if kind == "unigram" else PROSE + "没有空格的句子。" * 200 + "\n"
     (tmp_path / "book.txt").write_text(text, "utf-8")

@@ -101,7 +101,20 @@ def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
     elif len(options.keys) > 1:
         raise UsageError(f"{path} is plain text, which has no fields for several --json-keys.")
     elif head:
-        yield Document(str(path), ([blocks],))
+        yield Document(str(path), ([_without_final_blank_lines(blocks)],))
+
+
+def _without_final_blank_lines(blocks: Iterator[str]) -> Iterator[str]:
+    """Editors add and remove them unseen. Blank lines elsewhere are part of the text."""
+    held: list[str] = []
+    any_text = False
+    for block in blocks:
+        if text := block.rstrip(" \t\n"):
+            yield from (*held, text)
+            held, any_text = [], True
+        held.append(block[len(text) :])
+    if any_text:
+        yield "".join(held).partition("\n")[0] + "\n"
 
 
 def _field(record: Any, key: str, where: str, options: ReadOptions) -> list[list[str]]:

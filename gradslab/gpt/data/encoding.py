@@ -11,18 +11,19 @@ import numpy as np
 
 from gradslab.errors import UsageError
 from gradslab.gpt.data.documents import Document
-from gradslab.gpt.data.tokenizer import Tokenizer
+from gradslab.gpt.data.tokenizer import Ids, Tokenizer
 from gradslab.gpt.data.workers import ordered_map
 from gradslab.gpt.data.writer import dtype_for
 
 # Tokenizers take over 100 bytes of memory a character and slow down with length, so long texts are cut.
-PIECE_CHARACTERS = 1 << 15
+PIECE_CHARACTERS = 1 << 11
 RECORD_PIECE_CHARACTERS = 1 << 20  # JSON records stay whole where they can, as in Megatron
+SEARCH_CHARACTERS = 1 << 15  # how far to look for a harmless cut
 BATCH_CHARACTERS = 1 << 18
 BATCH_PIECES = 4096
 # Where no tokenizer joins characters: at the end of a word, before a space or Chinese punctuation.
-LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n\t\u3001\u3002\uff0c])", re.DOTALL)
-LAST_SPACE = re.compile(r".*\S(?= )", re.DOTALL)
+WORD_END = re.compile(r"[^\W_](?=[ \n\t\u3001\u3002\uff0c])")
+SPACE = re.compile(r"\S(?= )")
 
 
 class Sink(Protocol):
@@ -93,10 +94,10 @@ def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
     for block in blocks:
         text += block
         start = 0
-        while len(text) - start > limit:
-            stop = start + limit
-            found = LAST_WORD_END.match(text, start, stop) or LAST_SPACE.match(text, start, stop)
-            stop = found.end() if found else stop
+        while len(text) - start > limit + SEARCH_CHARACTERS:
+            span = start + limit, start + limit + SEARCH_CHARACTERS
+            found = WORD_END.search(text, *span) or SPACE.search(text, *span)
+            stop = found.end() if found else span[1]
             yield text[start:stop], False
             start = stop
         text = text[start:]
@@ -129,7 +130,7 @@ def _encode_batch(tokenizer: Tokenizer, batch: list[Piece]) -> Encoded:
     prefix, suffix = np.array(tokenizer.prefix, dtype), np.array(tokenizer.suffix, dtype)
     parts, lengths = [], []
     for piece, row in zip(batch, rows, strict=True):
-        framed = [np.asarray(row, dtype)]
+        framed = [_as_array(row, dtype)]
         if piece.starts_sequence and len(prefix):
             framed.insert(0, prefix)
         if piece.ends_sequence and len(suffix):
@@ -137,6 +138,10 @@ def _encode_batch(tokenizer: Tokenizer, batch: list[Piece]) -> Encoded:
         parts += framed
         lengths.append(sum(map(len, framed)))
     return Encoded(np.concatenate(parts), lengths)
+
+
+def _as_array(ids: Ids, dtype: np.dtype) -> np.ndarray:
+    return ids.astype(dtype) if isinstance(ids, np.ndarray) else np.fromiter(ids, dtype, len(ids))
 
 
 def _encode_batches(

@@ -146,7 +146,7 @@ def _write(args: argparse.Namespace, files: list[Path], tokenizer: Tokenizer) ->
         )
         for key, writer in zip(keys, writers, strict=True):
             if writer.tokens == 0:
-                raise UsageError(f'{" ".join(args.input)} holds no text (in JSON, the field "{key}").')
+                raise UsageError(f'{" ".join(args.input)} is empty, or every "{key}" field in it is.')
             writer.finish()
     return writers
 

@@ -125,8 +125,9 @@ class _Decoder:
         if "\0" in text:
             line = self._line + text.count("\n", 0, text.index("\0"))
             raise UsageError(
-                f"{self._path}, line {line}: a NUL character, so this is a binary file, or UTF-16 without a "
-                f"byte-order mark. If it is text, use {self._command}--encoding {_wide_encoding(block)}."
+                f"{self._path}, line {line}: a NUL character, which text does not hold. Remove it if it is a "
+                f"stray. For UTF-16 without a byte-order mark, use "
+                f"{self._command}--encoding {_wide_encoding(block)}."
             )
         if "\ufeff" in text:  # joining files with cat leaves their marks at the starts of lines
             text = (self._last + text).replace("\n\ufeff", "\n")[1:]

@@ -6,6 +6,7 @@ writes a large result.
 
 import multiprocessing
 import os
+import pickle
 import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -28,8 +29,9 @@ def ordered_map(
     """Each item with its result. Closing the generator ends the workers."""
     with ExitStack() as stack:
         pipes = [_start_worker(stack) for _ in range(workers)]
+        pickled = pickle.dumps(function)  # once: it may hold a large tokenizer
         for pipe in pipes:
-            _talk(pipe.send, function)
+            _talk(pipe.send_bytes, pickled)
         waiting: deque[tuple[Item, Connection]] = deque()
         for item, pipe in zip(items, cycle(pipes)):
             _talk(pipe.send, item)
