@@ -9,14 +9,58 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from gradslab.errors import CheckpointError as CheckpointError
-    from gradslab.errors import CommunicationError as CommunicationError
-    from gradslab.errors import GradslabError as GradslabError
-    from gradslab.errors import ReplicaError as ReplicaError
-    from gradslab.errors import UsageError as UsageError
+    from gradslab.buffer import MemoryBuffer
+    from gradslab.checkpoint import (
+        CheckpointWarning,
+        LoadedCheckpoint,
+        SaveHandle,
+        check_save_directory,
+        load_checkpoint,
+        save_checkpoint,
+    )
+    from gradslab.comm.protocol import Collective, Work
+    from gradslab.ddp import (
+        DistributedDataParallel,
+        DistributedDataParallelBase,
+        LocalDDP,
+        torchDDP,
+        unwrap_model,
+    )
+    from gradslab.errors import CheckpointError, CommunicationError, GradslabError, ReplicaError, UsageError
+    from gradslab.health import Monitor, monitor_for, start_monitor
+    from gradslab.optim.distributed import DistributedOptimizer
+    from gradslab.optim.loss_scale import LossScale
+    from gradslab.optim.updater import StepOutcome
+    from gradslab.reducer.engine import Reducer, attach, detach
+    from gradslab.reducer.hooks import GradBucket
+    from gradslab.reducer.stats import StepStats
+    from gradslab.runtime import World, init, pick_device
+    from gradslab.scale_model import Prediction, predict_step
+    from gradslab.tokens import token_mean_scale
 
 _NAMES_BY_MODULE = {
+    "buffer": ["MemoryBuffer"],
+    "checkpoint": [
+        "CheckpointWarning",
+        "LoadedCheckpoint",
+        "SaveHandle",
+        "check_save_directory",
+        "load_checkpoint",
+        "save_checkpoint",
+    ],
+    "comm.protocol": ["Collective", "Work"],
+    "ddp": ["DistributedDataParallel", "DistributedDataParallelBase", "LocalDDP", "torchDDP", "unwrap_model"],
     "errors": ["CheckpointError", "CommunicationError", "GradslabError", "ReplicaError", "UsageError"],
+    "health": ["Monitor", "monitor_for", "start_monitor"],
+    "optim.distributed": ["DistributedOptimizer"],
+    "optim.loss_scale": ["LossScale"],
+    "optim.updater": ["StepOutcome"],
+    "reducer.engine": ["Reducer", "attach", "detach"],
+    "reducer.hooks": ["GradBucket"],
+    "reducer.stats": ["StepStats"],
+    "runtime": ["World", "init", "pick_device"],
+    "scale_model": ["Prediction", "predict_step"],
+    "tokens": ["token_mean_scale"],
 }
 _HOME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = sorted(_HOME)

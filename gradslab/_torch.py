@@ -1,0 +1,164 @@
+"""Every private or version-dependent torch call of the library."""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the running backward ends. If that raises, it is dropped uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_id() -> int:
+    """The running backward's id, or -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
+def enclosing_node() -> Any:
+    """In an end-of-backward callback: the node of an outer backward that started this one, if any."""
+    return torch._C._current_autograd_node()
+
+
+def backward_fills_every_grad() -> bool:
+    """False under `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def backward_will_reach(parameter: torch.Tensor) -> bool:
+    with torch.enable_grad():
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
+
+
+def gradient_hook_counts(parameter: torch.Tensor) -> tuple[int, int]:
+    """How many hooks run before, and after, a gradient is accumulated."""
+    return len(parameter._backward_hooks or ()), len(parameter._post_accumulate_grad_hooks or ())
+
+
+def plain_autograd(device_type: str) -> bool:
+    """Whether operations run as written: no tracing, autocast, function transform or forward mode."""
+    return not (
+        torch.is_autocast_enabled(device_type)
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+def hide_from_compiler(*functions: Callable[..., Any]) -> None:
+    """Keep Dynamo out of hooks that fire when a compiled function calls backward. Costs nothing per call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def anything_compiled() -> bool:
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and getattr(frames, "FRAME_COUNTER", 1) > 0
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and isinstance(module, frames.OptimizedModule)
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the parts that torch.compile adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def wrapped_by(wrapper: nn.Module) -> nn.Module:
+    return getattr(wrapper, "_orig_mod" if is_compiled_wrapper(wrapper) else "module")
+
+
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live dictionaries of a module's own parameters and children."""
+    return module._parameters, module._modules
+
+
+def persistent_buffer_names(module: nn.Module) -> list[str]:
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def tensors_in(value: Any) -> Iterable[torch.Tensor]:
+    leaves = (value,) if isinstance(value, torch.Tensor) else _pytree.tree_leaves(value)
+    return (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def move_tensors(value: Any, device: torch.device) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+
+
+def profiler_running() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Grows with each in-place operation on the tensor or any of its views."""
+    return tensor._version
+
+
+def without_subclass_hooks() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return DEFAULT_TIMEOUT
+
+
+def new_gloo(group: dist.ProcessGroup, name: str, timeout: timedelta) -> Any:
+    """gloo connections among `group`'s ranks. Unlike `new_group`, other ranks need not take part."""
+    store = dist.PrefixStore(f"gradslab/{name}", group.get_group_store())
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+
+def reduce_scatter(output: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> Any:
+    call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return call(output, whole, group=group, async_op=True)
+
+
+def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup | None) -> Any:
+    call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return call(whole, part, group=group, async_op=True)
+
+
+def join_settings(joinable: Any) -> tuple[bool, bool]:
+    """Whether a Join context is enabled for `joinable`, and whether it is the first in the context."""
+    return joinable._join_config.enable, joinable._join_config.is_first_joinable
+
+
+def divides_gradients_itself(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer's kernel honours a `grad_scale` attribute."""
+    return type(optimizer).__module__.startswith("torch.optim") and all(
+        group.get("fused") for group in optimizer.param_groups
+    )
+
+
+def unset_grad_dtype(parameter: nn.Parameter) -> None:
+    """Make `grad_dtype` follow the parameter's type again.
+
+    Assigning the type would pin it, so that gradients stayed 16-bit after `module.float()`. Only a new
+    tensor has it unset. Where one cannot be swapped in, None stays, which gives the same gradients.
+    """
+    if type(parameter) is nn.Parameter and gradient_hook_counts(parameter) == (0, 0):
+        fresh = nn.Parameter(parameter.data, parameter.requires_grad)
+        fresh.__dict__.update(parameter.__dict__)
+        fresh.grad = parameter.grad
+        if parameter._use_count() == 1:
+            with suppress(RuntimeError):
+                torch.utils.swap_tensors(parameter, fresh)

@@ -1,0 +1,71 @@
+"""The process group's own collectives: gloo, NCCL or HCCL."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradslab.comm.channel import Channel
+from gradslab.comm.protocol import Collective, Work
+from gradslab.layout import round_up
+
+
+class _BackendWork(Work):
+    def __init__(self, handle: Any, finish: Callable[[], object] | None = None) -> None:
+        self._handle, self._finish = handle, finish
+
+    def wait(self) -> None:
+        # gloo writes some outputs again on each wait.
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            handle.wait()
+            if self._finish:
+                self._finish()
+
+
+class BackendCollective(Collective):
+    name = "backend"
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def all_reduce(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        return self._reduce(tensor, scale, self._channel.all_reduce, passes=2)
+
+    def reduce_scatter(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        return self._reduce(
+            tensor, scale, self._channel.reduce_scatter, passes=2 if self._channel.is_gloo else 1
+        )
+
+    def _reduce(
+        self, tensor: torch.Tensor, scale: float, call: Callable[[torch.Tensor], Any], passes: int
+    ) -> Work:
+        ranks = self._channel.size
+        self.bytes_sent += passes * tensor.nbytes * (ranks - 1) // ranks
+        # Scaling first finds the bucket in the cache, and keeps an fp16 sum in range.
+        if self._channel.sums(tensor.dtype):
+            return _BackendWork(call(tensor.mul_(scale)))
+        if tensor.itemsize < 4:
+            wide = tensor.float().mul_(scale)
+            return _BackendWork(call(wide), lambda: tensor.copy_(wide))
+        copies = tensor.new_empty(ranks, tensor.numel())
+        handle = self._channel.all_gather(copies.view(-1), tensor.mul_(scale))
+        return _BackendWork(handle, lambda: torch.sum(copies, dim=0, out=tensor))
+
+    def all_gather(self, tensor: torch.Tensor) -> Work:
+        channel = self._channel
+        shards = tensor.tensor_split(channel.size)
+        self.bytes_sent += shards[channel.rank].nbytes * (channel.size - 1)
+        if tensor.numel() % (2 * channel.size) == 0:
+            return _BackendWork(channel.all_gather(tensor, shards[channel.rank]))
+        # Back ends gather equal parts only.
+        rows = tensor.new_zeros(channel.size, round_up(shards[0].numel(), 2))
+        places = [row[: shard.numel()] for row, shard in zip(rows, shards, strict=True)]
+        places[channel.rank].copy_(shards[channel.rank])
+        return _BackendWork(
+            channel.all_gather(rows.view(-1), rows[channel.rank]), lambda: torch.cat(places, out=tensor)
+        )

@@ -1,0 +1,128 @@
+"""One model's own connections through torch.distributed.
+
+Buckets leave at moments that differ between ranks. On a group that also carried another model's buckets,
+or the user's collectives, unrelated tensors would be summed with each other.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradslab import _torch
+from gradslab.buffer import as_bytes
+from gradslab.comm.control import Control
+from gradslab.errors import UsageError
+from gradslab.layout import round_up
+from gradslab.runtime import backend_name
+
+Transfer = tuple[torch.Tensor, int]
+"""A tensor, and the rank that it goes to or comes from."""
+
+_BROADCAST_BYTES = 32 << 20
+
+
+def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits as int32, which every back end carries, if the length and address allow."""
+    whole_words = tensor.nbytes % 4 == 0 and tensor.storage_offset() * tensor.itemsize % 4 == 0
+    return tensor.view(torch.int32) if whole_words else tensor
+
+
+class Channel:
+    """Built by all ranks together. Ranks are numbered within the group."""
+
+    def __init__(self, control: Control, device: torch.device, timeout: timedelta) -> None:
+        self.rank, self.size, self.device = control.rank, control.size, device
+        self.backend = backend_name(control.group, device)
+        if not self.backend:
+            raise UsageError(
+                f"The model is on {device.type}, which the process group does not serve. Move the model to "
+                "this rank's device before wrapping it, or start the group with gradslab.init()."
+            )
+        self.is_gloo = self.backend == "gloo"
+        self._control = control
+        self._serial: int | None = None
+        self._group: Any = control.new_gloo(timeout) if self.is_gloo else self._take_group(timeout)
+
+    def _take_group(self, timeout: timedelta) -> dist.ProcessGroup:
+        control = self._control
+        if control.size < dist.get_world_size():
+            return control.group  # new_group() would need the ranks outside it
+        idle = set.intersection(*map(set, control.gather_json(list(control.idle_groups))))
+        if idle:
+            self._serial = min(idle)
+            return control.idle_groups.pop(self._serial)
+        self._serial = control.next_serial()
+        return dist.new_group(timeout=timeout, backend=self.backend)
+
+    def sums(self, dtype: torch.dtype) -> bool:
+        """Whether the back end is known to add this type. HCCL lacks float64, and bf16 on older cards."""
+        return dtype == torch.float32 or self.backend in ("gloo", "nccl")
+
+    def all_reduce(self, tensor: torch.Tensor) -> Any:
+        if self.is_gloo:
+            return self._group.allreduce([tensor])
+        return dist.all_reduce(tensor, group=self._group, async_op=True)
+
+    def reduce_scatter(self, tensor: torch.Tensor) -> Any:
+        if self.is_gloo or tensor.numel() % self.size:
+            return self.all_reduce(tensor)  # gloo's own sends as much, and copies besides
+        return _torch.reduce_scatter(tensor.view(self.size, -1)[self.rank], tensor, self._group)
+
+    def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> Any:
+        if self.is_gloo:
+            return self._group.allgather([list(whole.view(self.size, -1))], [part])
+        return _torch.all_gather(_as_words(whole), _as_words(part), self._group)
+
+    def swap(
+        self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int
+    ) -> tuple[list[Any], list[Any]]:
+        """Start transfers. Returns the handles of the sends, and those that say the receives are in."""
+        if self.is_gloo:
+            arriving = [self._group.recv([tensor], peer, tag) for tensor, peer in receives]
+            return [self._group.send([tensor], peer, tag) for tensor, peer in sends], arriving
+        # Unbatched, NCCL's sends would wait for each other.
+        operations = [
+            dist.P2POp(call, _as_words(tensor), group=self._group, group_peer=peer)
+            for call, transfers in ((dist.irecv, receives), (dist.isend, sends))
+            for tensor, peer in transfers
+        ]
+        return [], dist.batch_isend_irecv(operations) if operations else []
+
+    def broadcast(self, tensors: Sequence[torch.Tensor], source: int) -> None:
+        """Overwrite tensors of any type and layout with `source`'s, unseen by autograd."""
+        batch: list[torch.Tensor] = []
+        size = 0
+        for tensor in tensors:
+            batch.append(tensor.data)
+            size += round_up(tensor.nbytes, 16)
+            if size >= _BROADCAST_BYTES:
+                self._broadcast_packed(batch, size, source)
+                batch, size = [], 0
+        if size:
+            self._broadcast_packed(batch, size, source)
+
+    def _broadcast_packed(self, tensors: list[torch.Tensor], size: int, source: int) -> None:
+        packed = torch.zeros(size, dtype=torch.uint8, device=self.device)
+        places = packed.split([round_up(tensor.nbytes, 16) for tensor in tensors])
+        pairs = [(tensor, place[: tensor.nbytes]) for tensor, place in zip(tensors, places, strict=True)]
+        if self.rank == source:
+            for tensor, place in pairs:
+                place.copy_(as_bytes(tensor))
+        words = packed.view(torch.int32)
+        if self.is_gloo:
+            self._control.wait(lambda: self._group.broadcast(words, source).wait())
+        else:
+            self._control.wait(lambda: dist.broadcast(words, group=self._group, group_src=source))
+        if self.rank != source:
+            for tensor, place in pairs:
+                # An expanded tensor has one element for many positions, and cannot be written whole.
+                once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+                tensor[once].copy_(place.view(tensor.dtype).view(tensor.shape)[once])
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if self._serial is not None and group is not None:
+            self._control.idle_groups[self._serial] = group

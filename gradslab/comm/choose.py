@@ -1,0 +1,99 @@
+"""Which collective, and which bucket size, suit the ranks at hand."""
+
+import math
+import time
+import warnings
+from datetime import timedelta
+
+import torch
+
+from gradslab.comm.backend import BackendCollective
+from gradslab.comm.channel import Channel
+from gradslab.comm.codecs import CODECS
+from gradslab.comm.control import Control
+from gradslab.comm.hierarchical import HierarchicalCollective
+from gradslab.comm.mesh import SharedMemoryUnavailable
+from gradslab.comm.protocol import Collective
+from gradslab.comm.ring import RingCollective
+from gradslab.comm.shm import ShmCollective
+from gradslab.errors import UsageError
+
+COLLECTIVES = ("auto", "backend", "ring", "shm", "hierarchical")
+MIB = 1 << 20
+
+
+def _best(control: Control, channel: Channel, compressed: bool) -> str:
+    if not channel.is_gloo or channel.device.type != "cpu":
+        return "backend"
+    if len(control.hosts) == 1:
+        return "ring" if compressed else "shm"
+    return "ring" if len(control.hosts) == control.size else "hierarchical"
+
+
+def choose_collective(
+    name: str, compression: str | None, control: Control, channel: Channel, timeout: timedelta
+) -> tuple[Collective, str]:
+    """The collective, and why it is not the expected one (else ""). Called by all ranks together."""
+    codec, note = CODECS[compression] if compression else None, ""
+    if name == "auto":
+        name = _best(control, channel, codec is not None)
+    if name in ("shm", "hierarchical"):
+        try:
+            if channel.device.type != "cpu":
+                raise SharedMemoryUnavailable(f"the model is on {channel.device.type}")
+            if name == "shm" and len(control.hosts) > 1:
+                raise SharedMemoryUnavailable(f"the ranks are on {len(control.hosts)} hosts")
+            if codec is not None and len(control.hosts) == 1:
+                warnings.warn(
+                    f"{name} on one host has no wire to compress: gradients stay exact.", stacklevel=2
+                )
+                codec = None
+            if name == "shm":
+                return ShmCollective(control, timeout), note
+            return HierarchicalCollective(control, channel, codec, timeout), note
+        except SharedMemoryUnavailable as reason:
+            name = "ring" if channel.is_gloo and channel.device.type == "cpu" else "backend"
+            note = f"no shared memory: {reason}"
+            warnings.warn(f"All ranks fall back to the {name} collective ({note}).", stacklevel=2)
+    if name == "backend" and codec is None:
+        return BackendCollective(channel), note
+    if channel.is_gloo and channel.device.type != "cpu":
+        raise UsageError(
+            f"The ring and compression need send and receive, which gloo lacks on {channel.device.type}. "
+            "Use the device's own back end, or collective='backend' without compression."
+        )
+    if name == "backend":
+        note = "the back end's own all-reduce cannot sum narrow values in fp32"
+    return RingCollective(channel, codec), note
+
+
+def measure_link(control: Control, collective: Collective, device: torch.device) -> tuple[float, float]:
+    """Seconds for an empty all-reduce, and bytes a second of a large one. The same on all ranks."""
+
+    def seconds(size: int) -> float:
+        tensor, timings = torch.zeros(size // 4, dtype=torch.float32, device=device), []
+        for _ in range(3):
+            start = time.perf_counter()
+            control.wait(collective.all_reduce(tensor).wait)
+            tensor[0].item()  # waits for the device
+            timings.append(time.perf_counter() - start)
+        return min(timings)
+
+    timings = control.gather_json([seconds(64 * control.size), seconds(2 * MIB)])
+    latency, large = (max(column) for column in zip(*timings, strict=True))
+    return latency, 2 * MIB / max(large - latency, large / 10)
+
+
+def bucket_mb_for_link(latency_s: float, bytes_per_s: float, model_bytes: int) -> float:
+    """The power of two that about minimises the cost of many buckets plus the delay of one large one."""
+    best = math.sqrt(model_bytes * latency_s * bytes_per_s) / MIB
+    return 2.0 ** min(max(round(math.log2(max(best, 1e-9))), 0), 6)
+
+
+def choose_bucket_mb(
+    control: Control, collective: Collective, device: torch.device, model_bytes: int
+) -> float:
+    # On one host's CPUs there is no link, and a timing would make results differ from run to run.
+    if control.size == 1 or model_bytes <= 4 * MIB or (device.type == "cpu" and len(control.hosts) == 1):
+        return 16.0 if device.type != "cpu" or len(control.hosts) == 1 else 1.0
+    return bucket_mb_for_link(*measure_link(control, collective, device), model_bytes)

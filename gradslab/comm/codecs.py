@@ -1,0 +1,86 @@
+"""Narrow encodings of fp32 gradients for the wire. A NaN or infinity always decodes as one."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch.nn import functional
+
+from gradslab.layout import round_up
+
+BLOCK = 256
+
+
+class Codec(ABC):
+    uses_residual = False
+
+    @abstractmethod
+    def size(self, numel: int) -> int:
+        """Bytes of the message for `numel` values: a multiple of 4."""
+
+    @abstractmethod
+    def encode(self, values: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+        """The message, as uint8. `residual` is added first, and replaced by what the message loses."""
+
+    @abstractmethod
+    def decode(self, message: torch.Tensor, numel: int) -> torch.Tensor:
+        """fp32 values, in a new tensor."""
+
+
+class Bfloat16(Codec):
+    def size(self, numel: int) -> int:
+        return round_up(2 * numel, 4)
+
+    def encode(self, values: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+        return _padded(values, 2).bfloat16().view(torch.uint8)
+
+    def decode(self, message: torch.Tensor, numel: int) -> torch.Tensor:
+        return message.view(torch.bfloat16)[:numel].float()
+
+
+class Blockwise(Codec):
+    """An fp32 scale for each block of values, then the scaled values in a narrow type."""
+
+    def __init__(self, dtype: torch.dtype, largest: float) -> None:
+        self._dtype, self._largest = dtype, largest
+        self.uses_residual = not dtype.is_floating_point
+
+    def size(self, numel: int) -> int:
+        return round_up(numel, BLOCK) // BLOCK * (4 + BLOCK * self._dtype.itemsize)
+
+    def _fields(self, message: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        edge = 4 * (message.numel() // self.size(BLOCK))
+        return message[:edge].view(torch.float32).view(-1, 1), message[edge:].view(self._dtype).view(
+            -1, BLOCK
+        )
+
+    def encode(self, values: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+        message = values.new_empty(self.size(values.numel()), dtype=torch.uint8)
+        scales, narrow = self._fields(message)
+        blocks = _padded(values if residual is None else residual.add_(values), BLOCK).view(-1, BLOCK)
+        scratch = blocks.abs()
+        torch.amax(scratch, dim=1, keepdim=True, out=scales)
+        scales.div_(self._largest).clamp_(min=torch.finfo(torch.float32).tiny)
+        torch.div(blocks, scales, out=scratch)
+        narrow.copy_(scratch.round_() if self.uses_residual else scratch)
+        if residual is not None:
+            # A NaN travels in its block's scale, and must not stay behind to spoil later steps.
+            lost = blocks.addcmul_(scratch, scales, value=-1).view(-1)[: values.numel()]
+            torch.nan_to_num(lost, 0.0, 0.0, 0.0, out=residual)
+        return message
+
+    def decode(self, message: torch.Tensor, numel: int) -> torch.Tensor:
+        scales, narrow = self._fields(message)
+        return narrow.float().mul_(scales).view(-1)[:numel]
+
+
+def _padded(values: torch.Tensor, multiple: int) -> torch.Tensor:
+    missing = -values.numel() % multiple
+    return functional.pad(values, (0, missing)) if missing else values
+
+
+CODECS: dict[str, Codec] = {
+    "bf16": Bfloat16(),
+    # Scales keep large gradients from overflowing fp16, and small ones from vanishing.
+    "fp16": Blockwise(torch.float16, 2.0**15),
+    "int8": Blockwise(torch.int8, 127.0),
+}

@@ -1,0 +1,121 @@
+"""Small messages among the ranks of a group, apart from the gradients' traffic and from the user's."""
+
+import itertools
+import secrets
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from gradslab import _torch
+from gradslab.comm.mesh import Mesh, SharedMemoryUnavailable, host_key
+from gradslab.errors import CommunicationError
+from gradslab.runtime import all_gather_json, gather_json_through, wait_for_peers
+
+T = TypeVar("T")
+ROW_LENGTH = 12
+_ROW = struct.Struct(f"<{ROW_LENGTH}d")
+
+
+class Control:
+    """One for each process group, shared by its models. It runs on the CPU, so devices never wait for it."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = None if group is None else weakref.ref(group)
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.timeout = _torch.DEFAULT_TIMEOUT if group is None else _torch.group_timeout(group)
+        self.hosts = [[0]]
+        """The ranks on each host."""
+        self.idle_groups: dict[int, dist.ProcessGroup] = {}
+        """Accelerator groups left by dropped models. Destroying one needs all ranks, so they are reused."""
+        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The group's wrapped models, by serial number."""
+        self.joining: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Their hooks in the running Join context."""
+        self._serials = itertools.count()
+        self._failure: CommunicationError | None = None
+        self._mesh: Mesh | None = None
+        if self.size > 1:
+            self._token = all_gather_json(secrets.token_hex(8), group)[0]
+            self._gloo = self.new_gloo(self.timeout)
+            self._find_hosts()
+
+    def _find_hosts(self) -> None:
+        ranks_by_key: dict[str, list[int]] = {}
+        for rank, key in enumerate(self.gather_json(host_key())):
+            ranks_by_key.setdefault(key, []).append(rank)
+        self.hosts = list(ranks_by_key.values())
+        if len(self.hosts) == 1:
+            try:
+                self._mesh = self.new_mesh(self.timeout)
+            except SharedMemoryUnavailable:
+                self._mesh = None  # gloo does the same job, a little later
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group() if self._group else None
+        if group is None:
+            raise CommunicationError("The process group was destroyed. Start one, and wrap the model again.")
+        return group
+
+    def next_serial(self) -> int:
+        """A number that is the same on all ranks, since they create things in the same order."""
+        return next(self._serials)
+
+    def new_gloo(self, timeout: timedelta) -> Any:
+        name = f"{self._token}/{self.next_serial()}"
+        # A short timeout is meant for training; connecting gets a little longer.
+        gloo = self.wait(lambda: _torch.new_gloo(self.group, name, max(timeout, timedelta(seconds=30))))
+        gloo.set_timeout(timeout)
+        return gloo
+
+    def new_mesh(self, timeout: timedelta) -> Mesh:
+        members = next(host for host in self.hosts if self.rank in host)
+        return Mesh(self.gather_json, self.rank, members, timeout.total_seconds())
+
+    def wait(self, call: Callable[[], T]) -> T:
+        """Run a call that blocks on other ranks. After one failure, every later call fails at once."""
+        if self._failure is not None:
+            raise CommunicationError(f"The process group failed earlier. {self._failure}")
+        try:
+            return wait_for_peers(self._group() if self._group else None, call)
+        except CommunicationError as error:
+            self._failure = CommunicationError(str(error))
+            raise
+
+    def _gather(self, row: torch.Tensor, timeout: timedelta | None = None) -> torch.Tensor:
+        rows = row.new_empty(self.size, row.numel())
+        self._gloo.allgather(list(rows), row, timeout or self.timeout).wait()
+        return rows
+
+    def gather_json(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        return self.wait(lambda: gather_json_through(self._gather, value))
+
+    def gather_row(self, values: Sequence[float], timeout: timedelta) -> list[tuple[float, ...]]:
+        """Each rank's ROW_LENGTH numbers. The length is fixed, so ranks that are out of step can still talk."""
+        if self.size == 1:
+            return [tuple(values)]
+        message, mesh = _ROW.pack(*values), self._mesh
+        if mesh is not None:
+            mesh.set_timeout(timeout.total_seconds())
+            return [_ROW.unpack(row) for row in self.wait(lambda: mesh.all_gather(message))]
+        row = torch.frombuffer(bytearray(message), dtype=torch.int32)
+        return list(_ROW.iter_unpack(self.wait(lambda: self._gather(row, timeout)).numpy().tobytes()))
+
+
+_controls: "weakref.WeakKeyDictionary[dist.ProcessGroup, Control]" = weakref.WeakKeyDictionary()
+
+
+def control_for(group: dist.ProcessGroup | None) -> Control:
+    """The first call for a group needs all its ranks."""
+    if group is None:
+        return Control(None)
+    if group not in _controls:
+        _controls[group] = Control(group)
+    return _controls[group]

@@ -1,0 +1,93 @@
+"""Shared memory inside each host, and one copy of the data between hosts."""
+
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+
+from gradslab.comm.channel import Channel
+from gradslab.comm.codecs import Codec
+from gradslab.comm.control import Control
+from gradslab.comm.protocol import Collective, Work
+from gradslab.comm.shm import Copies, HostMemory, sum_into
+from gradslab.comm.wire import Part, Wire, chunked
+from gradslab.comm.worker import Worker
+
+
+class HierarchicalCollective(Collective):
+    """Each host's first rank leads: its buffer collects the host's data, and it alone uses the network."""
+
+    name = "hierarchical"
+
+    def __init__(self, control: Control, channel: Channel, codec: Codec | None, timeout: timedelta) -> None:
+        self._hosts, self._rank = control.hosts, control.rank
+        self._memory = HostMemory(control, timeout)
+        self._mesh = self._memory.mesh
+        leaders = [host[0] for host in control.hosts]
+        self._wire = Wire(channel, leaders, codec) if control.rank in leaders else None
+        self._worker = Worker(channel.device)
+        self.wants_residual = codec is not None and codec.uses_residual
+
+    @property
+    def bytes_sent(self) -> int:  # type: ignore[override]
+        return self._wire.bytes_sent if self._wire else 0
+
+    def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return self._memory.allocate(numel, dtype)
+
+    def _by_host(self, shards: Copies) -> list[Part]:
+        return [chunked(*(shards[rank] for rank in host)) for host in self._hosts]
+
+    def _submit(self, tensor: torch.Tensor, action: Callable[[list[Copies], int], None]) -> Work:
+        return self._worker.submit(lambda: self._memory.between_barriers(tensor, action))
+
+    def _fetch(self, shards: list[Copies]) -> None:
+        self._mesh.barrier()
+        if self._wire is None:
+            for copies in shards:
+                copies[self._mesh.position].copy_(copies[0])
+
+    def _reduce(
+        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+    ) -> Work:
+        me, local_ranks = self._mesh.position, len(self._mesh.members)
+        # fp16 is scaled early, since its sum could overflow where the mean does not.
+        early, late = (scale, 1.0) if tensor.dtype == torch.float16 else (1.0, scale)
+
+        def reduce(shards: list[Copies], start: int) -> None:
+            for copies in shards:
+                sum_into([copy.tensor_split(local_ranks)[me] for copy in copies], [0], early)
+            self._mesh.barrier()
+            if self._wire is not None:
+                leading, residuals = [copies[0] for copies in shards], None
+                if residual is not None:
+                    pairs = zip(residual.tensor_split(len(shards)), leading, strict=True)
+                    residuals = self._by_host([whole[start : start + len(shard)] for whole, shard in pairs])
+                self._wire.reduce(self._by_host(leading), late, residuals, gather, tag=0)
+            self._fetch(shards if gather else [shards[self._rank]])
+
+        return self._submit(tensor, reduce)
+
+    def all_reduce(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        return self._reduce(tensor, scale, residual, gather=True)
+
+    def reduce_scatter(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        return self._reduce(tensor, scale, residual, gather=False)
+
+    def all_gather(self, tensor: torch.Tensor) -> Work:
+        def gather(shards: list[Copies], start: int) -> None:
+            if self._wire is not None:
+                for position, rank in enumerate(self._mesh.members[1:], 1):
+                    shards[rank][0].copy_(shards[rank][position])
+                self._wire.gather(self._by_host([copies[0] for copies in shards]), tag=0)
+            self._fetch(shards)
+
+        return self._submit(tensor, gather)
+
+    def close(self) -> None:
+        self._worker.close()
+        self._memory.close()

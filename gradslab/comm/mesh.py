@@ -1,0 +1,142 @@
+"""Unix sockets between the ranks of one host: barriers, small messages and file descriptors.
+
+A message through the kernel orders memory on every architecture, sleeps rather than spins, and
+notices a dead peer. Abstract socket names leave nothing behind.
+"""
+
+import hmac
+import os
+import secrets
+import socket
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+GatherJson = Callable[[Any], list[Any]]
+_SECRET_BYTES = 16
+_GREETING = struct.Struct(f"<{_SECRET_BYTES}si")
+_CONNECT_SECONDS = 30.0
+
+
+class SharedMemoryUnavailable(Exception):
+    """Raised on every rank together, with the reason."""
+
+
+def agree_on_success(gather: GatherJson, attempt: Callable[[], Any]) -> list[Any]:
+    """Each rank's result of `attempt`. If it fails on any rank, all raise."""
+    try:
+        outcome = {"value": attempt()}
+    except (OSError, AttributeError, ValueError) as error:
+        outcome = {"error": f"{type(error).__name__}: {error}"}
+    outcomes = gather(outcome)
+    for rank, outcome in enumerate(outcomes):
+        if "error" in outcome:
+            raise SharedMemoryUnavailable(f"rank {rank}: {outcome['error']}")
+    return [outcome["value"] for outcome in outcomes]
+
+
+def host_key() -> str:
+    """Equal for processes that can reach each other's abstract sockets."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    except OSError:
+        return socket.gethostname()
+
+
+class Mesh:
+    """Connections from this rank to each of `members`, the ranks of its host. Built by all ranks together."""
+
+    def __init__(self, gather: GatherJson, rank: int, members: Sequence[int], timeout_s: float) -> None:
+        self.rank, self.members = rank, list(members)
+        self.position = self.members.index(rank)
+        self._peers: dict[int, socket.socket] = {}
+        listeners: list[socket.socket] = []
+        try:
+            cards = agree_on_success(gather, lambda: self._listen(listeners))
+            agree_on_success(gather, lambda: self._connect(cards))
+            agree_on_success(gather, lambda: self._accept(listeners[0], bytes.fromhex(cards[rank]["secret"])))
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for listener in listeners:
+                listener.close()
+        self.set_timeout(timeout_s)
+
+    def _listen(self, listeners: list[socket.socket]) -> dict[str, str]:
+        if sys.platform != "linux":
+            raise OSError(f"{sys.platform} has no abstract sockets")
+        name = f"\0gradslab-{secrets.token_hex(8)}"
+        listeners.append(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        listeners[0].bind(name)
+        listeners[0].listen(len(self.members) + 16)
+        # Any process can see the name; only the job's ranks learn the secret.
+        return {"name": name, "secret": secrets.token_hex(_SECRET_BYTES)}
+
+    def _connect(self, cards: list[dict[str, str]]) -> None:
+        for peer in self.members[: self.position]:
+            link = self._peers[peer] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            link.settimeout(_CONNECT_SECONDS)
+            link.connect(cards[peer]["name"])
+            link.send(_GREETING.pack(bytes.fromhex(cards[peer]["secret"]), self.rank))
+
+    def _accept(self, listener: socket.socket, secret: bytes) -> None:
+        # Every peer's greeting is queued by now, so a caller that is silent is a stranger.
+        listener.setblocking(False)
+        while len(self._peers) < len(self.members) - 1:
+            link, _ = listener.accept()
+            try:
+                offered, peer = _GREETING.unpack(link.recv(_GREETING.size, socket.MSG_DONTWAIT))
+            except (OSError, struct.error):
+                offered, peer = b"", -1
+            if hmac.compare_digest(offered, secret):
+                self._peers[peer] = link
+            else:
+                link.close()
+
+    def set_timeout(self, seconds: float) -> None:
+        self._timeout_s = seconds
+        for link in self._peers.values():
+            link.settimeout(seconds)
+
+    def _swap(
+        self, send: Callable[[socket.socket], Any], receive: Callable[[socket.socket], Any]
+    ) -> dict[int, Any]:
+        peer, received = self.rank, {}
+        try:
+            for peer in self._peers:
+                send(self._peers[peer])
+            for peer, link in self._peers.items():
+                received[peer] = receive(link)
+                if not received[peer]:
+                    raise ConnectionError
+        except TimeoutError:
+            raise TimeoutError(f"timed out after {self._timeout_s:g} s waiting for rank {peer}") from None
+        except OSError:
+            raise ConnectionError(f"rank {peer} has exited, or has dropped its model") from None
+        return received
+
+    def all_gather(self, message: bytes) -> list[bytes]:
+        """Each member's message; all have the same, small length."""
+        received = self._swap(lambda link: link.send(message), lambda link: link.recv(len(message)))
+        return [received.get(member, message) for member in self.members]
+
+    def barrier(self) -> None:
+        self.all_gather(b".")
+
+    def swap_descriptors(self, descriptor: int) -> list[int]:
+        """A descriptor of each member's file, this rank's own as given. The caller closes them."""
+        received = self._swap(
+            lambda link: socket.send_fds(link, [b"."], [descriptor]),
+            lambda link: socket.recv_fds(link, 1, 1, socket.MSG_CMSG_CLOEXEC)[1],
+        )
+        return [received.get(member, [descriptor])[0] for member in self.members]
+
+    def close(self) -> None:
+        for link in self._peers.values():
+            link.close()
+
+    def __del__(self) -> None:
+        self.close()

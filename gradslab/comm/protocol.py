@@ -1,0 +1,75 @@
+"""What every collective offers."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+
+class Work:
+    """An operation in flight. This base class is one that has already ended."""
+
+    finished_at: float | None = None
+    """`time.perf_counter()` at the end, where it can be known before `wait` returns."""
+
+    sum_of_squares: float | None = None
+    """Of this rank's reduced shard, from a collective that gets it in the same pass."""
+
+    def wait(self) -> None:
+        """Block until the result is in place. Until then the tensor belongs to the collective."""
+
+
+class Collective(ABC):
+    """In-place operations on flat, contiguous tensors, which all ranks start in the same order.
+
+    Shard r of a tensor is `tensor.tensor_split(ranks)[r]`.
+    """
+
+    name = "custom"
+
+    bytes_sent = 0
+    """Payload sent to other ranks so far."""
+
+    wants_residual = False
+    """Whether callers should keep an error-feedback tensor for each tensor that they reduce."""
+
+    keeps_foreign_shards = False
+    """Whether `reduce_scatter` leaves the other ranks' shards as they were."""
+
+    def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Zeroed storage on which this collective is at its fastest. Called by all ranks together."""
+        return torch.zeros(numel, dtype=dtype, device=device)
+
+    @abstractmethod
+    def all_reduce(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        """Replace `tensor` by `scale` times its sum over the ranks, with the same bits on all."""
+
+    def reduce_scatter(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        """As `all_reduce`, but only this rank's shard is defined afterwards."""
+        return self.all_reduce(tensor, scale, residual)
+
+    @abstractmethod
+    def all_gather(self, tensor: torch.Tensor) -> Work:
+        """Fill each shard from the rank that owns it. Always exact."""
+
+    def close(self) -> None:  # noqa: B027 - optional for subclasses
+        """Release threads, connections and memory. Never waits for other ranks."""
+
+
+class Solo(Collective):
+    """A world of one."""
+
+    name = "none"
+
+    def all_reduce(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        if scale != 1:
+            tensor.mul_(scale)
+        return Work()
+
+    def all_gather(self, tensor: torch.Tensor) -> Work:
+        return Work()

@@ -1,0 +1,134 @@
+"""Reduce-scatter and all-gather over send and receive, pipelined in chunks."""
+
+import threading
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from gradslab.comm.channel import Channel, Transfer
+from gradslab.comm.codecs import Codec
+
+Part = list[torch.Tensor]
+"""The chunks that one member owns."""
+
+CHUNK_ELEMENTS = 1 << 18
+
+
+def chunked(*tensors: torch.Tensor) -> Part:
+    return [chunk for t in tensors if t.numel() for chunk in t.split(CHUNK_ELEMENTS)]
+
+
+def _wait(handles: Sequence[Any]) -> None:
+    for handle in handles:
+        handle.wait()
+
+
+class Wire:
+    """Algorithms among `members`, some or all of a channel's ranks. Part k belongs to member k."""
+
+    def __init__(self, channel: Channel, members: Sequence[int], codec: Codec | None) -> None:
+        self._channel, self._members, self.codec = channel, list(members), codec
+        self._me = self._members.index(channel.rank)
+        self._counting = threading.Lock()
+        self.bytes_sent = 0
+
+    def reduce(
+        self, parts: list[Part], scale: float, residuals: list[Part] | None, gather: bool, tag: int
+    ) -> None:
+        """Leave the scaled sum of each part with its owner, and with `gather` with everyone."""
+        dtype = next((chunk.dtype for part in parts for chunk in part), None)
+        if self.codec is not None and dtype in (torch.float32, torch.bfloat16, torch.float16):
+            self._reduce_encoded(self.codec, parts, scale, residuals, gather, tag)
+            return
+        if dtype == torch.float16:  # the sum could overflow where the mean does not
+            for chunk in (chunk for part in parts for chunk in part):
+                chunk.mul_(scale)
+            scale = 1.0
+        self._circle(parts, scale, range((len(parts) - 1) * (2 if gather else 1)), tag)
+
+    def gather(self, parts: list[Part], tag: int) -> None:
+        self._circle(parts, 1.0, range(len(parts) - 1, 2 * len(parts) - 2), tag)
+
+    def _swap(
+        self, sends: list[Transfer], receives: list[Transfer], tag: int, leaving: list[Any]
+    ) -> list[Any]:
+        with self._counting:
+            self.bytes_sent += sum(tensor.nbytes for tensor, _ in sends)
+        sent, arriving = self._channel.swap(sends, receives, tag)
+        leaving.extend(sent)
+        return arriving
+
+    def _circle(self, parts: list[Part], scale: float, steps: range, tag: int) -> None:
+        """The ring: n - 1 steps that add, then n - 1 that copy. A chunk moves on as soon as it is in."""
+        count, me = len(parts), self._me
+        after, before = self._members[(me + 1) % count], self._members[me - 1]
+        leaving: list[Any] = []
+
+        def start(step: int, index: int) -> tuple[list[Any], Part, Part]:
+            outgoing = parts[(me - step - 1) % count][index : index + 1]
+            target = parts[(me - step - 2) % count][index : index + 1]
+            landing = [torch.empty_like(chunk) for chunk in target] if step < count - 1 else target
+            handles = self._swap([(c, after) for c in outgoing], [(c, before) for c in landing], tag, leaving)
+            return handles, target, landing
+
+        flights = [start(steps[0], index) for index in range(max(map(len, parts)))] if steps else []
+        for step in steps:
+            for index, (handles, target, landing) in enumerate(flights):
+                _wait(handles)
+                if target and step < count - 1:
+                    target[0].add_(landing[0])
+                    if step == count - 2 and scale != 1:
+                        target[0].mul_(scale)
+                if step + 1 in steps:
+                    flights[index] = start(step + 1, index)
+        _wait(leaving)
+
+    def _reduce_encoded(
+        self,
+        codec: Codec,
+        parts: list[Part],
+        scale: float,
+        residuals: list[Part] | None,
+        gather: bool,
+        tag: int,
+    ) -> None:
+        """Each chunk goes straight to its owner, so that it is rounded once each way rather than at each hop."""
+        me, members = self._me, self._members
+        peers = [k for k in range(len(members)) if k != me]
+        rows = list(zip_longest(*parts))
+        leaving: list[Any] = []
+
+        def encode(owner: int, index: int, values: torch.Tensor) -> torch.Tensor:
+            return codec.encode(values.float(), residuals[owner][index] if residuals else None)
+
+        def inbox(chunk: torch.Tensor) -> torch.Tensor:
+            return chunk.new_empty(codec.size(chunk.numel()), dtype=torch.uint8)
+
+        scattering = []
+        for index, row in enumerate(rows):
+            sends = [(encode(k, index, row[k]), members[k]) for k in peers if row[k] is not None]
+            receives = [(inbox(row[me]), members[k]) for k in peers if row[me] is not None]
+            scattering.append((self._swap(sends, receives, tag, leaving), receives))
+        gathering = []
+        for index, (row, (handles, receives)) in enumerate(zip(rows, scattering, strict=True)):
+            _wait(handles)
+            own, sends = row[me], []
+            if own is not None:
+                total = own.float()
+                for message, _ in receives:
+                    total.add_(codec.decode(message, own.numel()))
+                if gather:
+                    # The owner keeps what the others will decode, not its better sum.
+                    message = encode(me, index, total)
+                    sends, total = [(message, members[k]) for k in peers], codec.decode(message, own.numel())
+                torch.mul(total, scale, out=own)
+            if gather:
+                targets = [(row[k], inbox(row[k]), members[k]) for k in peers if row[k] is not None]
+                gathering.append((self._swap(sends, [t[1:] for t in targets], tag, leaving), targets))
+        for handles, targets in gathering:
+            _wait(handles)
+            for chunk, message, _ in targets:
+                torch.mul(codec.decode(message, chunk.numel()), scale, out=chunk)
+        _wait(leaving)

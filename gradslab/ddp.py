@@ -1,0 +1,306 @@
+"""The wrappers: LocalDDP, torchDDP, and unwrap_model to take them off."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any, overload
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.utils.hooks import RemovableHandle
+
+from gradslab import _torch
+from gradslab.buffer import MemoryBuffer
+from gradslab.comm.protocol import Collective
+from gradslab.errors import UsageError
+from gradslab.reducer.engine import Reducer, reducer_of
+from gradslab.reducer.hooks import GradReadyHook
+from gradslab.reducer.options import Options
+from gradslab.reducer.stats import StepStats
+from gradslab.runtime import resolve_group
+
+
+class DistributedDataParallelBase(nn.Module):
+    """A wrapper that calls `module`, and whose state has no `module.` prefix."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.training = getattr(module, "training", True)
+        self.register_load_state_dict_pre_hook(_insert_module_prefix)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def allreduce_gradients(self) -> None:
+        raise NotImplementedError
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Also takes a state saved from torch's DDP, with its prefix."""
+        prefixed = state_dict and all(key.startswith("module.") for key in state_dict)
+        if prefixed and set(state_dict).isdisjoint(self.module.state_dict(keep_vars=True)):
+            state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
+        return self.module.load_state_dict(state_dict, strict, assign)
+
+
+def _insert_module_prefix(wrapper: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A parent module loads its children by attribute path, not through their load_state_dict."""
+    moved = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    state.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in moved.items()})
+
+
+class LocalDDP(DistributedDataParallelBase, Joinable):
+    """After backward, every rank holds the mean of the ranks' gradients; or every rank raises.
+
+    All ranks of `process_group` construct it together, and get its first rank's weights and buffers.
+
+    Args:
+        accumulate_allreduce_grads_in_fp32: keep and reduce the gradients of 16-bit parameters in fp32.
+        use_contiguous_buffers: keep gradients in one flat buffer for each dtype, as `.grad` and `main_grad`.
+        process_group: the default group if None; with none initialised, a world of one.
+        bucket_cap_mb: MiB sent at a time. None picks a size for the model and the link.
+        overlap_grad_reduce: start each bucket while backward goes on.
+        sync: "backward", or "manual" to send nothing before `allreduce_gradients()`.
+        collective: "auto", "backend", "ring", "shm", "hierarchical" or a Collective.
+        compression: "bf16", "fp16" or "int8" on the wire. Sums stay in fp32.
+        timeout: seconds to wait for another rank. None takes the group's.
+        broadcast_buffers: copy the first rank's persistent buffers to all after each reduction.
+        fuse_grad_accumulation: large Linear and Embedding layers write straight into the buffer.
+        device_ids, output_device: as in torch, a device that inputs are moved to.
+        find_unused_parameters, static_graph, gradient_as_bucket_view: accepted, and never needed.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        accumulate_allreduce_grads_in_fp32: bool = False,
+        use_contiguous_buffers: bool = True,
+        *,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        overlap_grad_reduce: bool = True,
+        sync: str = "backward",
+        collective: str | Collective = "auto",
+        compression: str | None = None,
+        timeout: float | timedelta | None = None,
+        broadcast_buffers: bool = True,
+        fuse_grad_accumulation: bool = True,
+        device_ids: Sequence[int | str | torch.device] | None = None,
+        output_device: int | str | torch.device | None = None,
+        find_unused_parameters: bool = False,
+        static_graph: bool = False,
+        gradient_as_bucket_view: bool = False,
+    ) -> None:
+        super().__init__(module)
+        Joinable.__init__(self)
+        options = Options(
+            accumulate_allreduce_grads_in_fp32 or False,
+            use_contiguous_buffers,
+            bucket_cap_mb,
+            overlap_grad_reduce,
+            sync,
+            collective,
+            compression,
+            timeout,
+            broadcast_buffers,
+            fuse_grad_accumulation,
+        )
+        self._reducer: Reducer | None = Reducer(module, options, process_group)
+        self.device, self.device_ids, self.output_device = self._reducer.device, device_ids, output_device
+        self.accumulate_allreduce_grads_in_fp32 = options.accumulate_allreduce_grads_in_fp32
+        self.use_contiguous_buffers = self._reducer.options.use_contiguous_buffers
+        weakref.finalize(self, self._reducer.detach).atexit = False  # type: ignore[misc]
+
+    @property
+    def reducer(self) -> Reducer:
+        if self._reducer is None:
+            _refuse_training()
+        return self._reducer  # type: ignore[return-value]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.device_ids and self.device.type != "cpu":
+            args, kwargs = _torch.move_tensors((args, kwargs), self.device)
+        outputs = self.module(*args, **kwargs)
+        if self._reducer is None:
+            for output in _torch.tensors_in(outputs):
+                if output.grad_fn is not None:
+                    output.register_hook(_refuse_training)
+        return outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a moving average of the weights, can be evaluated but has no ranks to train with."""
+        return super().__getstate__() | {"_reducer": None}
+
+    def detach(self) -> nn.Module:
+        """Return the module as it was before wrapping. Dropping the wrapper does the same."""
+        if self._reducer is not None:
+            self._reducer.detach()
+        self._reducer = None
+        return self.module
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """A backward in this context adds to the gradients and sends nothing."""
+        return self.reducer.no_sync()
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self.reducer.require_backward_grad_sync
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, required: bool) -> None:
+        self.reducer.require_backward_grad_sync = required
+
+    def zero_grad_buffer(self) -> None:
+        """Clear the gradients: every `.grad` becomes None and every `main_grad` zero."""
+        self.reducer.zero_grad_buffer()
+
+    def allreduce_gradients(self) -> None:
+        """Average the gradients, unless that has been done and they have not changed since."""
+        self.reducer.allreduce_gradients()
+
+    def register_grad_ready_hook(self, hook: GradReadyHook) -> RemovableHandle:
+        """Call `hook(name, parameter)` when this rank's gradient is in `.grad`, before its bucket leaves."""
+        return self.reducer.register_grad_ready_hook(hook)
+
+    def register_comm_hook(
+        self, state: Any = None, hook: Callable[..., Any] | None = None
+    ) -> RemovableHandle:
+        """Replace each bucket's communication by `hook(state, bucket)`, as in torch, or by `hook(bucket)`."""
+        return self.reducer.register_comm_hook(state, hook)
+
+    def check_replicas(self) -> None:
+        """Raise on every rank, naming the first parameter and the ranks, if the weights differ."""
+        self.reducer.check_replicas()
+
+    def stats(self) -> StepStats:
+        """When each bucket of the last reduction was ready, sent and done, and who was waited for."""
+        return self.reducer.stats()
+
+    def describe(self) -> str:
+        """The collective in use, with the reason for any fallback, and the buckets."""
+        return self.reducer.describe()
+
+    def rank_state(self) -> dict[str, torch.Tensor]:
+        """What this rank needs, beside weights and optimizer, to resume bit for bit."""
+        return self.reducer.rank_state()
+
+    def load_rank_state(self, state: dict[str, torch.Tensor]) -> None:
+        self.reducer.load_rank_state(state)
+
+    @property
+    def collective(self) -> Collective:
+        return self.reducer.collective
+
+    @property
+    def bucket_cap_mb(self) -> float:
+        return self.reducer.bucket_cap_mb
+
+    @property
+    def grad_buffers(self) -> dict[torch.dtype, MemoryBuffer]:
+        return self.reducer.grad_buffers
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        return self.reducer.process_group
+
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> AbstractContextManager[Any]:
+        """A context in which ranks may run out of data at different times."""
+        if self.process_group is None:
+            return nullcontext()
+        return Join(
+            [self],
+            enable,
+            throw_on_early_termination,
+            divide_by_initial_world_size=divide_by_initial_world_size,
+        )
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return self.reducer.join_hook(self, **kwargs)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self.device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self.process_group
+
+
+DistributedDataParallel = LocalDDP
+
+
+def _refuse_training(*ignored: Any) -> None:
+    raise UsageError(
+        "This LocalDDP is a copy, or has been detached, so it would not average gradients. "
+        "To train it, wrap its module again: LocalDDP(model.module)."
+    )
+
+
+class _Alone(DistributedDataParallelBase):
+    """torchDDP with no process group."""
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def allreduce_gradients(self) -> None:
+        pass
+
+
+class torchDDP(nn.parallel.DistributedDataParallel):
+    """PyTorch's own DDP, on the module's device and with gradients as views of its buckets.
+
+    Takes torch's keywords. `static_graph` stays off, since it fails under `no_sync`. With no process group
+    the result is a wrapper that only calls the module.
+    """
+
+    def __new__(cls, module: nn.Module | None = None, *args: Any, **kwargs: Any) -> Any:
+        if module is not None and resolve_group(kwargs.get("process_group")) is None:
+            return _Alone(module)
+        return super().__new__(cls)
+
+    def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if reducer_of(module) is not None:
+            raise UsageError("The model is already wrapped in LocalDDP. Call its detach() first.")
+        device = next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+        if device.type != "cpu" and not args:
+            kwargs.setdefault("device_ids", [device])
+        kwargs.setdefault("gradient_as_bucket_view", True)
+        super().__init__(module, *args, **kwargs)
+
+
+_Classes = type | Sequence[type] | None
+
+
+@overload
+def unwrap_model(model: nn.Module, module_instances: _Classes = None) -> nn.Module: ...
+@overload
+def unwrap_model(model: Sequence[nn.Module], module_instances: _Classes = None) -> list[nn.Module]: ...
+def unwrap_model(model: Any, module_instances: _Classes = None) -> Any:
+    """Strip nested wrappers of the given classes: by default both DDPs and torch.compile's.
+
+    A model gives a model, and a list gives a list.
+    """
+    if isinstance(model, list | tuple):
+        return [unwrap_model(each, module_instances) for each in model]
+    classes = tuple(module_instances) if isinstance(module_instances, Sequence) else module_instances
+    while isinstance(model, classes) if classes is not None else _is_wrapper(model):
+        model = _torch.wrapped_by(model)
+    return model
+
+
+def _is_wrapper(model: nn.Module) -> bool:
+    ddp_classes = DistributedDataParallelBase, nn.parallel.DistributedDataParallel
+    return isinstance(model, ddp_classes) or _torch.is_compiled_wrapper(model)

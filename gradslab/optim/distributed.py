@@ -1,0 +1,340 @@
+"""DistributedOptimizer: the face of the optimizer, as torch.optim expects it."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
+
+from gradslab import _torch
+from gradslab.ddp import unwrap_model
+from gradslab.errors import ReplicaError, UsageError
+from gradslab.optim import state as conversions
+from gradslab.optim.kernel import Kernel, OptimizerFactory, settings_of
+from gradslab.optim.loss_scale import LossScale, Scaler
+from gradslab.optim.pieces import Pieces, ShardedPieces, State
+from gradslab.optim.updater import StepOutcome, Updater
+from gradslab.optim.weights import Weights
+from gradslab.reducer import replicas
+from gradslab.reducer.engine import Reducer, reducer_of
+from gradslab.reducer.gradients import BufferedGradients
+from gradslab.reducer.joining import plain_settings
+from gradslab.reducer.structure import named_parameters
+from gradslab.runtime import resolve_group
+from gradslab.shards import Extent, NamedState
+
+
+class DistributedOptimizer(torch.optim.Optimizer, Joinable):
+    """`optimizer_class`, with each rank keeping and updating one shard. All ranks make the same calls.
+
+    Args:
+        model: a LocalDDP or attached module. With `shard=False`, any model.
+        params: parameters or groups of them, as for any optimizer; None for all.
+        shard: False keeps whole state on each rank, and allows any optimizer.
+        loss_scale: a number, or a `LossScale` for a dynamic one. Then use `scale_loss`.
+        reuse_fp32_param: keep only the 16 bits of each fp32 master that its bf16 weight lacks.
+        share_weights: store the weights once for the host. None does so wherever the collective is shm.
+        overlap_param_gather: gather updated weights during the next forward.
+        skip_nonfinite: all ranks skip a step whose gradients hold a NaN or infinity.
+        defaults: for `optimizer_class`. Its fused kernel is used unless `fused` or `foreach` is given.
+    """
+
+    reduces_gradients_itself = True
+
+    def __init__(
+        self,
+        model: nn.Module | Reducer,
+        optimizer_class: OptimizerFactory,
+        params: Iterable[Any] | None = None,
+        shard: bool = True,
+        *,
+        loss_scale: float | LossScale | None = None,
+        reuse_fp32_param: bool = False,
+        share_weights: bool | None = None,
+        overlap_param_gather: bool = True,
+        skip_nonfinite: bool = True,
+        **defaults: Any,
+    ) -> None:
+        if not isinstance(model, nn.Module | Reducer):
+            raise UsageError(
+                "Pass the model first, as in DistributedOptimizer(model, torch.optim.AdamW, lr=1e-3)."
+            )
+        self.model, self.optimizer_class = model, optimizer_class
+        module = model.module if isinstance(model, Reducer) else unwrap_model(model)
+        self._reducer = reducer = reducer_of(module)
+        named = named_parameters(reducer.module if reducer else module)
+        self._names, self._parameters = list(named), list(named.values())
+        self._index_of = {id(parameter): index for index, parameter in enumerate(self._parameters)}
+        self._group_of: dict[int, int] = {}
+        problem = None
+        try:
+            kernel, self._scaler = self._check(module, params, shard, defaults), Scaler(loss_scale)
+        except UsageError as error:
+            if reducer is None:
+                raise
+            problem = str(error)
+        self._weights = None
+        self._pieces: Pieces
+        if reducer is not None:
+            replicas.raise_together(reducer.control, problem or reducer.structure.problem())
+            self._check_same_everywhere(
+                reducer, [kernel.name, shard, loss_scale, share_weights, skip_nonfinite]
+            )
+        if (
+            shard
+            and reducer
+            and reducer.control.size > 1
+            and isinstance(reducer.gradients, BufferedGradients)
+        ):
+            self._weights = reducer.weights = reducer.weights or Weights(
+                reducer, share_weights, overlap_param_gather
+            )
+            reducer.gradients.shard(reducer.control.rank)
+            self._pieces = ShardedPieces(reducer.gradients, self._weights, kernel, reuse_fp32_param)
+        else:
+            self._pieces = Pieces(self._parameters, kernel, reuse_fp32_param)
+        self._pieces.group_of = self._group_of
+        self._updater = Updater(
+            self._parameters, self._pieces, kernel, self._scaler, reducer, self._weights, skip_nonfinite
+        )
+        self._updater.groups = self.param_groups
+        Joinable.__init__(self)
+
+    def _check(self, module: nn.Module, params: Any, shard: bool, defaults: dict[str, Any]) -> Kernel:
+        reducer = self._reducer
+        if not self._parameters:
+            raise UsageError("The model has no parameters to optimize.")
+        if shard and reducer is None and (group := resolve_group(None)) is not None and group.size() > 1:
+            raise UsageError(
+                "Sharding needs LocalDDP or attach(). Wrap the model first, or pass shard=False."
+            )
+        if shard and reducer is not None and not reducer.options.use_contiguous_buffers:
+            raise UsageError(
+                "Sharding needs contiguous buffers. Turn use_contiguous_buffers on, or pass shard=False."
+            )
+        real = not any(parameter.is_complex() for parameter in self._parameters)
+        if shard and not real:
+            raise UsageError("Complex parameters cannot be sharded. Pass shard=False.")
+        kernel = Kernel(self.optimizer_class, defaults, self._parameters[0].device, fuse=real)
+        if shard:
+            kernel.check_elementwise()
+        super().__init__(
+            list(named_parameters(module).values()) if params is None else params, kernel.defaults
+        )
+        return kernel
+
+    def _check_same_everywhere(self, reducer: Reducer, options: list[Any]) -> None:
+        lines = [f"(class, shard, loss_scale, share_weights, skip_nonfinite) = {tuple(options)}"]
+        lines += [
+            f"group {number} has {plain_settings(group)}" for number, group in enumerate(self.param_groups)
+        ]
+        lines += [
+            f"{self._names[index]} is in group {self._group_of[index]}" for index in sorted(self._group_of)
+        ]
+        if difference := replicas.first_difference(reducer.control, lines):
+            raise ReplicaError(
+                f"The ranks' optimizers differ ({difference}). Build the same one on every rank."
+            )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        indices = [self._index_of.get(id(parameter)) for parameter in self.param_groups[-1]["params"]]
+        if None in indices:
+            stranger = self.param_groups.pop()["params"][indices.index(None)]
+            raise UsageError(
+                f"A parameter of shape {tuple(stranger.shape)} is not in the wrapped model, so its gradient would "
+                "not be averaged. Make it part of the module before wrapping."
+            )
+        self._group_of.update(dict.fromkeys(indices, len(self.param_groups) - 1))  # type: ignore[arg-type]
+
+    def _run(self, name: str, **arguments: Any) -> Any:
+        with torch.no_grad():
+            self._updater.settle(before_update=name == "update")
+            return self._updater.call(name, **arguments)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights, or skip the step on every rank: see `last_step`."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._run("update")
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if set_to_none:
+            for index in self._group_of:
+                self._parameters[index].grad = None
+        else:
+            super().zero_grad(set_to_none=False)
+        self._updater.gradients_cleared()
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Clip as `torch.nn.utils.clip_grad_norm_` does. Returns the global norm, without the loss scale."""
+        if not (float(max_norm) >= 0 and float(norm_type) > 0):
+            raise UsageError(f"Cannot clip the {norm_type}-norm to {max_norm}. Give positive numbers.")
+        norm = self._run("clip", max_norm=float(max_norm), order=float(norm_type))
+        return torch.tensor(
+            norm, dtype=torch.promote_types(self._parameters[0].dtype.to_real(), torch.float32)
+        )
+
+    def scale_gradients(self, factor: float | torch.Tensor) -> None:
+        """Multiply the gradients, as by ranks / tokens for a mean over tokens. Sharded, it costs nothing."""
+        if not math.isfinite(factor := float(factor)):
+            raise UsageError(f"Cannot scale the gradients by {factor}. Give a finite number.")
+        self._run("multiply", factor=factor)
+
+    def count_zero_gradients(self) -> int:
+        return self._run("count_zeros")
+
+    def gather_gradients(self) -> None:
+        """Give every rank the whole mean in `.grad`, to read, or to edit in the same way on all."""
+        self._run("gather_gradients")
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss * self.loss_scale if self._scaler.enabled else loss
+
+    @property
+    def loss_scale(self) -> float:
+        self._updater.scale_was_read = True
+        return self._scaler.scale
+
+    @property
+    def last_step(self) -> StepOutcome:
+        return self._updater.outcome
+
+    def synchronize(self) -> None:
+        """Wait for the weights' gather. Any use of a parameter does that by itself."""
+        self._updater.synchronize()
+
+    def describe(self) -> str:
+        kind = ("fused " if self.defaults.get("fused") else "") + getattr(
+            self.optimizer_class, "__name__", "optimizer"
+        )
+        if self._weights is None or self._reducer is None:
+            return f"{kind}, not sharded"
+        gather = "gathered during forward" if self._weights.overlaps else "gathered after each step"
+        return f"{kind}, sharded over {self._reducer.control.size} ranks, weights {'stored once' if self._weights.shared else gather}"
+
+    def extents(self) -> dict[str, Extent]:
+        """The elements of each parameter whose state this rank holds."""
+        return {self._names[index]: self._pieces.extent(index) for index in self._group_of}
+
+    def _states(self) -> dict[int, State]:
+        with torch.no_grad():
+            return self._pieces.state()
+
+    def named_state(self) -> NamedState:
+        """This rank's state by parameter name, for checkpoints. Its tensors may alias the live state."""
+        groups = [
+            settings_of(group) | {"params": [self._names[self._index_of[id(p)]] for p in group["params"]]}
+            for group in self.param_groups
+        ]
+        return NamedState(
+            {self._names[i]: state for i, state in self._states().items()}, groups, self._scaler.state()
+        )
+
+    def load_named_state(self, state: NamedState) -> None:
+        """Takes shards that cover this rank's `extents()`."""
+        index_of = {self._names[index]: index for index in self._group_of}
+        states = {index_of[name]: values for name, values in state.parameters.items() if name in index_of}
+        self._load(states, state.groups, state.shared)
+
+    def _load(self, states: dict[int, State], groups: list[dict[str, Any]], shared: dict[str, Any]) -> None:
+        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise UsageError(
+                f"The saved parameter groups have sizes {sizes[0]}, and this optimizer's {sizes[1]}. "
+                "Build the optimizer with the same groups."
+            )
+        for index, values in states.items():
+            conversions.check_fits(
+                self._names[index], values, self._pieces.extent(index), self._weights is not None
+            )
+        self.synchronize()
+        with torch.no_grad():
+            self._pieces.load(states)
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            kernel_choice = {key: group[key] for key in ("fused", "foreach", "capturable") if key in group}
+            group.update(copy.deepcopy(settings_of(saved)) | kernel_choice)
+        self._scaler.load(shared)
+
+    @property
+    def state(self) -> dict[torch.Tensor, dict[str, Any]]:  # type: ignore[override]
+        """A view of this rank's state. A parameter that it holds part of has flat tensors."""
+        return {
+            self._parameters[i]: conversions.to_tensors(s, self._parameters[i])
+            for i, s in self._states().items()
+        }
+
+    @state.setter
+    def state(self, ignored: Any) -> None:
+        """The base class assigns an empty one."""
+
+    def _order(self) -> list[int]:
+        return [self._index_of[id(parameter)] for group in self.param_groups for parameter in group["params"]]
+
+    def _pack(self, states: dict[int, dict[str, Any]], extents: dict[int, list[int]]) -> dict[str, Any]:
+        position = {index: number for number, index in enumerate(self._order())}
+        groups = [
+            group | {"params": [position[self._index_of[id(p)]] for p in group["params"]]}
+            for group in self.param_groups
+        ]
+        extra = {
+            "version": conversions.FORMAT_VERSION,
+            "extents": {position[i]: e for i, e in extents.items()},
+        }
+        packed = {position[index]: states[index] for index in position if states.get(index)}
+        return {"state": packed, "param_groups": groups, "gradslab": extra | self._scaler.state()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's shard, in torch's form. Needs no other rank."""
+        states = {
+            i: conversions.to_tensors(state, self._parameters[i]) for i, state in self._states().items()
+        }
+        extents = {index: self._pieces.extent(index) for index in self._group_of} if self._weights else {}
+        return self._pack(states, {index: [e.offset, e.length] for index, e in extents.items()})
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """The whole state on every rank, as the unsharded optimizer would have it. All ranks must call it."""
+        if self._weights is None or self._reducer is None:
+            return self.state_dict()
+        self.synchronize()
+        with torch.no_grad():
+            return self._pack(conversions.gather_states(self._reducer, self._pieces), {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes this rank's own `state_dict()`, or a whole one, such as a stock optimizer's."""
+        extra = state_dict.get("gradslab", {})
+        if extra.get("version", 0) > conversions.FORMAT_VERSION:
+            raise UsageError("This optimizer state was saved by a newer gradslab. Upgrade to load it.")
+        saved_order = [key for group in state_dict["param_groups"] for key in group["params"]]
+        states = {}
+        for key, index in zip(saved_order, self._order(), strict=False):
+            parameter, wanted = self._parameters[index], self._pieces.extent(index)
+            offset, length = extra.get("extents", {}).get(key, (0, parameter.numel()))
+            held = replace(wanted, offset=offset, length=length)
+            if not conversions.covers(held, wanted):
+                raise conversions.other_shard_error(self._names[index])
+            states[index] = conversions.from_tensors(state_dict["state"].get(key, {}), parameter, held)
+        self._load(states, state_dict["param_groups"], extra)
+
+    def __getstate__(self) -> Any:
+        raise UsageError("A DistributedOptimizer cannot be copied or pickled. Use its state_dict().")
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """The model's hook steps this optimizer on joined ranks, whether or not Join is given it."""
+        return JoinHook()
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._parameters[0].device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._reducer.process_group if self._reducer else None
+
+
+_torch.hide_from_compiler(DistributedOptimizer._run)

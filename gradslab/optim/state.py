@@ -1,0 +1,110 @@
+"""Converts between state by parameter and torch's `state_dict` form."""
+
+from typing import Any
+
+import torch
+
+from gradslab.buffer import shaped_like
+from gradslab.errors import UsageError
+from gradslab.optim.pieces import Pieces, State, flatten
+from gradslab.reducer.engine import Reducer
+from gradslab.reducer.gradients import Bucket
+from gradslab.reducer.meeting import Place
+from gradslab.shards import Extent, Shard
+
+FORMAT_VERSION = 1
+_SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
+
+
+def covers(held: Extent, wanted: Extent) -> bool:
+    inside = held.offset <= wanted.offset and wanted.offset + wanted.length <= held.offset + held.length
+    return held.shape == wanted.shape and (inside or not wanted.length)
+
+
+def to_tensors(state: State, parameter: torch.Tensor) -> dict[str, Any]:
+    """A whole Shard in the parameter's shape, as torch has it; a partial one flat."""
+
+    def convert(shard: Shard) -> torch.Tensor:
+        return shaped_like(shard.data, parameter) if shard.extent.length == parameter.numel() else shard.data
+
+    return {key: convert(value) if isinstance(value, Shard) else value for key, value in state.items()}
+
+
+def from_tensors(saved: dict[str, Any], parameter: torch.Tensor, extent: Extent) -> State:
+    """The inverse of `to_tensors`, for state that was saved with the given extent."""
+    whole = extent.length == parameter.numel()
+    shape = parameter.shape if whole else (extent.length,)
+
+    def convert(key: str, value: Any) -> Any:
+        if not torch.is_tensor(value) or key in _SCALAR_KEYS or value.shape != shape:
+            return value
+        return Shard(flatten(value, parameter) if whole else value, extent)
+
+    return {key: convert(key, value) for key, value in saved.items()}
+
+
+def check_fits(name: str, state: State, wanted: Extent, sharded: bool) -> None:
+    for key, value in state.items():
+        if isinstance(value, Shard) and not covers(value.extent, wanted):
+            raise other_shard_error(name)
+        if sharded and torch.is_tensor(value) and value.dim():
+            raise UsageError(
+                f"The saved {key} of {name} has shape {tuple(value.shape)}, and the parameter {wanted.shape}. "
+                "Load a state that was saved from the same model."
+            )
+
+
+def other_shard_error(name: str) -> UsageError:
+    return UsageError(
+        f"This state holds another rank's shard of {name}: state_dict() gives each rank its own. Save and load it "
+        "on every rank, or use optimizer.full_state_dict() or gradslab.save_checkpoint(), which load anywhere."
+    )
+
+
+def gather_states(reducer: Reducer, pieces: Pieces) -> dict[int, dict[str, Any]]:
+    """Whole state tensors on every rank's CPU, one bucket at a time. Called by all ranks together."""
+    reducer.meetings.meet(Place.GATHER)
+    gradients, states = reducer.gradients, pieces.state()
+
+    def describe(value: Any) -> dict[str, Any]:
+        tensor = value.data if isinstance(value, Shard) else value
+        if not torch.is_tensor(tensor):
+            return {"plain": value}
+        scalar = {} if isinstance(value, Shard) else {"scalar": tensor.item()}
+        return scalar | {"dtype": str(tensor.dtype).removeprefix("torch.")}
+
+    rows = reducer.control.gather_json(
+        [(i, {k: describe(v) for k, v in s.items()}) for i, s in states.items()]
+    )
+    kinds = {index: keys for row in rows for index, keys in row}
+    whole = {
+        i: to_tensors(states[i], gradients.parameters[i]) for i in kinds if gradients.bucket_of[i] is None
+    }
+    for bucket in gradients.buckets:
+        gathered: dict[str, list[torch.Tensor]] = {}
+        for position, index in enumerate(bucket.members):
+            for key, kind in kinds.get(index, {}).items():
+                if "plain" in kind:
+                    value = kind["plain"]
+                elif "scalar" in kind:
+                    value = torch.tensor(kind["scalar"], dtype=getattr(torch, kind["dtype"]))
+                else:
+                    if key not in gathered:
+                        gathered[key] = _gather_bucket(
+                            reducer, bucket, states, key, getattr(torch, kind["dtype"])
+                        )
+                    value = gathered[key][position].to("cpu", copy=True)
+                whole.setdefault(index, {})[key] = value
+    return whole
+
+
+def _gather_bucket(
+    reducer: Reducer, bucket: Bucket, states: dict[int, State], key: str, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    flat = torch.zeros(bucket.numel, dtype=dtype, device=reducer.device)
+    for slot in bucket.span.slots:
+        if (shard := states.get(slot.parameter, {}).get(key)) is not None:
+            start = slot.start - bucket.span.start + shard.extent.offset
+            flat[start : start + shard.extent.length] = shard.data
+    reducer.control.wait(reducer.collective.all_gather(flat).wait)
+    return reducer.gradients.places(bucket, flat)

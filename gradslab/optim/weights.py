@@ -1,0 +1,195 @@
+"""A sharded model's weights: flat, in the gradients' layout, so that each rank updates a slice in place."""
+
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradslab import _torch
+from gradslab.buffer import dense_strides, shaped_like
+from gradslab.comm.memory import CommonBlock
+from gradslab.comm.mesh import SharedMemoryUnavailable
+from gradslab.comm.protocol import Work
+from gradslab.comm.shm import ShmCollective
+from gradslab.errors import CommunicationError, UsageError
+from gradslab.optim import pending
+from gradslab.reducer.engine import Reducer
+from gradslab.reducer.gradients import Bucket
+from gradslab.reducer.hooks import ModuleHook
+from gradslab.reducer.meeting import Place
+
+
+def _own_storage(flat: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """Like a view, but with a storage of just its size, so that saving and copying see an ordinary tensor."""
+    start = flat.storage_offset() * flat.itemsize
+    storage = flat.untyped_storage()[start : start + model.nbytes]
+    return flat.new_empty(0).set_(storage, 0, model.shape, dense_strides(model))
+
+
+class Weights:
+    """One for each model, whatever the number of its optimizers. Built by all ranks together."""
+
+    def __init__(self, reducer: Reducer, share: bool | None, overlap: bool) -> None:
+        if share and not isinstance(reducer.collective, ShmCollective):
+            raise UsageError(
+                f"share_weights=True needs the shm collective, not {reducer.describe()}. Leave it None."
+            )
+        self._reducer, self._parameters = reducer, reducer.gradients.parameters
+        self._check_no_aliases()
+        self.shared = share is not False and isinstance(reducer.collective, ShmCollective)
+        scripted = any(isinstance(module, torch.jit.ScriptModule) for module in reducer.module.modules())
+        self._overlap = overlap and not scripted and all(type(p) is nn.Parameter for p in self._parameters)
+        self.written: dict[Bucket, torch.Tensor] = {}
+        """Where the optimizer writes each bucket's weights."""
+        self.seen: dict[Bucket, torch.Tensor] = {}
+        """Where the parameters read them."""
+        self._blocks: list[CommonBlock] = []
+        self._gathered: set[Bucket] = set()
+        self._homes: dict[int, torch.Tensor] = {}
+        self._arriving: dict[Bucket, Work] = {}
+        self._handles: list[Any] = []
+        self.extend()
+        reducer.backward.before_pass.insert(0, self.synchronize)
+        reducer.on_detach.append(self._release)
+
+    def _check_no_aliases(self) -> None:
+        names: dict[int, str] = {}
+        for name, parameter in zip(self._reducer.gradients.names, self._parameters, strict=True):
+            if parameter.numel() and names.setdefault(parameter.data_ptr(), name) != name:
+                raise UsageError(
+                    f"Parameters {names[parameter.data_ptr()]} and {name} share memory, which sharding would "
+                    "undo. Tie them by assigning one Parameter to both modules, or pass shard=False."
+                )
+
+    def shard_of(self, bucket: Bucket) -> slice:
+        start, stop = bucket.span.shard(self._reducer.control.rank, self._reducer.control.size)
+        return slice(start - bucket.span.start, stop - bucket.span.start)
+
+    def extend(self) -> None:
+        """Move the weights of buckets that are new, as after a layer was unfrozen."""
+        new = self._reducer.gradients.buckets[len(self.seen) :]
+        if not new:
+            return
+        self.synchronize()
+        for dtype in dict.fromkeys(self._parameters[bucket.members[0]].dtype for bucket in new):
+            buckets = [bucket for bucket in new if self._parameters[bucket.members[0]].dtype == dtype]
+            sizes = [bucket.numel for bucket in buckets]
+            written, seen = self._allocate(sum(sizes), dtype)
+            self.written.update(zip(buckets, written.split(sizes), strict=True))
+            self.seen.update(zip(buckets, seen.split(sizes), strict=True))
+            self._gathered.update(buckets if written is seen else ())
+        for bucket in new:
+            self._move_in(bucket)
+        self._reducer.meetings.meet(Place.UPDATE)
+        if self._gathered and self._overlap and not self._handles:
+            self._hook_modules()
+        self._writes = self._write_counts()
+
+    def _allocate(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        collective = self._reducer.collective
+        if self.shared and isinstance(collective, ShmCollective):
+            try:
+                block = collective.common_block(numel * dtype.itemsize)
+            except SharedMemoryUnavailable as reason:
+                warnings.warn(f"Each rank keeps its own weights (no shared memory: {reason}).", stacklevel=2)
+                self.shared = False
+            else:
+                self._blocks.append(block)
+                return block.shared.view(dtype), block.private.view(dtype)
+        flat = collective.allocate(numel, dtype, self._reducer.device)
+        return flat, flat
+
+    def _move_in(self, bucket: Bucket) -> None:
+        shared = bucket not in self._gathered
+        whole = torch.zeros_like(self.written[bucket]) if shared else self.written[bucket]
+        for slot in bucket.span.slots:
+            parameter, start = self._parameters[slot.parameter], slot.start - bucket.span.start
+            shaped_like(whole[start:], parameter).copy_(parameter.data)
+            parameter.data = self._homes[slot.parameter] = _own_storage(self.seen[bucket][start:], parameter)
+        if shared:
+            self.written[bucket][self.shard_of(bucket)] = whole[self.shard_of(bucket)]
+
+    def _hook_modules(self) -> None:
+        """Compiled extensions read a weight without asking its class."""
+        for module in self._reducer.module.modules():
+            if _torch.member_tables(module)[0]:
+                self._handles.append(module.register_forward_pre_hook(ModuleHook(_wait_for_own_weights)))
+
+    def _write_counts(self) -> int:
+        return sum(map(_torch.write_count, self._parameters))
+
+    def edited(self) -> bool:
+        """Whether this rank has changed a weight since the last update."""
+        for index, home in self._homes.items():
+            parameter = self._parameters[index]
+            if parameter.data_ptr() != home.data_ptr():  # `parameter.data = ...`
+                parameter.data = home.copy_(parameter.data)
+                self._writes = -1
+        self._edited_blocks = [block for block in self._blocks if block.edited()]
+        return bool(self._edited_blocks) or self._writes != self._write_counts()
+
+    def begin_update(self) -> None:
+        """Publish this rank's edits of its own shard. No rank may be reading the weights."""
+        if self._edited_blocks:
+            for bucket in self.seen.keys() - self._gathered:
+                self.written[bucket][self.shard_of(bucket)] = self.seen[bucket][self.shard_of(bucket)]
+            for block in self._edited_blocks:
+                block.discard_edits()
+
+    def publish(self, bucket: Bucket) -> None:
+        """This rank's shard of the bucket has been updated."""
+        if bucket in self._gathered:
+            gather = partial(self._reducer.collective.all_gather, self.written[bucket])
+            self._arriving[bucket] = self._reducer.control.wait(gather)
+
+    def end_update(self) -> None:
+        # The writes went past autograd, which must still notice a graph that holds the old weights.
+        torch.autograd.graph.increment_version([self._parameters[index] for index in self._homes])
+        self._writes = self._write_counts()
+        if self._blocks:
+            self._reducer.meetings.meet(Place.UPDATE)
+        if not self.overlaps:
+            self.synchronize()
+        for bucket in self._arriving:
+            for parameter in self._members(bucket):
+                pending.hold(parameter, partial(self._wait, bucket))
+
+    @property
+    def overlaps(self) -> bool:
+        # Compiled code guards on each parameter's class, so it must never meet a pending one.
+        return self._overlap and bool(self._gathered) and not _torch.anything_compiled()
+
+    def _members(self, bucket: Bucket) -> Iterable[nn.Parameter]:
+        return map(self._parameters.__getitem__, bucket.members)
+
+    def _wait(self, bucket: Bucket) -> None:
+        if (work := self._arriving.get(bucket)) is not None:
+            self._reducer.control.wait(work.wait)
+            self._arriving.pop(bucket, None)
+        for parameter in self._members(bucket):
+            pending.release(parameter)
+
+    def synchronize(self) -> None:
+        for bucket in list(self._arriving):
+            self._wait(bucket)
+
+    def _release(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        try:
+            self.synchronize()
+        except CommunicationError:
+            for parameter in self._parameters:
+                pending.release(parameter)
+        for index, home in self._homes.items():
+            if self._parameters[index].data_ptr() == home.data_ptr():
+                self._parameters[index].data = home.clone()
+
+
+def _wait_for_own_weights(module: nn.Module, inputs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for parameter in _torch.member_tables(module)[0].values():
+            pending.wait_for(parameter)

@@ -1,0 +1,1 @@
+"""The engine behind LocalDDP and attach: hooks, readiness, launch order and finish."""

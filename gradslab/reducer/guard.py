@@ -1,0 +1,73 @@
+"""What stands in `.grad` when a rank holds only its shard of the mean."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradslab import _torch
+from gradslab.errors import UsageError
+
+_METADATA = frozenset(
+    {
+        "shape",
+        "dtype",
+        "device",
+        "layout",
+        "ndim",
+        "requires_grad",
+        "grad_fn",
+        "is_leaf",
+        "is_sparse",
+        "_version",
+    }
+    | {"is_cpu", "is_cuda", "is_meta", "size", "dim", "numel", "stride", "element_size", "itemsize", "nbytes"}
+    | {"is_contiguous", "is_floating_point", "requires_grad_", "__len__", "__hash__"}
+)
+
+
+def operation_name(function: Any) -> str:
+    """The method's or attribute's name, for a function seen by `__torch_function__`."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+class ShardedGradient(torch.Tensor):
+    """Says that the parameter has a gradient, and refuses to show values that would be wrong."""
+
+    parameter_name: str
+    clear: Callable[[], None]
+
+    @classmethod
+    def standing_for(cls, view: torch.Tensor, name: str, clear: Callable[[], None]) -> "ShardedGradient":
+        guard = view.detach().as_subclass(cls)
+        guard.parameter_name, guard.clear = name, clear
+        return guard
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operation_name(function)
+        if name in _METADATA:
+            with _torch.without_subclass_hooks():
+                return function(*args, **(kwargs or {}))
+        tensors = list(_torch.tensors_in((args, kwargs)))
+        if name in ("zero_", "_foreach_zero_"):
+            for tensor in tensors:
+                tensor.clear() if isinstance(tensor, cls) else tensor.zero_()
+            return args[0]
+        guard = next(tensor for tensor in tensors if isinstance(tensor, cls))
+        raise UsageError(
+            f"The gradient of {guard.parameter_name} is sharded over the ranks by a DistributedOptimizer, so "
+            f"`{name}` cannot use it. Clip with optimizer.clip_grad_norm_(), and scale the loss with "
+            "DistributedOptimizer(loss_scale=...) instead of a GradScaler. To read or edit gradients, call "
+            "optimizer.gather_gradients() on every rank and use .grad, or pass shard=False."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"ShardedGradient({self.parameter_name})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: Any) -> None:
+        return None

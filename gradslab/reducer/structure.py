@@ -1,0 +1,71 @@
+"""Notices parameters that were replaced, added, cast or moved after wrapping."""
+
+from itertools import chain
+
+import torch
+from torch import nn
+
+from gradslab import _torch
+from gradslab.buffer import dim_order
+
+
+def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that can have gradients, tied ones once."""
+    return {
+        _torch.plain_name(name): parameter
+        for name, parameter in module.named_parameters()
+        if parameter.is_floating_point() or parameter.is_complex()
+    }
+
+
+def describe(tensor: torch.Tensor) -> str:
+    order = "" if tensor.is_contiguous() else f" in memory order {dim_order(tensor)}"
+    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}{order} on {tensor.device.type}"
+
+
+class Structure:
+    """The usual check compares identities and addresses only; names and types are read when those differ."""
+
+    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter]) -> None:
+        self._module, self._named = module, named
+        self._parameters = list(named.values())
+        self._kinds = [(describe(p), p.device) for p in self._parameters]
+        self._remember()
+
+    def _remember(self) -> None:
+        modules = list(self._module.modules())
+        self._tables = [table for module in modules for table in _torch.member_tables(module)]
+        self._members = list(chain.from_iterable(map(dict.values, self._tables)))  # keeps their ids taken
+        self._state = self._current_state()
+        self._buffer_places = [(m, name) for m in modules for name in _torch.persistent_buffer_names(m)]
+
+    def _current_state(self) -> tuple[list[int], list[int]]:
+        members = chain.from_iterable(map(dict.values, self._tables))
+        return list(map(id, members)), list(map(torch.Tensor.data_ptr, self._parameters))
+
+    def buffers(self) -> list[torch.Tensor]:
+        """The persistent buffers, such as BatchNorm's statistics. The others are caches."""
+        found = (getattr(module, name, None) for module, name in self._buffer_places)
+        return [buffer for buffer in found if buffer is not None]
+
+    def problem(self) -> str | None:
+        if self._current_state() == self._state:
+            return None
+        change = self._find_change()
+        if change is None:
+            self._remember()
+            return None
+        return (
+            f"{change} after the model was wrapped. Make such changes before wrapping, or call detach(), "
+            "make them, and wrap the module and build the optimizer again."
+        )
+
+    def _find_change(self) -> str | None:
+        now = named_parameters(self._module)
+        old_ids, new_ids = set(map(id, self._parameters)), set(map(id, now.values()))
+        for (name, parameter), (kind, device) in zip(self._named.items(), self._kinds, strict=True):
+            if id(parameter) not in new_ids:
+                return f"Parameter {name} was replaced or removed"
+            if (describe(parameter), parameter.device) != (kind, device):
+                return f"Parameter {name} was cast or moved, from {kind} to {describe(parameter)},"
+        return next((f"Parameter {name} was added" for name, p in now.items() if id(p) not in old_ids), None)

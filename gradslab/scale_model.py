@@ -1,0 +1,78 @@
+"""Predicts a step's time on hosts that one does not have, by playing its buckets over an ideal link."""
+
+from dataclasses import dataclass
+
+from gradslab.comm.choose import MIB, bucket_mb_for_link
+from gradslab.comm.codecs import CODECS
+from gradslab.errors import UsageError
+
+_PAYLOAD_SHARE = 1448 / 1514
+"""Of an Ethernet frame, under TCP."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    step_s: float
+    exposed_s: float
+    """The part of the step spent waiting for the network."""
+    bytes_per_host: int
+    """Sent by each host in a step."""
+
+
+def predict_step(
+    parameters: int,
+    gradient_bytes_per_parameter: int,
+    forward_s: float,
+    backward_s: float,
+    optimizer_s: float,
+    hosts: int,
+    ranks_per_host: int,
+    bandwidth_gbit: float,
+    latency_ms: float,
+    sharded: bool,
+    compression: str | None = None,
+    micro_batches: int = 1,
+    *,
+    weight_bytes_per_parameter: int | None = None,
+    edge_share: float = 0.0,
+    cpu_s_per_gb: float = 0.0,
+) -> Prediction:
+    """`forward_s` and `backward_s` are one micro-batch's on a lone rank; `optimizer_s` is unsharded.
+
+    `edge_share` is the share of the parameters, such as an input embedding, whose gradient comes at the very
+    end of backward and whose weights forward needs at once. `cpu_s_per_gb` is the computing time that a rank
+    loses for each GB it sends and receives, where the network shares its cores.
+    """
+    if hosts < 1 or ranks_per_host < 1 or not bandwidth_gbit > 0 or not latency_ms >= 0:
+        raise UsageError(
+            "A prediction needs at least one host and rank, a positive bandwidth and a latency of 0 or more."
+        )
+    sharded = sharded and hosts * ranks_per_host > 1
+    update_s = optimizer_s / (hosts * ranks_per_host) if sharded else optimizer_s
+    compute_s = micro_batches * (forward_s + backward_s) + update_s
+    if hosts == 1:
+        return Prediction(compute_s, 0.0, 0)
+    rate, share = bandwidth_gbit * 1e9 / 8 * _PAYLOAD_SHARE, (hosts - 1) / hosts
+    gradient_bytes = parameters * gradient_bytes_per_parameter
+    wire_bytes = min(CODECS[compression].size(parameters), gradient_bytes) if compression else gradient_bytes
+    reduced = wire_bytes * share * (1 if sharded else 2)
+    gathered = parameters * (weight_bytes_per_parameter or gradient_bytes_per_parameter) * share * sharded
+    # One pass round the ring. Chunks are pipelined, so a bucket pays it once however long it is.
+    lap_s = (hosts - 1) * latency_ms / 1e3
+    buckets = max(
+        1, round(gradient_bytes / MIB / bucket_mb_for_link(2 * lap_s, rate / (2 * share), gradient_bytes))
+    )
+    step_s = (micro_batches - 1) * (forward_s + backward_s)
+    for work_s, sent, laps in ((backward_s, reduced, 2 - sharded), (forward_s + update_s, gathered, sharded)):
+        step_s += _overlapped(
+            work_s + sent * cpu_s_per_gb / 1e9, sent / rate, laps * lap_s, buckets, edge_share
+        )
+    return Prediction(step_s, step_s - compute_s, round(reduced + gathered))
+
+
+def _overlapped(work_s: float, transfer_s: float, lap_s: float, buckets: int, edge_share: float) -> float:
+    """Time until both end, when buckets come evenly through the work and the edge comes with its end."""
+    free_at = 0.0
+    for bucket in range(1, buckets + 1):
+        free_at = max(free_at, work_s * bucket / buckets) + transfer_s * (1 - edge_share) / buckets + lap_s
+    return free_at + transfer_s * edge_share

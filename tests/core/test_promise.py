@@ -1,0 +1,448 @@
+"""After backward every rank holds the mean of plain PyTorch's gradients, None included.
+
+Each loop runs twice: on the wrapped model, and on a plain copy for every rank.
+"""
+
+import copy
+from contextlib import nullcontext, suppress
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gradslab import DistributedOptimizer, attach, token_mean_scale, unwrap_model
+from gradslab.reducer import fusion
+from tests.core.support import (
+    CONFIGURATIONS,
+    TINY_BUCKETS,
+    Stack,
+    assert_same_gradients,
+    batch,
+    loss_of,
+    rank,
+    ranks,
+    set_mean_gradients,
+    wrap,
+)
+from tests.ranks import run_ranks
+
+
+def no_sync(model):
+    return getattr(model, "no_sync", nullcontext)()
+
+
+def plain(model, rank, step):
+    loss_of(model(batch(rank, step))).backward()
+
+
+def unused_on_one_rank(model, rank, step):
+    loss_of(model(batch(rank, step), [0, 1, 2, 3] if rank else [0, 3])).backward()
+
+
+def unused_on_all_ranks(model, rank, step):
+    loss_of(model(batch(rank, step), [0, 1, 2])).backward()
+
+
+def unused_on_some_steps(model, rank, step):
+    loss_of(model(batch(rank, step), [[0, 1], [0, 1, 2, 3], [2]][step])).backward()
+
+
+def nothing_used_on_one_rank(model, rank, step):
+    loss_of(model(batch(rank, step).requires_grad_() * 2, None if rank else [])).backward()
+
+
+def different_orders(model, rank, step):
+    loss_of(model(batch(rank, step), [(index + rank) % 4 for index in range(4)][:: 1 - 2 * (rank % 2)])).backward()
+
+
+def checkpointed_twice(model, rank, step, reentrant=True):
+    x = batch(rank, step).requires_grad_()
+    for order in ([0, 3], [1, 2], [3] * (1 + rank), [2, 3])[: 4 - (rank == 1)]:
+        x = checkpoint(model, x, order, use_reentrant=reentrant)
+    loss_of(x).backward()
+
+
+def checkpointed_twice_not_reentrant(model, rank, step):
+    checkpointed_twice(model, rank, step, reentrant=False)
+
+
+def nested_checkpoints(model, rank, step):
+    def inner(x):
+        return checkpoint(unwrap_model(model).layers[3], model(x, [0, 3]), use_reentrant=True)
+
+    x = batch(rank, step).requires_grad_()
+    for _ in range(1 + rank):
+        x = checkpoint(inner, x, use_reentrant=True)
+    loss_of(x).backward()
+
+
+def two_forwards(model, rank, step):
+    (loss_of(model(batch(rank, step))) + loss_of(model(batch(rank, step + 9), [1, 0]))).backward()
+
+
+def two_backwards(model, rank, step):
+    output = model(batch(rank, step))
+    loss_of(output).backward(retain_graph=True)
+    output.sum().backward()
+
+
+def two_backwards_through_different_layers(model, rank, step):
+    plain(model, rank, step)
+    loss_of(model(batch(rank, step + 9), [rank % 2])).backward()
+
+
+def unwrapped_forward(model, rank, step):
+    plain(unwrap_model(model).forward, rank, step)
+
+
+def frozen_and_unfrozen(model, rank, step):
+    layers = unwrap_model(model).layers
+    layers[3].requires_grad_(step != 1)
+    layers[1].requires_grad_(step != 0 and rank == 0)
+    plain(model, rank, step)
+
+
+def accumulated(model, rank, step):
+    with no_sync(model):
+        loss_of(model(batch(rank, step + 9), [0, 1])).backward()
+    loss_of(model(batch(rank, step), [1, 2])).backward()
+
+
+def uneven_accumulation(model, rank, step):
+    for micro in range(rank):
+        with no_sync(model):
+            plain(model, rank, 9 + micro)
+    plain(model, rank, step)
+
+
+def exception_inside_no_sync(model, rank, step):
+    with pytest.raises(ZeroDivisionError), no_sync(model):
+        plain(model, rank, 9)
+        raise ZeroDivisionError
+    plain(model, rank, step)
+
+
+def backward_throws_everywhere(model, rank, step):
+    hidden = model(batch(rank, step), [0, 1])
+    hidden.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss_of(model(hidden, [2, 3])).backward()
+    model.zero_grad(set_to_none=step != 1)
+    plain(model, rank, step)
+
+
+def gradient_penalty(model, rank, step):
+    x = batch(rank, step).requires_grad_()
+    output = model(x)
+    (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    (loss_of(output) + loss_of(slope)).backward()
+
+
+def autograd_grad_on_one_rank(model, rank, step):
+    plain(model, rank, step)
+    if rank == 0:
+        torch.autograd.grad(loss_of(model(batch(9))), [p for p in model.parameters() if p.requires_grad])
+        with torch.no_grad():
+            model(batch(9))
+
+
+def backward_to_some_inputs(model, rank, step):
+    loss_of(model(batch(rank, step))).backward(inputs=list(unwrap_model(model).layers[2].parameters()))
+
+
+def loss_on_parameters_alone(model, rank, step):
+    sum(p.square().sum() * (rank + 1) for p in model.parameters() if p.requires_grad).backward()
+
+
+def users_tensor_hooks(model, rank, step):
+    weight = unwrap_model(model).layers[3].weight
+    handles = [
+        weight.register_hook(lambda gradient: gradient * (rank + 2)),
+        weight.register_post_accumulate_grad_hook(lambda parameter: parameter.grad.mul_(rank + 3).is_leaf and None),
+    ]
+    plain(model, rank, step)
+    for handle in handles:
+        handle.remove()
+
+
+def assigned_gradients(model, rank, step):
+    with no_sync(model):
+        plain(model, rank, 9)
+    layers = unwrap_model(model).layers
+    layers[2].weight.grad = torch.full((8, 8), rank + 1.0)
+    layers[3].weight.grad.data = torch.full((8, 8), rank + 2.0)
+    loss_of(model(batch(rank, step), [0, 3])).backward()
+
+
+def autocast(model, rank, step):
+    with torch.autocast("cpu", torch.bfloat16):
+        output = model(batch(rank, step))
+    loss_of(output).backward()
+
+
+LOOPS = [
+    plain,
+    unused_on_one_rank,
+    unused_on_all_ranks,
+    unused_on_some_steps,
+    nothing_used_on_one_rank,
+    different_orders,
+    checkpointed_twice,
+    checkpointed_twice_not_reentrant,
+    nested_checkpoints,
+    two_forwards,
+    two_backwards,
+    two_backwards_through_different_layers,
+    unwrapped_forward,
+    frozen_and_unfrozen,
+    accumulated,
+    uneven_accumulation,
+    exception_inside_no_sync,
+    backward_throws_everywhere,
+    gradient_penalty,
+    autograd_grad_on_one_rank,
+    backward_to_some_inputs,
+    loss_on_parameters_alone,
+    users_tensor_hooks,
+    assigned_gradients,
+    autocast,
+]
+
+
+def build_for(loop):
+    module = Stack()
+    module.layers[1].requires_grad_(loop is not frozen_and_unfrozen)
+    return module
+
+
+def check_loops(configurations, sharded=False, fused=False):
+    if fused:
+        fusion.SMALLEST_FUSED = 1
+    for loop in LOOPS:
+        expected = [set_mean_gradients(build_for(loop), lambda m, r, s=s, f=loop: f(m, r, s)) for s in range(3)]
+        for options in configurations:
+            model = wrap(build_for(loop), **options)
+            optimizer = DistributedOptimizer(model, torch.optim.SGD) if sharded else None
+            for step in range(3):
+                model.zero_grad()
+                loop(model, rank(), step)
+                if optimizer:
+                    optimizer.gather_gradients()
+                try:
+                    assert_same_gradients(model, expected[step])
+                except AssertionError as error:
+                    raise AssertionError(f"{loop.__name__}, step {step}, {options}: {error}") from error
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_any_loop(size):
+    run_ranks(size, check_loops, CONFIGURATIONS if size > 1 else CONFIGURATIONS[:4])
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_any_loop_with_gradients_written_straight_into_the_buffer(sharded):
+    run_ranks(2, check_loops, [{"collective": "shm"}], sharded=sharded, fused=True)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_any_loop_under_a_sharded_optimizer(size):
+    run_ranks(size, check_loops, [{"collective": name} for name in ("backend", "ring", "shm")], sharded=True)
+
+
+class Assorted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(11, 8, padding_idx=3)
+        self.head = nn.Linear(8, 11, bias=False)
+        self.head.weight = self.embedding.weight
+        self.conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+        self.narrow, self.half_, self.wide = nn.Linear(8, 8).bfloat16(), nn.Linear(8, 8).half(), nn.Linear(8, 8).double()
+        self.scalar, self.empty = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.zeros(0, 3))
+        self.phase = nn.Parameter(torch.randn(8, dtype=torch.complex64))
+        self.counter = nn.Parameter(torch.tensor([7]), requires_grad=False)
+
+    def forward(self, rank):
+        x = self.embedding(torch.tensor([[1, 3, rank, 1], [4, 5, 6, rank]])) * self.scalar + self.empty.sum()
+        for layer in (self.narrow, self.half_, self.wide):
+            x = x + layer(x.to(layer.weight.dtype)).float().tanh()
+        return loss_of(self.head(x).relu_()) / 100 + loss_of(self.conv(x[None])) + (x * self.phase).abs().mean()
+
+
+def check_assorted_parameters():
+    fusion.SMALLEST_FUSED = 1
+    expected = set_mean_gradients(Assorted(), lambda module, rank: module(rank).backward())
+    for options in [*CONFIGURATIONS, {"accumulate_allreduce_grads_in_fp32": True}]:
+        model = wrap(Assorted(), **options)
+        for _ in range(2):
+            model.zero_grad()
+            model(rank()).backward()
+            assert_same_gradients(model, expected)
+        assert model.module.conv.weight.grad.stride() == model.module.conv.weight.stride()
+        assert model.module.wide.weight.grad.dtype == torch.float64
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_tied_strided_scalar_empty_and_mixed_parameters(size):
+    run_ranks(size, check_assorted_parameters)
+
+
+def check_clearing():
+    expected = set_mean_gradients(Stack(), lambda module, rank: unused_on_all_ranks(module, rank, 1))
+    for options in CONFIGURATIONS:
+        model = wrap(Stack(), **options)
+        for clear in (
+            torch.optim.SGD(model.parameters()).zero_grad,
+            model.zero_grad,
+            model.module.zero_grad,
+            model.zero_grad_buffer,
+            lambda model=model: [setattr(p, "grad", None) for p in model.parameters()],
+        ):
+            plain(model, rank(), 0)
+            clear()
+            unused_on_all_ranks(model, rank(), 1)
+            assert_same_gradients(model, expected)
+
+
+def test_every_way_of_clearing():
+    run_ranks(3, check_clearing)
+
+
+def check_megatron_habit():
+    def local(module, rank):
+        for micro in range(2 * (rank > 0)):
+            plain(module, rank, micro)
+
+    expected = set_mean_gradients(Stack(), local)
+    for options in CONFIGURATIONS:
+        model = wrap(Stack(), sync="manual", **options)
+        for _ in range(2):
+            model.zero_grad_buffer()
+            sent = model.collective.bytes_sent
+            local(model, rank())
+            assert model.collective.bytes_sent == sent
+            model.allreduce_gradients()
+            sent = model.collective.bytes_sent
+            model.allreduce_gradients()
+            assert model.collective.bytes_sent == sent
+            assert_same_gradients(model, expected)
+
+
+def test_manual_sync_with_a_rank_that_has_no_batch():
+    run_ranks(3, check_megatron_habit)
+
+
+def check_two_models():
+    def local(models, rank):
+        x = batch(rank)
+        for model in models[:: 1 - 2 * (rank % 2)]:
+            x = model(x)
+        loss_of(x).backward()
+
+    expected = set_mean_gradients(nn.ModuleList([Stack(), Stack(seed=1)]), local)
+    for options in CONFIGURATIONS:
+        models = nn.ModuleList([wrap(Stack(), **options), wrap(Stack(seed=1), **options)])
+        local(models, rank())
+        assert_same_gradients(models, expected)
+
+
+def test_two_models_in_one_backward_in_different_orders():
+    run_ranks(3, check_two_models)
+
+
+def check_users_collective_in_backward():
+    def local(model, rank, hook=None):
+        hidden = model(batch(rank), [0])
+        hidden.register_hook(hook or (lambda gradient: None))
+        loss_of(model(hidden, [1, 2, 3] if rank else [1])).backward()
+
+    def count(gradient):
+        total = torch.ones(72)
+        dist.all_reduce(total)
+        assert total.tolist() == [ranks()] * 72
+
+    model = wrap(Stack(), collective="backend")
+    local(model, rank(), count)
+    assert_same_gradients(model, set_mean_gradients(Stack(), local))
+
+
+def test_the_users_own_collectives_do_not_mix_with_buckets():
+    run_ranks(2, check_users_collective_in_backward)
+
+
+def check_subgroup():
+    group = dist.new_group([1, 2])
+    for options in CONFIGURATIONS if rank() else ():
+        model = wrap(Stack(seed=rank()), process_group=group, **options)
+        plain(model, rank(), 0)
+        assert_same_gradients(model, set_mean_gradients(Stack(seed=1), lambda m, r: plain(m, r + 1, 0), count=2))
+
+
+def test_a_subgroup_without_rank_zero():
+    run_ranks(3, check_subgroup)
+
+
+def check_compile():
+    expected = set_mean_gradients(Stack(), lambda module, rank: accumulated(module, rank, 0))
+    fusion.SMALLEST_FUSED = 1
+
+    def compiled(target, **options):
+        return torch.compile(target, backend="aot_eager", **options)
+
+    blocks = Stack()
+    blocks.layers = nn.ModuleList(map(compiled, blocks.layers))
+    for model, loop in (
+        (wrap(compiled(Stack(), fullgraph=True)), accumulated),
+        (compiled(wrap(Stack()), fullgraph=True), accumulated),
+        (wrap(blocks), accumulated),
+        (wrap(Stack()), compiled(accumulated)),
+    ):
+        for _ in range(2):
+            model.zero_grad()
+            loop(model, rank(), 0)
+            assert_same_gradients(model, expected)
+
+
+def test_torch_compile_inside_outside_and_around_the_loop():
+    run_ranks(2, check_compile)
+
+
+def check_grad_scaler():
+    model, scaler = wrap(Stack()), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for overflow in (True, False):
+        before, scale = copy.deepcopy(model.module), scaler.get_scale()
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(model(batch(rank())))
+        scaler.scale(loss * (torch.inf if overflow and rank() == 1 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(before.layers[0].weight, model.module.layers[0].weight) == overflow
+        assert scaler.get_scale() == scale / (1 + overflow)
+    assert_same_gradients(model, set_mean_gradients(before, lambda module, rank: autocast(module, rank, 0)))
+
+
+def test_grad_scaler_skips_on_every_rank():
+    run_ranks(2, check_grad_scaler)
+
+
+def check_token_mean():
+    counts = [[1, 0], [4, 2], [0, 0]]
+    samples = [[batch(r, micro, (count, 8)) for micro, count in enumerate(row)] for r, row in enumerate(counts)]
+    expected = Stack()
+    expected(torch.cat([x for row in samples for x in row])).square().sum(1).mean().backward()
+    module = Stack()
+    attach(module, bucket_cap_mb=TINY_BUCKETS)
+    scale = token_mean_scale(counts[rank()])
+    for micro, x in enumerate(samples[rank()]):
+        with module.no_sync() if micro == 0 else suppress():
+            (module(x).square().sum() * scale).backward()
+    assert_same_gradients(module, expected)
+    assert token_mean_scale(0) == 0
+
+
+def test_mean_over_tokens_with_uneven_and_zero_counts():
+    run_ranks(3, check_token_mean)
