@@ -1,0 +1,1 @@
+"""Conversion to and from Transformers' GPT-2 and Llama."""
