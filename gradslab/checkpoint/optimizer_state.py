@@ -1,0 +1,205 @@
+"""Optimizer state by parameter name, the same for DistributedOptimizer and for torch's optimizers."""
+
+import math
+from typing import Any
+
+import torch
+
+from gradslab.checkpoint.manifest import Json, Manifest
+from gradslab.checkpoint.model_state import some
+from gradslab.checkpoint.pieces import Piece, check_storable, flatten, memory_order, unflatten
+from gradslab.checkpoint.storage import read_extents
+from gradslab.checkpoint.values import Encoder, decode
+from gradslab.errors import UsageError
+from gradslab.shards import MASTER, Extent, NamedState, Shard
+
+_KERNEL_CHOICES = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+"""Group keys that belong to this process, not to the training run."""
+_REMEDY = "Build the optimizer as the saved run did, or load the weights without an optimizer."
+
+
+class _StockOptimizer:
+    """Gives any torch optimizer DistributedOptimizer's three methods for checkpoints."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
+        self._optimizer = optimizer
+        self._names = names
+        self._parameters = {
+            names[id(each)]: each for group in optimizer.param_groups for each in group["params"]
+        }
+
+    def extents(self) -> dict[str, Extent]:
+        return {
+            name: Extent(0, parameter.numel(), tuple(parameter.shape), memory_order(parameter))
+            for name, parameter in self._parameters.items()
+        }
+
+    def named_state(self) -> NamedState:
+        packed, extents = dict(self._optimizer.state_dict()), self.extents()
+        states, groups, parameters = packed.pop("state"), [], {}
+        for saved, live in zip(packed.pop("param_groups"), self._optimizer.param_groups, strict=True):
+            names = [self._names[id(parameter)] for parameter in live["params"]]
+            groups.append({**saved, "params": names})
+            for name, index in zip(names, saved["params"], strict=True):
+                state = states.get(index, {})
+                parameters[name] = {key: _as_shard(name, key, state[key], extents[name]) for key in state}
+        return NamedState(parameters, groups, {"stock": packed} if packed else {})
+
+    def load_named_state(self, state: NamedState) -> None:
+        index = {name: number for number, name in enumerate(self._parameters)}
+        states = {
+            index[name]: {key: _as_tensor(value) for key, value in values.items()}
+            for name, values in state.parameters.items()
+        }
+        self._optimizer.load_state_dict(
+            {
+                **state.shared.get("stock", {}),
+                "state": {number: values for number, values in states.items() if values},
+                "param_groups": [
+                    {**each, "params": [index[name] for name in each["params"]]} for each in state.groups
+                ],
+            }
+        )
+
+
+def _as_shard(name: str, key: str, value: Any, extent: Extent) -> Any:
+    if not isinstance(value, torch.Tensor) or tuple(value.shape) != extent.shape:
+        return value
+    if not extent.shape and key in ("step", "mu_product", "eta", "mu"):  # Scalars beside a scalar parameter.
+        return value
+    check_storable(f"The optimizer's {key} of {name}", value)
+    return Shard(flatten(value, extent.dim_order), extent)
+
+
+def _as_tensor(value: Any) -> Any:
+    return (
+        unflatten(value.data, value.extent.shape, value.extent.dim_order)
+        if isinstance(value, Shard)
+        else value
+    )
+
+
+def _kind(optimizer: torch.optim.Optimizer) -> str:
+    """The algorithm's name. A subclass of one of torch's optimizers counts as that optimizer."""
+    made_by = getattr(optimizer, "optimizer_class", type(optimizer))
+    bases = [base for base in getattr(made_by, "__mro__", ()) if base is not torch.optim.Optimizer]
+    known = (base.__name__ for base in bases if base.__module__.startswith("torch.optim."))
+    return next(known, getattr(made_by, "__name__", "unknown"))
+
+
+class OptimizerState:
+    """One rank's side of an optimizer, for one save or one load."""
+
+    def __init__(self, optimizer: Any, names: dict[int, str]) -> None:
+        """`names` gives the checkpoint's name for each parameter's id."""
+        _check_optimizer(optimizer, names)
+        ours = hasattr(optimizer, "named_state")
+        self._optimizer = optimizer
+        self._named: Any = optimizer if ours else _StockOptimizer(optimizer, names)
+        self._state: NamedState = self._named.named_state()
+        self._extents: dict[str, Extent] = self._named.extents()
+        parameters = {
+            name: parameter
+            for named, live in zip(self._state.groups, optimizer.param_groups, strict=True)
+            for name, parameter in zip(named["params"], live["params"], strict=True)
+        }
+        # The optimizer's own names differ from these when its model is only a part of the saved one.
+        self._saved_as = {name: names[id(parameter)] for name, parameter in parameters.items()}
+        self._mastered = {name for name, each in parameters.items() if ours and each.element_size() < 4}
+
+    def signature(self) -> list[str]:
+        return list(self._saved_as.values())
+
+    def held_whole(self) -> int:
+        """A bit for each parameter whose entire state this rank holds."""
+        extents = map(self._extents.__getitem__, self._saved_as)
+        return sum(1 << bit for bit, extent in enumerate(extents) if extent.length == math.prod(extent.shape))
+
+    def collect(self, encoder: Encoder, rank: int, replicated: int) -> tuple[list[Piece], list[Piece], Json]:
+        """The tensors that all ranks hold, those that only this one does, and the values it answers for."""
+        common: list[Piece] = []
+        own: list[Piece] = []
+        values = {}
+        for bit, (name, saved_as) in enumerate(self._saved_as.items()):
+            extent, entries = self._extents[name], self._state.parameters.get(name, {})
+            everywhere = replicated >> bit & 1
+            if not (everywhere or extent.length):
+                continue
+            shards = {key: value for key, value in entries.items() if isinstance(value, Shard)}
+            (common if everywhere else own).extend(
+                Piece(_key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data.detach())
+                for key, shard in shards.items()
+            )
+            if rank == 0 if everywhere else extent.offset == 0:
+                rest = {key: value for key, value in entries.items() if key not in shards}
+                values[saved_as] = {"shards": list(shards), "values": encoder.encode(rest, saved_as)}
+        return common, own, values
+
+    def header(self, encoder: Encoder) -> Json:
+        groups = [{**group, "params": self._saved_names(group)} for group in self._state.groups]
+        return {
+            "kind": _kind(self._optimizer),
+            "groups": encoder.encode(groups, "optimizer.param_groups"),
+            "shared": encoder.encode(self._state.shared, "optimizer"),
+        }
+
+    def _saved_names(self, group: dict[str, Any]) -> list[str]:
+        return [self._saved_as[name] for name in group["params"]]
+
+    def check_fit(self, manifest: Manifest) -> list[dict[str, Any]]:
+        """The saved settings of each of this optimizer's groups."""
+        header, path, kind = manifest.document["optimizer"], manifest.path, _kind(self._optimizer)
+        if header["kind"] != kind:
+            raise UsageError(f"{path} holds the state of {header['kind']}, not {kind}. {_REMEDY}")
+        unmatched, groups = decode(manifest, header["groups"]), []
+        if strays := {name for group in unmatched for name in group["params"]} ^ set(self.signature()):
+            raise UsageError(f"Only one of {path} and this optimizer trains {some(strays)}. {_REMEDY}")
+        for number, live in enumerate(self._state.groups):
+            wanted = set(self._saved_names(live))
+            found = next((at for at, group in enumerate(unmatched) if set(group["params"]) == wanted), None)
+            if found is None:
+                raise UsageError(f"{path} has no group like group {number} ({some(wanted)}). {_REMEDY}")
+            saved = unmatched.pop(found)
+            groups.append(live | {key: saved[key] for key in saved if key not in _KERNEL_CHOICES})
+        return groups
+
+    def load(self, manifest: Manifest, groups: list[dict[str, Any]]) -> None:
+        self._state.parameters.clear()
+        saved = manifest.document["optimizer_values"]
+        held = {name: saved[saved_as] for name, saved_as in self._saved_as.items() if saved_as in saved}
+        sources = {name: self._sources(manifest, name, entry["shards"]) for name, entry in held.items()}
+        wanted = {source: self._extents[name] for name in sources for source in sources[name].values()}
+        data = read_extents(manifest, wanted)
+        parameters = {
+            name: decode(manifest, entry["values"])
+            | {key: Shard(data[source], self._extents[name]) for key, source in sources[name].items()}
+            for name, entry in held.items()
+        }
+        shared = decode(manifest, manifest.document["optimizer"]["shared"])
+        self._named.load_named_state(NamedState(parameters, groups, shared))
+
+    def _sources(self, manifest: Manifest, name: str, keys: list[str]) -> dict[str, str]:
+        """Where each of a parameter's state tensors is stored. Saved fp32 weights can serve as masters."""
+        saved_as, mastered = self._saved_as[name], name in self._mastered
+        sources = {key: _key(saved_as, key) for key in keys if key != MASTER or mastered}
+        weights = manifest.document["model"]["tensors"][saved_as]
+        if mastered and manifest.document["tensors"][weights]["dtype"] == "float32":
+            sources.setdefault(MASTER, weights)
+        return sources
+
+
+def _check_optimizer(optimizer: Any, names: dict[int, str]) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise UsageError("ZeroRedundancyOptimizer hides its shards. Use gradslab.DistributedOptimizer.")
+    for number, group in enumerate(optimizer.param_groups):
+        if any(id(parameter) not in names for parameter in group["params"]):
+            raise UsageError(
+                f"The optimizer's group {number} has a parameter that is not in the model, so it has no "
+                "name to be saved under. Pass a module that holds them all, such as an nn.ModuleDict."
+            )
+
+
+def _key(name: str, state_key: str) -> str:
+    return f"optimizer/{name}/{state_key}"

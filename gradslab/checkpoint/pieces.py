@@ -1,0 +1,111 @@
+"""Tensors as flat runs of elements: the only thing that a checkpoint's data files hold."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from gradslab.errors import UsageError
+
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.qint", "torch.quint"))
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Elements `start` to `start + len(data)` of the tensor `key`, counted in `dim_order`."""
+
+    key: str
+    shape: tuple[int, ...]
+    dim_order: tuple[int, ...]
+    start: int
+    data: torch.Tensor
+
+    @classmethod
+    def whole(cls, key: str, tensor: torch.Tensor) -> "Piece":
+        check_storable(key, tensor)
+        order = memory_order(tensor)
+        return cls(key, tuple(tensor.shape), order, 0, flatten(tensor, order))
+
+
+def check_storable(what: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        raise UsageError(f"{what} is on the meta device and has no values. Materialise it first.")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UsageError(f"{what} belongs to a lazy module and has no shape yet. Run one forward first.")
+    if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "device_mesh"):
+        raise UsageError(
+            f"{what} is sparse, quantized or a DTensor. Checkpoints hold plain dense tensors only."
+        )
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.is_contiguous():
+        return tuple(range(tensor.dim()))
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
+
+
+def same_order(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    return [dim for dim in first if shape[dim] > 1] == [dim for dim in second if shape[dim] > 1]
+
+
+def flatten(tensor: torch.Tensor, dim_order: Sequence[int]) -> torch.Tensor:
+    """A view, when the tensor already lies in that order."""
+    return tensor.detach().permute(tuple(dim_order)).contiguous().view(-1)
+
+
+def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> torch.Tensor:
+    stored = flat.view([shape[dim] for dim in dim_order])
+    return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])
+
+
+def raw_bytes(flat: torch.Tensor) -> memoryview:
+    """The memory of a flat CPU tensor, not a copy."""
+    if not flat.numel():
+        return memoryview(bytearray())
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def share_out(replicated: list[Piece], rank: int, size: int) -> list[Piece]:
+    """This rank's equal part, by bytes, of whole tensors that every rank holds."""
+    total = sum(piece.data.nbytes for piece in replicated)
+    low, high = total * rank // size, total * (rank + 1) // size
+    mine, position = [], 0
+    for piece in replicated:
+        count, width = math.prod(piece.shape), piece.data.element_size()
+        first, last = (min(count, max(0, (edge - position) // width)) for edge in (low, high))
+        if last > first or (count == 0 and rank == 0):
+            mine.append(replace(piece, start=first, data=piece.data[first:last]))
+        position += count * width
+    return mine
+
+
+class Staging:
+    """Host memory for an asynchronous save's copy. It is reused: fresh pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def copy(self, pieces: list[Piece]) -> list[Piece]:
+        spans = [-(-piece.data.nbytes // 64) * 64 for piece in pieces]
+        devices = {piece.data.device for piece in pieces} - {torch.device("cpu")}
+        if self._buffer.numel() < sum(spans):
+            self._buffer = self._buffer.new_empty(0)
+            room = sum(spans) + (1 << 16)  # The rank's own small values vary in size.
+            self._buffer = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
+        copies, position = [], 0
+        for piece, span in zip(pieces, spans, strict=True):
+            target = self._buffer[position : position + piece.data.nbytes].view(piece.data.dtype)
+            copies.append(replace(piece, data=target.copy_(piece.data, non_blocking=True)))
+            position += span
+        for device in devices:
+            torch.accelerator.synchronize(device)
+        return copies

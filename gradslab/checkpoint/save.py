@@ -1,0 +1,223 @@
+"""save_checkpoint."""
+
+import json
+import operator
+import os
+import sys
+import threading
+import weakref
+import zlib
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradslab.checkpoint import folder, rng
+from gradslab.checkpoint.job import SaveJob
+from gradslab.checkpoint.manifest import Json
+from gradslab.checkpoint.model_state import ModelState
+from gradslab.checkpoint.optimizer_state import OptimizerState
+from gradslab.checkpoint.pieces import Piece, Staging, share_out
+from gradslab.checkpoint.team import Team
+from gradslab.checkpoint.values import Encoder
+from gradslab.errors import CheckpointError, CommunicationError, GradslabError, UsageError
+
+_PURPOSE = "Cannot save the checkpoint"
+_pending: list["SaveHandle"] = []
+_staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDictionary()
+
+
+class SaveHandle:
+    """A save that may still be running. It is published as soon as it is written, with or without `wait`."""
+
+    def __init__(self, job: SaveJob, team: Team, asynchronous: bool) -> None:
+        self.path: Path = job.final
+        self._job = job
+        self._team: Team | None = team
+        self._error: Exception | None = None
+        self._published = self._awaited = False
+        self._thread: threading.Thread | None = None
+        if asynchronous:
+            # Not a daemon: a program that ends without waiting still gets its checkpoint.
+            self._thread = threading.Thread(target=self._write_in_background, name="gradslab-save")
+            self._thread.start()
+        else:
+            self._write()
+        _pending.append(self)
+
+    def wait(self) -> None:
+        """Return once the checkpoint is on disk, or raise CheckpointError. Every rank must call it."""
+        self._awaited = True
+        if self._thread is not None:
+            self._thread.join()
+        if self._team is not None:
+            team, self._team = self._team, None
+            _pending.remove(self)
+            self._settle(team)
+        elif self._error is not None:
+            raise self._error
+
+    def _write(self) -> None:
+        try:
+            self._job.write()
+            self._published = self._job.publish_if_last()
+        except Exception as error:
+            self._error = error
+
+    def _write_in_background(self) -> None:
+        self._write()
+        if self._error is not None and not self._awaited:
+            print(f"gradslab: {self._error}", file=sys.stderr)
+
+    def _outcome(self) -> bool:
+        if self._error is not None:
+            raise self._error
+        return self._published
+
+    def _settle(self, team: Team) -> None:
+        try:
+            # A network file system may have shown no rank all of the receipts in time.
+            published = any(team.run(_PURPOSE, self._outcome))
+            if not published and not team.run_on_first(_PURPOSE, self._job.publish_if_last):
+                raise CheckpointError(
+                    f"Cannot save {self.path}: its files vanished. Does another job save there?"
+                )
+        except GradslabError as error:
+            self._error = error
+            if team.rank == 0 and not isinstance(error, CommunicationError):
+                folder.remove(self._job.staging)
+            raise
+
+
+def finish_pending(team: Team) -> None:
+    """Saves on other process groups are only let finish: their ranks may not all be here."""
+    for handle in list(_pending):
+        if handle._team is not None and handle._team.group is team.group:
+            handle.wait()
+        elif handle._thread is not None:
+            handle._thread.join()
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)
+
+
+def _check_agreement(plans: list[Json]) -> None:
+    for field in ("iteration", "model", "optimizer"):
+        for rank, plan in enumerate(plans):
+            if plan[field] != plans[0][field]:
+                raise UsageError(
+                    f"Rank {rank} is saving another {field} than rank 0. All must save the same."
+                )
+
+
+def save_checkpoint(
+    directory: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    iteration: int,
+    extra: Any = None,
+    rank_extra: Any = None,
+    keep_last: int | None = None,
+    asynchronous: bool = False,
+    save_rng: bool = True,
+    process_group: dist.ProcessGroup | None = None,
+) -> SaveHandle:
+    """Save `directory`/iter_NNNNNNN, whole or not at all. Every rank must call it, on a shared folder.
+
+    `extra` is taken from rank 0 and `rank_extra` from each rank. Both may hold plain values and tensors,
+    such as a scheduler's state_dict. `keep_last` removes older checkpoints once this one is on disk.
+    With `asynchronous`, the call returns as soon as the state is copied, and a failure to write is
+    raised by the handle's `wait` or by the next save or load.
+    """
+    team = Team(process_group)
+    finish_pending(team)
+    saving = _Saving(team, asynchronous)
+    plans = team.run(_PURPOSE, lambda: saving.plan(directory, model, optimizer, iteration, keep_last))
+    try:
+        _check_agreement(plans)
+        # No rank leaves this step before all have copied, which matters where they share the weights.
+        team.run(_PURPOSE, lambda: saving.prepare(plans, extra, rank_extra, save_rng))
+    except (UsageError, CheckpointError):
+        if team.rank == 0:
+            folder.remove(saving.directory / plans[0]["staging"])
+        raise
+    handle = SaveHandle(saving.job, team, asynchronous)
+    if not asynchronous:
+        handle.wait()
+    return handle
+
+
+class _Saving:
+    """One rank's two steps before the writing starts. The ranks compare notes after each."""
+
+    def __init__(self, team: Team, asynchronous: bool) -> None:
+        self._team = team
+        self._asynchronous = asynchronous
+        self._encoder = Encoder(f"rank/{team.rank}")
+        self._receipt: Json = {"values": {}, "rank": {}}
+
+    def plan(self, directory: Any, model: nn.Module, optimizer: Any, iteration: Any, keep_last: Any) -> Json:
+        self.directory = folder.as_path(directory)
+        self._iteration = _whole_number("iteration", iteration, 0)
+        self._keep_last = None if keep_last is None else _whole_number("keep_last", keep_last, 1)
+        if hasattr(optimizer, "synchronize"):
+            optimizer.synchronize()
+        self._model = ModelState(model)
+        self._optimizer = None if optimizer is None else OptimizerState(optimizer, self._model.names_by_id)
+        return {
+            "iteration": self._iteration,
+            "model": zlib.crc32(repr(self._model.signature()).encode()),
+            "optimizer": self._optimizer and zlib.crc32(repr(self._optimizer.signature()).encode()),
+            "whole": hex(self._optimizer.held_whole() if self._optimizer else 0),
+            "staging": folder.begin(self.directory, self._iteration).name if self._team.rank == 0 else None,
+        }
+
+    def prepare(self, plans: list[Json], extra: Any, rank_extra: Any, save_rng: bool) -> None:
+        rank, size, staging = self._team.rank, self._team.size, self.directory / plans[0]["staging"]
+        if not staging.is_dir():
+            raise CheckpointError(
+                f"Rank {rank} does not see what rank 0 writes in {self.directory}. "
+                "Save into one folder on a file system that all hosts share."
+            )
+        pieces = self._training_state(reduce(operator.and_, (int(plan["whole"], 16) for plan in plans)))
+        if rank == 0:
+            self._receipt["header"] = self._header(extra)
+        pieces += [self._own_values(rank_extra, save_rng), *self._encoder.pieces]
+        if self._asynchronous:
+            pieces = _staging.setdefault(self._model.module, Staging()).copy(pieces)
+        self.job = SaveJob(staging, self._iteration, self._keep_last, rank, size, pieces, self._receipt)
+
+    def _training_state(self, replicated: int) -> list[Piece]:
+        rank, size = self._team.rank, self._team.size
+        common, own = self._model.parameters(), self._model.buffers() if rank == 0 else []
+        if self._optimizer is not None:
+            whole, shards, self._receipt["values"] = self._optimizer.collect(self._encoder, rank, replicated)
+            common, own = common + whole, own + shards
+        return own + share_out(common, rank, size)
+
+    def _header(self, extra: Any) -> Json:
+        return {
+            "iteration": self._iteration,
+            "extra": self._encoder.encode(extra, "extra"),
+            "model": self._model.header(self._encoder),
+            "optimizer": self._optimizer and self._optimizer.header(self._encoder),
+        }
+
+    def _own_values(self, rank_extra: Any, save_rng: bool) -> Piece:
+        """They go in the rank's data file, so that no other rank has to read them."""
+        values = {"rank_extra": rank_extra}
+        if self._model.reducer is not None:
+            values["rank_state"] = self._model.reducer.rank_state()
+        if save_rng:
+            values["rng"] = rng.capture(self._model.device)
+            self._receipt["rank"]["rng"] = rng.digests(values["rng"])
+        text = json.dumps({key: self._encoder.encode(value, key) for key, value in values.items()})
+        data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        return Piece.whole(f"rank/{self._team.rank}/values", data)
