@@ -80,7 +80,9 @@ def bench_speed(args: argparse.Namespace, flags: list[str], folder: Path) -> Non
             finish(start(source, flags))
             seconds[name] = time.perf_counter() - started
     for name, taken in seconds.items():
-        print(f"{name:16} {args.megabytes / taken:5.1f} MB/s, {seconds['bare tokenizer'] / taken:.0%} of bare")
+        print(
+            f"{name:16} {args.megabytes / taken:5.1f} MB/s, {seconds['bare tokenizer'] / taken:.0%} of bare"
+        )
 
 
 def bench_memory(args: argparse.Namespace, flags: list[str], folder: Path) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gradslab.errors import UsageError
-from gradslab.gpt.data import cache, corpus, samples, sources, splits
+from gradslab.gpt.data import cache, samples, sources, splits
 from tests.data.support import (
     CASES,
     GOLDEN,
@@ -166,7 +166,6 @@ def test_mistakes_are_named(paths, settings, message, monkeypatch):
 
 
 def test_an_id_that_the_probes_miss_is_caught_when_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus.Corpus, "digest", "")
     monkeypatch.setattr(sources.IndexedDataset, "probes", lambda self: iter(()))
     train = build(write_corpus(tmp_path / "data", [50, 50]), split="1", vocab_size=60)[0]
     with pytest.raises(UsageError, match="data holds token id"):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import resource
 import signal
 import subprocess
 import sys
@@ -10,8 +11,9 @@ import psutil
 import pytest
 
 from gradslab.errors import UsageError
-from gradslab.gpt.data import IndexedDataset, build_tokenizer, encoding
+from gradslab.gpt.data import IndexedDataset, build_tokenizer, encoding, progress
 from tests.data.support import CASES, GOLDEN, PROSE, cases, preprocess, sequences, texts, write_jsonl
+from tests.ranks import run_ranks
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "preprocess_data.py"
 
@@ -109,6 +111,23 @@ def test_an_error_in_a_worker_names_the_line_and_keeps_the_old_output(tmp_path, 
 def test_wrong_flags(tmp_path, flags, message):
     with pytest.raises(UsageError, match=message):
         preprocess(write_jsonl(tmp_path / "a.jsonl", ["a"]), *flags)
+
+
+def preprocess_onto_a_full_disk(source):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    with pytest.raises(UsageError, match=r"Cannot write .*File too large"):
+        preprocess(source)
+
+
+def test_a_full_disk_leaves_nothing(tmp_path):
+    run_ranks(1, preprocess_onto_a_full_disk, write_jsonl(tmp_path / "a.jsonl", [PROSE]))
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_a_log_gets_progress_lines(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    preprocess(write_jsonl(tmp_path / "a.jsonl", [PROSE] * 33))
+    assert "Read 2 of 2 MB" in capsys.readouterr().err
 
 
 def test_flags_without_effect_get_one_notice(tmp_path, capsys):

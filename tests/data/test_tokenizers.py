@@ -69,6 +69,13 @@ def test_transformers_loads_the_export(kind, model_type, tokenizer_configs, tmp_
     assert (again.encode_batch(texts), again.eod, again.pad) == (expected, tokenizer.eod, tokenizer.pad)
 
 
+def test_a_tokenizer_with_no_fast_form(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
+    tokenizer = build_tokenizer(TokenizerConfig(model=str(tmp_path), use_fast=False))
+    assert (tokenizer.encode("ab"), tokenizer.eod, tokenizer.pad) == ([100, 101, 1], 1, 0)
+    assert exported(tokenizer, tmp_path / "out", "llama")("ab").input_ids == [100, 101, 1]
+
+
 def test_gpt2_by_name_and_by_its_two_files(tmp_path):
     from huggingface_hub import hf_hub_download
 

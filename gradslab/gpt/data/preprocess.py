@@ -174,10 +174,10 @@ def _documents(files: list[Path], options: ReadOptions, passes: int) -> Iterator
 
 def _report(writers: list[IndexedWriter], tokenizer: Tokenizer, seconds: float) -> None:
     for writer in writers:
+        plural = "" if writer.documents == 1 else "s"
         empty = f" ({writer.empty_documents:,} without text)" if writer.empty_documents else ""
-        print(
-            f"{writer.prefix}.bin and .idx: {writer.documents:,} documents{empty}, {writer.tokens:,} tokens"
-        )
+        documents = f"{writer.documents:,} document{plural}{empty}"
+        print(f"{writer.prefix}.bin and .idx: {documents}, {writer.tokens:,} tokens")
     print(f"Tokenized by {tokenizer.name} in {seconds:.1f} s.")
     print(f"Train with --data-path {writers[0].prefix} and the same tokenizer flags.")
 

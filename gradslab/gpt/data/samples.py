@@ -14,12 +14,14 @@ from gradslab.gpt.data.order import build_order, plan_epochs
 
 class SampleSet(ABC):
     seq_length: int
+    vocab_size: int
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _fill(self, index: int, out: np.ndarray) -> None: ...
+    def _fill(self, index: int, out: np.ndarray) -> Part:
+        """Reads one sample, and returns where it came from."""
 
     @property
     @abstractmethod
@@ -36,8 +38,10 @@ class SampleSet(ABC):
         """An int64 array with one row of S + 1 ids for each index."""
         indices = list(indices)
         ids = np.empty((len(indices), self.seq_length + 1), np.int64)
-        for index, row in zip(indices, ids, strict=True):
-            self._fill(index, row)
+        parts = [self._fill(index, row) for index, row in zip(indices, ids, strict=True)]
+        if ids.view(np.uint64).max(initial=0) >= self.vocab_size:  # negative ids too
+            for part, row in zip(parts, ids, strict=True):
+                check_ids(row, self.vocab_size, part.corpus.name)
         return ids
 
 
@@ -50,7 +54,7 @@ class WindowSet(SampleSet):
         self.part = part
         self.seq_length = seq_length
         self.epochs = plan_epochs(part.tokens, seq_length, requested)
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         # The order depends on the corpus through its lengths alone.
         self._key = key_of("windows", part.lengths, self.epochs, seq_length, seed)
         order = cache.arrays(
@@ -68,16 +72,16 @@ class WindowSet(SampleSet):
     def fingerprint(self) -> str:
         return key_of(self._key, self.part.first, self.part.skipped, self.part.corpus.digest)
 
-    def _fill(self, index: int, out: np.ndarray) -> None:
-        start = int(self._windows[index]) * self.seq_length
+    def _fill(self, index: int, out: np.ndarray) -> Part:
+        start = self._windows.item(index) * self.seq_length
         place = int(self._ends.searchsorted(start, "right"))
-        offset = start - (int(self._ends[place - 1]) if place else 0)
+        offset = start - (self._ends.item(place - 1) if place else 0)
         filled = 0
         while filled < len(out):
-            count = min(int(self._ends[place]) - start, len(out)) - filled
-            out[filled : filled + count] = self.part.read(int(self._documents[place]), offset, offset + count)
+            count = min(self._ends.item(place) - start, len(out)) - filled
+            out[filled : filled + count] = self.part.read(self._documents.item(place), offset, offset + count)
             filled, place, offset = filled + count, place + 1, 0
-        check_ids(out, self._vocab_size, self.part.corpus.name)
+        return self.part
 
 
 class BlendSet(SampleSet):
@@ -87,7 +91,7 @@ class BlendSet(SampleSet):
         self, members: Sequence[WindowSet], weights: Sequence[float], length: int, cache: Cache
     ) -> None:
         self.members = members
-        self.seq_length = members[0].seq_length
+        self.seq_length, self.vocab_size = members[0].seq_length, members[0].vocab_size
         self._weights = np.array(weights, np.float64)
         order = cache.arrays(
             key_of("blend", self._weights, length),
@@ -104,7 +108,7 @@ class BlendSet(SampleSet):
     def fingerprint(self) -> str:
         return key_of(self._weights, [member.fingerprint for member in self.members])
 
-    def _fill(self, index: int, out: np.ndarray) -> None:
+    def _fill(self, index: int, out: np.ndarray) -> Part:
         member = self.members[int(self._member[index])]
         # Rounding can ask a member for more than it has. Megatron fails there; this starts it again.
-        member._fill(int(self._sample[index]) % len(member), out)
+        return member._fill(int(self._sample[index]) % len(member), out)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradslab.errors import UsageError
 from gradslab.gpt.data.indexed import DTYPES, HEADER, MAGIC
@@ -24,7 +25,7 @@ def dtype_for(vocab_size: int) -> np.dtype:
 class IndexedWriter:
     """A context manager: the two files appear when the block ends without an error, and not otherwise."""
 
-    def __init__(self, prefix: str | os.PathLike[str], dtype: np.typing.DTypeLike) -> None:
+    def __init__(self, prefix: str | os.PathLike[str], dtype: DTypeLike) -> None:
         self.prefix = os.fspath(prefix)
         self.dtype = np.dtype(dtype)
         codes = [code for code, name in DTYPES.items() if np.dtype(name) == self.dtype]
