@@ -32,6 +32,12 @@ class Span:
         length = (self.stop - self.start) // ranks
         return self.start + rank * length, self.start + (rank + 1) * length
 
+    def padding(self) -> list[int]:
+        """The positions that belong to no slot, counted from the span's start."""
+        ends = [slot.start for slot in self.slots[1:]] + [self.stop]
+        gaps = (range(slot.stop, end) for slot, end in zip(self.slots, ends, strict=True))
+        return [position - self.start for gap in gaps for position in gap]
+
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

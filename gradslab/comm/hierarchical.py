@@ -26,6 +26,7 @@ class HierarchicalCollective(Collective):
         leaders = [host[0] for host in control.hosts]
         self._wire = Wire(channel, leaders, codec) if control.rank in leaders else None
         self._worker = Worker(channel.device)
+        self.lossy = codec is not None
         self.wants_residual = codec is not None and codec.uses_residual
 
     @property

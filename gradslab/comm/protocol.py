@@ -29,6 +29,9 @@ class Collective(ABC):
     bytes_sent = 0
     """Payload sent to other ranks so far."""
 
+    lossy = False
+    """Whether a zero on every rank may come back as something else."""
+
     wants_residual = False
     """Whether callers should keep an error-feedback tensor for each tensor that they reduce."""
 

@@ -20,6 +20,7 @@ class RingCollective(Collective):
         # A second operation keeps the link busy while the first one ends. Only gloo can tell them apart.
         self._worker = Worker(channel.device, threads=2 if channel.is_gloo else 1)
         self._tags = itertools.cycle(range(1 << 12))
+        self.lossy = codec is not None
         self.wants_residual = codec is not None and codec.uses_residual
 
     @property

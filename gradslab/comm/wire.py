@@ -42,7 +42,8 @@ class Wire:
         if self.codec is not None and dtype in (torch.float32, torch.bfloat16, torch.float16):
             self._reduce_encoded(self.codec, parts, scale, residuals, gather, tag)
             return
-        if dtype == torch.float16:  # the sum could overflow where the mean does not
+        # An fp16 sum could overflow where the mean does not, and a lone member takes no step to scale in.
+        if dtype == torch.float16 or len(parts) == 1:
             for chunk in (chunk for part in parts for chunk in part):
                 chunk.mul_(scale)
             scale = 1.0

@@ -178,6 +178,7 @@ class BufferedGradients(Gradients):
         self.guards: list[ShardedGradient | None] = [None] * len(named)
         self.slots: dict[int, layout.Slot] = {}
         self._flats: dict[Bucket, torch.Tensor] = {}
+        self._padding: dict[Bucket, torch.Tensor] = {}
         self._addresses: dict[int, int] = {}
         self._zeroed = bytearray(len(named))
         """1 where `zero` has cleared the slot, so that what is written through `main_grad` counts."""
@@ -282,6 +283,12 @@ class BufferedGradients(Gradients):
                 self.parameters[index].grad = shown[index]
             elif lossy and (view := self.views[index]) is not None:
                 view.zero_()
+        if lossy:  # a NaN spreads over a codec's block, and no later gradient would overwrite the padding
+            if bucket not in self._padding:
+                self._padding[bucket] = torch.tensor(
+                    bucket.span.padding(), dtype=torch.long, device=flat.device
+                )
+            flat.index_fill_(0, self._padding[bucket], 0)
 
     def show_whole(self) -> None:
         """After the shards have been gathered."""

@@ -255,7 +255,8 @@ def _find_refusal(reports: list[Report], details: list[dict[str, Any]], names: l
         return (
             f"The optimizer stepped on {name_ranks(ahead)} while the other ranks were still reducing gradients. "
             "Run backward equally often outside no_sync() on every rank. A rank that has no loss from this "
-            "model must call model.allreduce_gradients() instead; for ranks that run out of data, use Join."
+            "model must call model.allreduce_gradients() instead; for ranks that run out of data, use Join. "
+            "The weights may differ by now: load the same state on every rank before going on."
         )
     carried = {rank: bytes.fromhex(details[rank]["carried"]) for rank in active}
     for index, name in enumerate(names):

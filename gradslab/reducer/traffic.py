@@ -99,9 +99,10 @@ class Traffic:
         """Wait for everything in flight, and show the results."""
         flights, self.flights = self.flights, []
         self.landings += bool(flights)
+        lossy = self._collective.lossy or bool(self.comm_hooks)
         for flight in flights:
             self._control.wait(flight.work.wait)
             flight.done_at = flight.work.finished_at or time.perf_counter()
-            self._gradients.unpack(flight.bucket, flight.flat, present, lossy=bool(self.residuals))
+            self._gradients.unpack(flight.bucket, flight.flat, present, lossy)
             flight.bucket.dirty = False
         return flights

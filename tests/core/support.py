@@ -14,7 +14,9 @@ TINY_BUCKETS = 300 / 2**20
 
 CONFIGURATIONS = [
     {"collective": collective, "use_contiguous_buffers": buffers, "overlap_grad_reduce": overlap}
-    for collective, buffers, overlap in itertools.product(("backend", "ring", "shm"), (True, False), (True, False))
+    for collective, buffers, overlap in itertools.product(
+        ("backend", "ring", "shm"), (True, False), (True, False)
+    )
 ]
 
 
@@ -59,10 +61,14 @@ def set_mean_gradients(module, local_pass, count=None, divisor=None):
     copies = [copy.deepcopy(module) for _ in range(count)]
     for each, local in enumerate(copies):
         local_pass(local, each)
-    for parameter, *locals_ in zip(module.parameters(), *(local.parameters() for local in copies), strict=True):
+    for parameter, *locals_ in zip(
+        module.parameters(), *(local.parameters() for local in copies), strict=True
+    ):
         used = [local.grad for local in locals_ if local.grad is not None]
         wide = torch.complex128 if parameter.is_complex() else torch.float64
-        parameter.grad = (sum(g.to(wide) for g in used) / (divisor or count)).to(parameter.dtype) if used else None
+        parameter.grad = (
+            (sum(g.to(wide) for g in used) / (divisor or count)).to(parameter.dtype) if used else None
+        )
     return module
 
 
@@ -75,11 +81,17 @@ def assert_same_gradients(model, expected):
         assert (got.grad is None) == (want.grad is None), f"{name}: {got.grad} against {want.grad}"
         if want.grad is not None:
             torch.testing.assert_close(
-                got.grad, want.grad, check_dtype=False, msg=lambda text, name=name: f"{name}: {text}", **tolerance(want.dtype)
+                got.grad,
+                want.grad,
+                check_dtype=False,
+                msg=lambda text, name=name: f"{name}: {text}",
+                **tolerance(want.dtype),
             )
 
 
 def assert_same_weights(model, expected, **tolerances):
     for (name, want), got in zip(expected.named_parameters(), model.parameters(), strict=True):
         limits = tolerances or tolerance(want.dtype)
-        torch.testing.assert_close(got.detach(), want.detach(), msg=lambda text, name=name: f"{name}: {text}", **limits)
+        torch.testing.assert_close(
+            got.detach(), want.detach(), msg=lambda text, name=name: f"{name}: {text}", **limits
+        )

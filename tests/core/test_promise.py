@@ -4,7 +4,9 @@ Each loop runs twice: on the wrapped model, and on a plain copy for every rank.
 """
 
 import copy
+import itertools
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -54,7 +56,9 @@ def nothing_used_on_one_rank(model, rank, step):
 
 
 def different_orders(model, rank, step):
-    loss_of(model(batch(rank, step), [(index + rank) % 4 for index in range(4)][:: 1 - 2 * (rank % 2)])).backward()
+    loss_of(
+        model(batch(rank, step), [(index + rank) % 4 for index in range(4)][:: 1 - 2 * (rank % 2)])
+    ).backward()
 
 
 def checkpointed_twice(model, rank, step, reentrant=True):
@@ -160,7 +164,9 @@ def users_tensor_hooks(model, rank, step):
     weight = unwrap_model(model).layers[3].weight
     handles = [
         weight.register_hook(lambda gradient: gradient * (rank + 2)),
-        weight.register_post_accumulate_grad_hook(lambda parameter: parameter.grad.mul_(rank + 3).is_leaf and None),
+        weight.register_post_accumulate_grad_hook(
+            lambda parameter: parameter.grad.mul_(rank + 3).is_leaf and None
+        ),
     ]
     plain(model, rank, step)
     for handle in handles:
@@ -211,27 +217,28 @@ LOOPS = [
 ]
 
 
-def build_for(loop):
-    module = Stack()
-    module.layers[1].requires_grad_(loop is not frozen_and_unfrozen)
-    return module
-
-
 def check_loops(configurations, sharded=False, fused=False):
     if fused:
         fusion.SMALLEST_FUSED = 1
-    for loop in LOOPS:
-        expected = [set_mean_gradients(build_for(loop), lambda m, r, s=s, f=loop: f(m, r, s)) for s in range(3)]
-        for options in configurations:
-            model = wrap(build_for(loop), **options)
+    expected = {
+        (loop, step): set_mean_gradients(Stack(), partial(loop, step=step))
+        for loop in LOOPS
+        for step in range(3)
+    }
+    for options in configurations:
+        for frozen, loops in ((False, LOOPS), (True, [frozen_and_unfrozen, plain])):
+            module = Stack()
+            module.layers[1].requires_grad_(not frozen)
+            model = wrap(module, **options)
             optimizer = DistributedOptimizer(model, torch.optim.SGD) if sharded else None
-            for step in range(3):
+            for loop, step in itertools.product(loops, range(3)):
+                model.requires_grad_(True)
                 model.zero_grad()
                 loop(model, rank(), step)
                 if optimizer:
                     optimizer.gather_gradients()
                 try:
-                    assert_same_gradients(model, expected[step])
+                    assert_same_gradients(model, expected[loop, step])
                 except AssertionError as error:
                     raise AssertionError(f"{loop.__name__}, step {step}, {options}: {error}") from error
 
@@ -259,7 +266,11 @@ class Assorted(nn.Module):
         self.head = nn.Linear(8, 11, bias=False)
         self.head.weight = self.embedding.weight
         self.conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
-        self.narrow, self.half_, self.wide = nn.Linear(8, 8).bfloat16(), nn.Linear(8, 8).half(), nn.Linear(8, 8).double()
+        self.narrow, self.half_, self.wide = (
+            nn.Linear(8, 8).bfloat16(),
+            nn.Linear(8, 8).half(),
+            nn.Linear(8, 8).double(),
+        )
         self.scalar, self.empty = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.zeros(0, 3))
         self.phase = nn.Parameter(torch.randn(8, dtype=torch.complex64))
         self.counter = nn.Parameter(torch.tensor([7]), requires_grad=False)
@@ -268,7 +279,9 @@ class Assorted(nn.Module):
         x = self.embedding(torch.tensor([[1, 3, rank, 1], [4, 5, 6, rank]])) * self.scalar + self.empty.sum()
         for layer in (self.narrow, self.half_, self.wide):
             x = x + layer(x.to(layer.weight.dtype)).float().tanh()
-        return loss_of(self.head(x).relu_()) / 100 + loss_of(self.conv(x[None])) + (x * self.phase).abs().mean()
+        return (
+            loss_of(self.head(x).relu_()) / 100 + loss_of(self.conv(x[None])) + (x * self.phase).abs().mean()
+        )
 
 
 def check_assorted_parameters():
@@ -377,7 +390,9 @@ def check_subgroup():
     for options in CONFIGURATIONS if rank() else ():
         model = wrap(Stack(seed=rank()), process_group=group, **options)
         plain(model, rank(), 0)
-        assert_same_gradients(model, set_mean_gradients(Stack(seed=1), lambda m, r: plain(m, r + 1, 0), count=2))
+        assert_same_gradients(
+            model, set_mean_gradients(Stack(seed=1), lambda m, r: plain(m, r + 1, 0), count=2)
+        )
 
 
 def test_a_subgroup_without_rank_zero():
@@ -431,7 +446,9 @@ def test_grad_scaler_skips_on_every_rank():
 
 def check_token_mean():
     counts = [[1, 0], [4, 2], [0, 0]]
-    samples = [[batch(r, micro, (count, 8)) for micro, count in enumerate(row)] for r, row in enumerate(counts)]
+    samples = [
+        [batch(r, micro, (count, 8)) for micro, count in enumerate(row)] for r, row in enumerate(counts)
+    ]
     expected = Stack()
     expected(torch.cat([x for row in samples for x in row])).square().sum(1).mean().backward()
     module = Stack()

@@ -1,0 +1,1 @@
+"""`gradslab bench`: the same workloads beside torch DDP and the other peers."""

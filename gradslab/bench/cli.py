@@ -1,0 +1,113 @@
+"""The `gradslab bench` command."""
+
+import argparse
+import json
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from gradslab.bench.hosts import HostsUnavailable, two_hosts
+from gradslab.bench.launch import run_job
+from gradslab.bench.summary import summarize
+from gradslab.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, Job
+from gradslab.errors import UsageError
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    listing = "\n".join(
+        f"  {name:<11} {w.summary}\n  {'':<11} {', '.join(w.contenders)}" for name, w in WORKLOADS.items()
+    )
+    parser = argparse.ArgumentParser(
+        "gradslab bench",
+        description="Time gradslab beside its peers, which take turns in the same processes. Run nothing else meanwhile.",
+        epilog=f"workloads and their contenders:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(DEFAULT_WORKLOADS)}"
+    )
+    parser.add_argument(
+        "--contenders", type=lambda text: text.split(","), help="only these, separated by commas"
+    )
+    parser.add_argument("--ranks", type=int, default=2, help="one thread each (default: 2)")
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or npu")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
+    parser.add_argument("--steps", type=int, default=4, help="steps in a turn (default: 4)")
+    parser.add_argument("--gbit", type=float, default=1.0, help="the link's speed in Gbit/s (default: 1)")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="write the JSON here rather than after the tables"
+    )
+    arguments = parser.parse_args(argv)
+    arguments.workloads = arguments.workloads or list(DEFAULT_WORKLOADS)
+    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+        raise UsageError(f"Unknown workload {unknown[0]!r}. Choose from: {', '.join(WORKLOADS)}.")
+    known = dict.fromkeys(name for workload in arguments.workloads for name in WORKLOADS[workload].contenders)
+    if unknown := [name for name in arguments.contenders or () if name not in known]:
+        raise UsageError(f"Unknown contender {unknown[0]!r}. Choose from: {', '.join(known)}.")
+    if arguments.ranks < 2 or min(arguments.rounds, arguments.steps, arguments.gbit) <= 0:
+        raise UsageError("Give at least 2 --ranks, and positive --rounds, --steps and --gbit.")
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        raise UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
+    return arguments
+
+
+def _reason_to_skip(name: str, arguments: argparse.Namespace) -> str | None:
+    if arguments.device != "cpu":
+        from gradslab import pick_device
+
+        try:
+            pick_device(f"{arguments.device}:{arguments.ranks - 1}")
+        except UsageError as error:
+            return str(error)
+    if WORKLOADS[name].link and (arguments.device != "cpu" or arguments.ranks % 2):
+        return "it needs an even number of CPU ranks."
+    if name == "memory" and arguments.device == "cpu" and sys.platform != "linux":
+        return "it reads Linux's /proc."
+    return None
+
+
+def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    contenders = [
+        each for each in workload.contenders if each in (arguments.contenders or workload.contenders)
+    ]
+    if find_spec("deepspeed") is None:
+        contenders = [each for each in contenders if not each.startswith("deepspeed")]
+    result = {"workload": name, "ranks": arguments.ranks, "device": arguments.device, "gbit": arguments.gbit}
+    if reason := _reason_to_skip(name, arguments) or (
+        None if contenders else "none of its contenders is chosen and installed."
+    ):
+        return result | {"skipped": reason}
+    job = Job(name, contenders, arguments.device, arguments.rounds, arguments.steps, output="")
+    try:
+        with two_hosts(arguments.gbit) if workload.link else nullcontext([]) as hosts:
+            if workload.kind != "memory":
+                return result | run_job(job, arguments.ranks, hosts)
+            parts = [run_job(replace(job, contenders=[each]), arguments.ranks, hosts) for each in contenders]
+            return (
+                result
+                | parts[0]
+                | {"contenders": {k: v for part in parts for k, v in part["contenders"].items()}}
+            )
+    except HostsUnavailable as reason:
+        return result | {"skipped": str(reason)}
+
+
+def main(argv: list[str]) -> int:
+    arguments, results = _parse(argv), []
+    for name in arguments.workloads:
+        results.append(result := _measure(name, arguments))
+        print(
+            f"{name}: skipped: {result['skipped']}" if "skipped" in result else summarize(result),
+            end="\n\n",
+            flush=True,
+        )
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+    else:
+        print(json.dumps(results))
+    rows = [row for result in results for row in result.get("contenders", {}).values()]
+    return int(any(row.get("losses_agree") is False for row in rows))

@@ -1,0 +1,161 @@
+"""Each contender's step: zero, forward, backward, clip to 1.0, fused AdamW."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+from gradslab import DistributedOptimizer, LocalDDP
+
+ADAMW: dict[str, Any] = {"lr": 3e-4, "fused": True}
+Batches = list[torch.Tensor]
+
+
+@dataclass
+class Contender:
+    model: Any
+    optimizer: Any
+    no_sync: Callable[[], AbstractContextManager[Any]] = nullcontext
+    exact: bool = True
+    """Whether its losses must agree with torch DDP's."""
+
+    def step(self, batches: Batches) -> torch.Tensor:
+        (self.optimizer or self.model).zero_grad()
+        for number, batch in enumerate(batches, 1):
+            with self.no_sync() if number < len(batches) else nullcontext():
+                loss = self.model(batch)
+                (loss / len(batches)).backward()
+        if isinstance(self.optimizer, DistributedOptimizer):
+            self.optimizer.clip_grad_norm_(1.0)
+        elif self.optimizer is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
+        if self.optimizer is not None:
+            self.optimizer.step()
+        return loss.detach()
+
+    def finish(self) -> None:
+        """Work that is still in flight belongs to this contender's time."""
+        if isinstance(self.optimizer, DistributedOptimizer):
+            self.optimizer.synchronize()
+
+
+def _stock(model: nn.Module, no_sync: Any = nullcontext, exact: bool = True) -> Contender:
+    return Contender(model, torch.optim.AdamW(model.parameters(), **ADAMW), no_sync, exact)
+
+
+def _torch_ddp(module: nn.Module, batches: Batches, bucket_mb: int, static: bool = True) -> Any:
+    model = nn.parallel.DistributedDataParallel(
+        module, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, static_graph=static
+    )
+    if static and len(batches) > 1:
+        model(batches[0]).backward()  # static_graph fails if its first backward is under no_sync
+    return model
+
+
+def _torch(module: nn.Module, batches: Batches, bucket_mb: int) -> Contender:
+    model = _torch_ddp(module, batches, bucket_mb)
+    return _stock(model, model.no_sync)
+
+
+def _torch_fp16(module: nn.Module, batches: Batches) -> Contender:
+    model = _torch_ddp(module, batches, 4)
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    return _stock(model, model.no_sync, exact=False)
+
+
+def _torch_powersgd(module: nn.Module, batches: Batches) -> Contender:
+    # One bucket: the hook starts collectives from callbacks, whose order gloo does not keep between buckets.
+    model = _torch_ddp(module, batches, 1 << 12, static=False)
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return _stock(model, model.no_sync, exact=False)
+
+
+def _zero(module: nn.Module, batches: Batches) -> Contender:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = _torch_ddp(module, batches, 25)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
+    )
+    return Contender(model, optimizer, model.no_sync)
+
+
+def _fsdp2(module: Any, batches: Batches) -> Contender:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(batches[0].device.type, (torch.distributed.get_world_size(),))
+    for unit in (*module.blocks, module):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+
+    @contextmanager
+    def no_sync() -> Any:
+        module.set_requires_gradient_sync(False)
+        module.set_reshard_after_backward(False)
+        yield
+        module.set_requires_gradient_sync(True)
+        module.set_reshard_after_backward(True)
+
+    return _stock(module, no_sync)
+
+
+class _DeepSpeed(Contender):
+    def step(self, batches: Batches) -> torch.Tensor:
+        for batch in batches:
+            loss = self.model(batch)
+            self.model.backward(loss)
+            self.model.step()
+        return loss.detach()
+
+
+def _deepspeed(module: nn.Module, batches: Batches, stage: int) -> Contender:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": len(batches[0]),
+        "gradient_accumulation_steps": len(batches),
+        "gradient_clipping": 1.0,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 25 << 18},
+        "zero_allow_untested_optimizer": True,
+        "steps_per_print": 1 << 30,
+    }
+    optimizer = torch.optim.AdamW(module.parameters(), **ADAMW)
+    return _DeepSpeed(deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0], None)
+
+
+def _local(module: nn.Module, batches: Batches, compression: str | None = None) -> Contender:
+    model = LocalDDP(module, compression=compression)
+    return _stock(model, model.no_sync, exact=compression is None)
+
+
+def _sharded(
+    module: nn.Module, batches: Batches, compression: str | None = None, bf16: bool = False, **options: Any
+) -> Contender:
+    model = LocalDDP(module.bfloat16() if bf16 else module, bf16, compression=compression)
+    optimizer = DistributedOptimizer(model, torch.optim.AdamW, reuse_fp32_param=bf16, **options, **ADAMW)
+    return Contender(model, optimizer, model.no_sync, exact=compression is None and not bf16)
+
+
+BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
+    "compute": lambda module, batches: Contender(module, None, exact=False),
+    "lone": lambda module, batches: _stock(module, exact=False),
+    "torch-25": partial(_torch, bucket_mb=25),
+    "torch-4": partial(_torch, bucket_mb=4),
+    "torch-fp16": _torch_fp16,
+    "torch-powersgd": _torch_powersgd,
+    "zero": _zero,
+    "fsdp2": _fsdp2,
+    **{f"deepspeed-{stage}": partial(_deepspeed, stage=stage) for stage in range(3)},
+    "local": _local,
+    **{f"local-{codec}": partial(_local, compression=codec) for codec in ("bf16", "fp16", "int8")},
+    "sharded": _sharded,
+    "sharded-int8": partial(_sharded, compression="int8"),
+    "sharded-private": partial(_sharded, share_weights=False),
+    "sharded-bf16-private": partial(_sharded, bf16=True, share_weights=False),
+}

@@ -1,0 +1,69 @@
+"""What is measured. No torch here, so that `gradslab bench --help` is quick."""
+
+from dataclasses import dataclass
+
+PEERS = ("torch-25", "torch-4", "zero", "fsdp2", "deepspeed-0", "deepspeed-1", "deepspeed-2")
+OURS = ("local", "sharded")
+TUNED = ("torch-25", "torch-4")
+"""Tuned torch DDP is the faster of these."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    summary: str
+    contenders: tuple[str, ...]
+    kind: str = "training"
+    sequences: int = 1
+    """Of 128 tokens, in a micro-batch."""
+    micro_batches: int = 1
+    layers: int = 6
+    width: int = 512
+    link: bool = False
+
+
+WORKLOADS = {
+    "host": Workload("27M-parameter GPT, 128 tokens a rank", ("compute", "lone", *PEERS, *OURS)),
+    "host-heavy": Workload(
+        "4 micro-batches of 512 tokens", ("lone", *PEERS, *OURS), sequences=4, micro_batches=4
+    ),
+    "link": Workload(
+        "512 tokens, hosts joined by a shaped link", ("lone", *TUNED, *OURS), sequences=4, link=True
+    ),
+    "link-bound": Workload(
+        "128 tokens over the same link",
+        (
+            "lone",
+            *TUNED,
+            "torch-fp16",
+            "torch-powersgd",
+            *OURS,
+            "local-bf16",
+            "local-fp16",
+            "local-int8",
+            "sharded-int8",
+        ),
+        link=True,
+    ),
+    "large": Workload("ten times the parameters of host", ("torch-25", "sharded"), layers=20, width=1024),
+    "tiny": Workload("5,000 tiny parameters", ("lone", *TUNED, *OURS), layers=2500, width=16),
+    "memory": Workload(
+        "memory on host", ("torch-25", *OURS, "sharded-private", "sharded-bf16-private"), kind="memory"
+    ),
+    "all-reduce": Workload(
+        "fp32 all-reduce from 4 KiB to 256 MiB", ("copy", "gloo", "ring", "shm"), kind="all-reduce"
+    ),
+}
+DEFAULT_WORKLOADS = ("host", "host-heavy", "memory", "all-reduce", "link", "link-bound")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the ranks of one launch are told."""
+
+    workload: str
+    contenders: list[str]
+    device: str
+    rounds: int
+    steps: int
+    output: str
+    interface: str | None = None
