@@ -53,8 +53,8 @@ class Feed:
             raise UsageError("There is no training set. Give it a share in --split, or --train-data-path.")
         if self._batch.dataloader_type == "single" and len(train) < self._needed:
             raise UsageError(
-                f"The run needs {self._needed:,} samples, and the data has {len(train):,}. Put a weight before"
-                " each path so that it can repeat, or shorten the run."
+                f"The run needs {self._needed:,} samples, and the data has {len(train):,}. Put a weight"
+                " before each path so that it can repeat, or shorten the run."
             )
 
     @property

@@ -20,7 +20,7 @@ def needs_widening(dtype: str, device: torch.device) -> bool:
     ceiling = (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL").upper()
     if ceiling not in ("ALL", "DEFAULT") or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return True
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return not any(features.get(name) for name in _NATIVE[dtype])
 
 

@@ -29,9 +29,7 @@ class Progress:
         self.consumed_samples += batch_size
 
 
-def describe_run(
-    config: TrainConfig, micro_batch_flag: int, fingerprint: str, command: str
-) -> dict[str, Any]:
+def describe_run(config: TrainConfig, micro_batch_flag: int, command: str) -> dict[str, Any]:
     """The part of the record that stays the same throughout a run. `command` is a digest of its flags."""
     return {
         "trainer_version": VERSION,
@@ -45,7 +43,6 @@ def describe_run(
         "micro_batch_flag": micro_batch_flag,
         "micro_batch_size": config.batch.micro_batch_size,
         "global_batch_size": config.batch.sizes.final,
-        "sample_order": fingerprint,
     }
 
 

@@ -93,6 +93,13 @@ class Replica:
         self._per_token = config.batch.calculate_per_token_loss
         self._pools_tokens = self._per_token or config.dialect.head
 
+    @property
+    def collective(self) -> str:
+        return self.local.collective.name if self.local else "backend"
+
+    def describe(self) -> str:
+        return self.local.describe() if self.local else "backend, through torch's DistributedDataParallel"
+
     def train_step(self, feed: Feed, progress: Progress) -> tuple[Step, torch.Tensor]:
         """Runs an iteration and advances `progress`. The tensor is this rank's part of the loss."""
         config, optimizer = self._config, self.optimizer

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -25,7 +26,10 @@ class Trained:
 
 
 def load_trained(
-    flags: Flags, device: torch.device, dtype: str | None, accept: Callable[[ModelConfig], object] = id
+    flags: Flags,
+    device: torch.device,
+    dtype: Literal["fp32"] | None,
+    accept: Callable[[ModelConfig], object] = id,
 ) -> Trained:
     """`dtype` None keeps the run's. `accept` may refuse the model before its weights are read."""
     if not flags.load:

@@ -98,7 +98,11 @@ class Trainer:
         self.world.mark(steps[-1].iteration, "logging")
         proposal = max(1, int(SETTLE_MS / steps[-1].step_ms)) if self.world.rank == 0 else 0
         control = torch.tensor([proposal, *requests.votes()], dtype=torch.float32, device=self.world.device)
-        summed = self.world.all_sum(torch.cat([control, *losses])).tolist()
+        mine = torch.cat([control, *losses])
+        # A row each: the back end's order of summing varies with the length, which depends on timing.
+        rows = mine.new_zeros(self.world.size, len(mine))
+        rows[self.world.rank] = mine
+        summed = [sum(values) for values in self.world.all_sum(rows).t().tolist()]
         (every, *votes), totals = summed[: len(control)], summed[len(control) :]
         self._settle_every = int(every)
         for step, numerator, denominator in zip(steps, totals[::2], totals[1::2], strict=True):
@@ -142,7 +146,11 @@ class Trainer:
             return
         self.world.mark(self.progress.iteration, "checkpoint")
         started = time.perf_counter()
-        state = {"progress": asdict(self.progress), "bucket_cap_mb": local.bucket_cap_mb if local else None}
+        state: dict[str, Any] = {
+            "progress": asdict(self.progress),
+            "bucket_cap_mb": local.bucket_cap_mb if local else None,
+        }
+        state["sample_order"] = self.feed.fingerprint
         handle = save_checkpoint(
             options.save,
             self.replica.model,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def one_thread():
     """As on the ranks, so that results can be compared bit for bit."""
     threads = torch.get_num_threads()

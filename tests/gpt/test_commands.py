@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -45,7 +46,7 @@ def test_each_command_lists_its_flags(name, capsys):
 
 
 def test_the_manuals_command_is_described_and_then_refused(capsys, monkeypatch):
-    monkeypatch.setattr("gradslab.gpt.pretrain.free_per_rank", lambda *arguments, started: 20 * 2**30)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**30))
     assert command("pretrain", MANUAL, "--dry-run --device cpu") == 0
     output = capsys.readouterr().out
     assert "6,051,364,864 parameters" in output and "8 = 4 samples x 1 rank(s) x 2 micro-batch(es)" in output
@@ -53,7 +54,7 @@ def test_the_manuals_command_is_described_and_then_refused(capsys, monkeypatch):
     assert re.search("defaults: .*--lr 0.0003 .*--train-iters 1000", output)
     assert command("pretrain", MANUAL, "--device cpu") == 2
     refusal = capsys.readouterr().err
-    assert re.search(r"needs about [\d.]+ GiB of cpu memory, and 20.0 GiB is free", refusal)
+    assert re.search(r"needs about [\d.]+ GiB of cpu memory, and 1.\d GiB is free", refusal)
     assert "--recompute-granularity full saves" in refusal and "smaller --num-layers" in refusal
 
 
@@ -114,7 +115,8 @@ def test_ranks_with_different_data_are_refused(tmp_path):
 
 def test_a_blend_that_would_run_out_is_refused_before_training(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("word " * 100)
-    assert pretrain(f"--data-path {tmp_path}/a.txt {tmp_path}/a.txt --split 1") == 2
+    assert command(f"preprocess --input {tmp_path}/a.txt --output-prefix {tmp_path}/a --workers 1") == 0
+    assert pretrain("--split 1 --data-path", *[tmp_path / "a_text_document"] * 2) == 2
     output = capsys.readouterr()
     assert "a weight" in output.err and " iteration " not in output.out
 

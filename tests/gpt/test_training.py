@@ -1,5 +1,7 @@
 """The trainer against a plain PyTorch loop over the whole batch."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,7 +103,11 @@ def test_an_overflow_consumes_data_but_not_the_schedule(tmp_path, capsys):
     updates = [skipped[: n + 1].count(False) for n in range(12)]
     assert column(tmp_path, "lr") == pytest.approx([1e-3 * done for done in updates])
     assert column(tmp_path, "consumed_samples") == list(range(12, 156, 12))
-    assert "number of skipped iterations:   2 |" in capsys.readouterr().out
+    assert re.findall(r"skipped iterations: +(\d+)", capsys.readouterr().out)[:3] == [
+        "1",
+        "1",
+        str(sum(skipped[2:4])),
+    ]
 
 
 def pretrain_with_a_nan(line):

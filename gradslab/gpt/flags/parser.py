@@ -92,13 +92,13 @@ def _add(group: Any, flag: Flag, shown: bool) -> None:
 
 
 def _unknown(leftovers: list[str], known: Sequence[Flag]) -> list[str]:
-    names = [name for flag in known for name in flag.names]
+    names = {name.lower(): name for flag in known for name in flag.names}
     problems, after_flag = [], False
     for word in leftovers:
         if word.startswith("--"):
             name, after_flag = word.partition("=")[0], True
-            nearest = difflib.get_close_matches(name.replace("_", "-"), names, n=1, cutoff=0.5)
-            problems.append(f"{name} is not a flag." + "".join(f" Did you mean {n}?" for n in nearest))
+            nearest = difflib.get_close_matches(name.lower().replace("_", "-"), names, n=1, cutoff=0.5)
+            problems.append(f"{name} is not a flag." + "".join(f" Did you mean {names[n]}?" for n in nearest))
         elif not after_flag:
             problems.append(f"{word!r} belongs to no flag. Remove it, or quote a value that has spaces.")
     return problems
