@@ -66,7 +66,7 @@ def bare_encoder(args: argparse.Namespace) -> Any:
 
 
 def bench_speed(args: argparse.Namespace, flags: list[str], folder: Path) -> None:
-    documents, encode = make_documents(args.megabytes, 20), bare_encoder(args)
+    documents, encode = make_documents(args.megabytes, args.paragraphs), bare_encoder(args)
     batches = [documents[first : first + 1000] for first in range(0, len(documents), 1000)]
     seconds = {"bare tokenizer": 0.0}
     for turn, name in enumerate(("input.jsonl", "input.txt", None)):  # in turns, since machines drift
@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("what", choices=("speed", "memory"))
     parser.add_argument("--megabytes", type=float, default=100)
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--paragraphs", type=int, default=20, help="in each document of the speed test")
     passed_on = ("--vocab-file", "--merge-file", "--tokenizer-model")
     for flag in passed_on:
         parser.add_argument(flag)
