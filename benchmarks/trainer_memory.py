@@ -19,11 +19,11 @@ from trainer_runs import HOST, NO_DROPOUT, trainer_command
 RANKS = 2
 SHAPES = {
     "wide": f"--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --micro-batch-size 1 {NO_DROPOUT}",
-    "long": "--num-layers 6 --hidden-size 256 --num-attention-heads 8 --seq-length 1024 --micro-batch-size 2",
-    "vocabulary": f"{HOST} --num-layers 2 --pad-vocab-size-to 50304 --seq-length 256 --micro-batch-size 4",
-    "llama": f"{HOST} --family llama --num-layers 8 --seq-length 512 --micro-batch-size 4 --bf16",
-    "recomputed": f"{HOST} --num-layers 12 --seq-length 512 --micro-batch-size 2 --checkpoint-activations",
-    "torch": f"{HOST} --num-layers 16 --micro-batch-size 2 --DDP-impl torch",
+    "long": "--num-layers 6 --hidden-size 256 --num-attention-heads 8 --seq-length 1024 --micro-batch-size 1",
+    "vocabulary": f"{HOST} --num-layers 2 --pad-vocab-size-to 50304 --seq-length 256 --micro-batch-size 2",
+    "llama": f"{HOST} --family llama --num-layers 8 --seq-length 512 --micro-batch-size 3 --bf16",
+    "recomputed": f"{HOST} --num-layers 8 --seq-length 512 --micro-batch-size 1 --checkpoint-activations",
+    "torch": f"{HOST} --num-layers 12 --micro-batch-size 1 --DDP-impl torch",
 }
 
 
@@ -53,7 +53,7 @@ def measured(flags: str) -> float:
 def main() -> None:
     print(f"{'shape':<12}{'dry run MiB':>12}{'peak MiB':>10}{'error':>8}")
     for name in sys.argv[1:] or SHAPES:
-        flags = f"{SHAPES[name]} --nproc-per-node {RANKS} --train-iters 4"
+        flags = f"{SHAPES[name]} --nproc-per-node {RANKS} --train-iters 3"
         plan, peak = predicted(flags), measured(flags)
         print(f"{name:<12}{plan / 2**20:>12.0f}{peak / 2**20:>10.0f}{plan / peak - 1:>+8.1%}", flush=True)
 

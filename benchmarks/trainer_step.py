@@ -15,8 +15,8 @@ from trainer_runs import HOST, NO_DROPOUT, read_metrics, trainer_command
 
 WARM_UP = 4
 SHAPES = {
-    "tiny": f"--seq-length 64 --micro-batch-size 6 --disable-bias-linear {NO_DROPOUT} --train-iters 150",
-    "host": f"{HOST} --micro-batch-size 1 --train-iters 24",
+    "tiny": f"--seq-length 64 --micro-batch-size 6 --disable-bias-linear {NO_DROPOUT} --train-iters 80",
+    "host": f"{HOST} --micro-batch-size 1 --train-iters 18",
     "heavy": f"{HOST} --micro-batch-size 4 --global-batch-size 16 --train-iters 9",
 }
 PRECISIONS = {"fp32": "", "bf16": "--bf16", "fp16": "--fp16 --initial-loss-scale 1024"}

@@ -8,7 +8,7 @@ exec "${PYTHON:-python}" -m gradslab pretrain --nproc-per-node 2 --device cpu \
     --num-layers 3 --hidden-size 128 --num-attention-heads 4 --seq-length 64 \
     --position-embedding-type rope --disable-bias-linear --hidden-dropout 0 --attention-dropout 0 \
     --make-vocab-size-divisible-by 16 --split 95,5,0 \
-    --micro-batch-size 8 --global-batch-size 16 --train-iters 1500 \
+    --micro-batch-size 8 --global-batch-size 16 --train-iters 1000 \
     --lr 3e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-iters 50 --adam-beta2 0.99 \
-    --log-interval 250 --eval-interval 1000 --eval-iters 20 \
+    --log-interval 200 --eval-interval 600 --eval-iters 20 \
     --sample-tokens 400 --sample-prompt "The " "$@"

@@ -13,7 +13,7 @@ from gradslab.gpt.precision import needs_widening
 
 
 def size_text(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def row(label: str, text: str) -> str:

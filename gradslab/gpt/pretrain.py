@@ -5,6 +5,8 @@ import os
 import sys
 from contextlib import ExitStack, closing, suppress
 
+import torch
+
 from gradslab import World, check_save_directory, init, monitor_for, pick_device
 from gradslab.errors import CheckpointError, GradslabError, ReplicaError, UsageError
 from gradslab.gpt import plan, resume
@@ -52,6 +54,11 @@ def run_rank(flags: Flags, command: str, started: float) -> int:
             return _report_once(error, world)
         except UsageError as error:
             raise UsageError(f"On rank {world.rank}: {error}" if world.size > 1 else str(error)) from error
+        except torch.OutOfMemoryError as error:
+            raise GradslabError(
+                f"Rank {world.rank} ran out of memory. Lower --micro-batch-size, or add"
+                f" --recompute-granularity full; --dry-run shows the need.\n{error}"
+            ) from error
         except RuntimeError as error:
             monitor = monitor_for(None)
             explanation = monitor.explain(error) if monitor else None

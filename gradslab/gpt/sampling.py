@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import takewhile
 
 import torch
 
@@ -32,20 +32,22 @@ def choose(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator)
 
 
 @torch.no_grad()
-def continuation(model: GPT, prompt: list[int], vocab_size: int, sampling: Sampling) -> Iterator[int]:
-    """Tokens without end. When the context is full, it starts again from its later half."""
-    window, device = model.config.max_positions, model.embedding.weight.device
+def continuation(
+    model: GPT, prompt: list[int], tokens: int, vocab_size: int, sampling: Sampling
+) -> Iterator[int]:
+    """When the context is full, it starts again from its later half."""
+    window = min(model.config.max_positions, len(prompt) + tokens)
     generator = torch.Generator().manual_seed(sampling.seed)
-    context = prompt[-window:]
-    while True:
-        caches = [KeyValueCache(window) for _ in model.blocks]
-        unseen = context
-        while len(context) <= window:
-            logits = model(torch.tensor([unseen], device=device), caches=caches)
-            unseen = [choose(logits[0, -1, :vocab_size].float().cpu(), sampling, generator)]
-            context = context + unseen
-            yield unseen[0]
-        context = context[-max(1, window // 2) :]
+    context = unseen = prompt[-window:]
+    caches = [KeyValueCache(window) for _ in model.blocks]
+    for _ in range(tokens):
+        if len(context) > window:
+            context = unseen = context[-max(1, window // 2) :]
+            caches = [KeyValueCache(window) for _ in model.blocks]
+        logits = model(torch.tensor([unseen], device=model.embedding.weight.device), caches=caches)
+        unseen = [choose(logits[0, -1, :vocab_size].float().cpu(), sampling, generator)]
+        context = context + unseen
+        yield unseen[0]
 
 
 def generate_text(
@@ -54,7 +56,7 @@ def generate_text(
     """The prompt and what follows it."""
     ids = list(tokenizer.encode(prompt)) if prompt else []
     start = ids or [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
-    new = islice(continuation(model.eval(), start, tokenizer.vocab_size, sampling), tokens)
+    new = continuation(model.eval(), start, tokens, tokenizer.vocab_size, sampling)
     documents = [ids]
     for token in takewhile(lambda token: not stop_at_eod or token != tokenizer.eod, new):
         if token == tokenizer.eod:

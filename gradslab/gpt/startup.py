@@ -1,5 +1,7 @@
 """Everything between the flags and the first iteration. The ranks pass or fail each stage together."""
 
+import os
+import shutil
 import socket
 import warnings
 from contextlib import ExitStack, closing
@@ -19,7 +21,7 @@ from gradslab.gpt.huggingface.importing import load_weights
 from gradslab.gpt.logs.console import Console
 from gradslab.gpt.logs.profiling import Profiler
 from gradslab.gpt.logs.reporter import Reporter
-from gradslab.gpt.memory import estimate, free_per_rank
+from gradslab.gpt.memory import estimate, free_per_rank, release_freed_memory
 from gradslab.gpt.model import GPT, build_model, initialize
 from gradslab.gpt.record import Progress
 from gradslab.gpt.replica import Replica
@@ -37,6 +39,8 @@ def settle_config(
         config = reconcile(config, origin, console.notice) if origin else config
     console.say(plan.describe(config, flags, tokenizer.name, world.device, world.local_size))
     with together(world):
+        if flags.compile and world.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "c++")):
+            raise UsageError("On a CPU, --compile needs a C++ compiler. Install g++, or remove the flag.")
         if flags.memory_check:
             free = free_per_rank(world.device, world.local_size, started=True)
             if shortage := plan.shortage(config, world.device, world.local_size, free):
@@ -66,6 +70,7 @@ def build_trainer(
         replica = _replicate(module, config, world, console)
         if origin:
             origin.load(replica, config, console.notice)
+    release_freed_memory()
     if origin:
         what = "Loaded the weights of" if origin.weights_only else "Resumed from"
         console.say(f"{what} {origin.checkpoint.path}; the next iteration is {progress.iteration + 1}.")

@@ -50,11 +50,11 @@ def test_the_manuals_command_is_described_and_then_refused(capsys, monkeypatch):
     assert command("pretrain", MANUAL, "--dry-run --device cpu") == 0
     output = capsys.readouterr().out
     assert "6,051,364,864 parameters" in output and "8 = 4 samples x 1 rank(s) x 2 micro-batch(es)" in output
-    assert "weights 22.5 GiB, gradients 22.5 GiB, optimizer 45.1 GiB" in output
+    assert "weights 22.54 GiB, gradients 22.54 GiB, optimizer 45.09 GiB" in output
     assert re.search("defaults: .*--lr 0.0003 .*--train-iters 1000", output)
     assert command("pretrain", MANUAL, "--device cpu") == 2
     refusal = capsys.readouterr().err
-    assert re.search(r"needs about [\d.]+ GiB of cpu memory, and 1.\d GiB is free", refusal)
+    assert re.search(r"needs about [\d.]+ GiB of cpu memory, and 1.\d+ GiB is free", refusal)
     assert "--recompute-granularity full saves" in refusal and "smaller --num-layers" in refusal
 
 

@@ -1,5 +1,4 @@
 import math
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -57,7 +56,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(line):
 
 def test_generation_goes_on_past_the_context_and_never_into_the_padding():
     model = fresh_model().eval()
-    tokens = list(islice(continuation(model, list(range(40)), 257, Sampling(temperature=5)), 100))
+    tokens = list(continuation(model, list(range(40)), 100, 257, Sampling(temperature=5)))
     assert len(tokens) == 100 and max(tokens) < 257 < model.config.padded_vocab_size
 
 

@@ -118,6 +118,7 @@ def _parallel(flags: Flags, ranks: int, notify: Notify) -> ParallelConfig:
         flags,
         compression=None if flags.grad_compression == "none" else flags.grad_compression,
         contiguous=contiguous,
+        overlap_grad_reduce=flags.overlap_grad_reduce or not local,
         fp32_gradients=fp32_gradients,
         shard=flags.shard is not False and local and contiguous and ranks > 1,
     )
