@@ -127,7 +127,7 @@ class OptimizerState:
                 continue
             shards = {key: value for key, value in entries.items() if isinstance(value, Shard)}
             (common if everywhere else own).extend(
-                Piece(_key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data.detach())
+                Piece(_key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data)
                 for key, shard in shards.items()
             )
             if rank == 0 if everywhere else extent.offset == 0:

@@ -1,8 +1,11 @@
 """Tensors as flat runs of elements: the only thing that a checkpoint's data files hold."""
 
 import math
+import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
@@ -19,8 +22,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """Elements `start` to `start + len(data)` of the tensor `key`, counted in `dim_order`."""
 
     key: str
@@ -59,7 +61,9 @@ def same_order(shape: Sequence[int], first: Sequence[int], second: Sequence[int]
 
 def flatten(tensor: torch.Tensor, dim_order: Sequence[int]) -> torch.Tensor:
     """A view, when the tensor already lies in that order."""
-    return tensor.detach().permute(tuple(dim_order)).contiguous().view(-1)
+    if list(dim_order) != sorted(dim_order):
+        tensor = tensor.permute(tuple(dim_order))
+    return tensor.detach().contiguous().view(-1)
 
 
 def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> torch.Tensor:
@@ -81,11 +85,22 @@ def share_out(replicated: list[Piece], rank: int, size: int) -> list[Piece]:
     mine, position = [], 0
     for piece in replicated:
         count, width = math.prod(piece.shape), piece.data.element_size()
-        first, last = (min(count, max(0, (edge - position) // width)) for edge in (low, high))
-        if last > first or (count == 0 and rank == 0):
-            mine.append(replace(piece, start=first, data=piece.data[first:last]))
+        first, last = max(0, (low - position) // width), min(count, (high - position) // width)
+        if last - first == count > 0 or count == rank == 0:
+            mine.append(piece)
+        elif last > first:
+            mine.append(piece._replace(start=first, data=piece.data[first:last]))
         position += count * width
     return mine
+
+
+def _host_bytes(count: int, pinned: bool) -> torch.Tensor:
+    if pinned or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    memory = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # Small pages' faults would cost more than the first copy.
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class Staging:
@@ -93,19 +108,29 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._layout: list[tuple[int, torch.dtype]] = []
+        self._slots: list[torch.Tensor] = []
 
+    @torch.no_grad()
     def copy(self, pieces: list[Piece]) -> list[Piece]:
-        spans = [-(-piece.data.nbytes // 64) * 64 for piece in pieces]
-        devices = {piece.data.device for piece in pieces} - {torch.device("cpu")}
-        if self._buffer.numel() < sum(spans):
-            self._buffer = self._buffer.new_empty(0)
-            room = sum(spans) + (1 << 16)  # The rank's own small values vary in size.
-            self._buffer = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
-        copies, position = [], 0
-        for piece, span in zip(pieces, spans, strict=True):
-            target = self._buffer[position : position + piece.data.nbytes].view(piece.data.dtype)
-            copies.append(replace(piece, data=target.copy_(piece.data, non_blocking=True)))
-            position += span
+        devices = {piece.data.device for piece in pieces if not piece.data.is_cpu}
+        layout = [(piece.data.nbytes, piece.data.dtype) for piece in pieces]
+        if layout != self._layout:
+            self._lay_out(layout, pinned=bool(devices))
+        copies = [
+            piece._replace(data=slot.copy_(piece.data, non_blocking=True))
+            for piece, slot in zip(pieces, self._slots, strict=True)
+        ]
         for device in devices:
             torch.accelerator.synchronize(device)
         return copies
+
+    def _lay_out(self, layout: list[tuple[int, torch.dtype]], pinned: bool) -> None:
+        *starts, end = accumulate((-(-size // 64) * 64 for size, _ in layout), initial=0)
+        self._layout, self._slots = [], []
+        if self._buffer.numel() < end:
+            self._buffer = self._buffer.new_empty(0)
+            self._buffer = _host_bytes(end + (1 << 16), pinned)  # The rank's own small values vary in size.
+        places = zip(starts, layout, strict=True)
+        self._slots = [self._buffer[start : start + size].view(dtype) for start, (size, dtype) in places]
+        self._layout = layout

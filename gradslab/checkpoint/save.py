@@ -219,5 +219,6 @@ class _Saving:
             values["rng"] = rng.capture(self._model.device)
             self._receipt["rank"]["rng"] = rng.digests(values["rng"])
         text = json.dumps({key: self._encoder.encode(value, key) for key, value in values.items()})
-        data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        # Padded, so that the staging memory keeps its layout from one save to the next.
+        data = torch.frombuffer(bytearray(text.encode().ljust(-(-len(text) // 256) * 256)), dtype=torch.uint8)
         return Piece.whole(f"rank/{self._team.rank}/values", data)

@@ -80,7 +80,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return create_default_global_save_plan(all_plans, rewrite_index_hints=False)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self.pieces[write_item.index.fqn].data.cpu().contiguous()
+        return self.pieces[write_item.index.fqn].data.detach().cpu().contiguous()
 
 
 class _Writer(_LocalStorage, dcp.StorageWriter):

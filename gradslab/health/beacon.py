@@ -15,6 +15,7 @@ if sys.platform == "linux":
 
 _TOKEN_BYTES = 16
 _MARK = struct.Struct("?q48s")
+_LEFT_AT = _TOKEN_BYTES + _MARK.size
 
 
 class Beacon:
@@ -37,6 +38,9 @@ class Beacon:
 
     def write(self, step: int | None, phase: str) -> None:
         _MARK.pack_into(self._page, _TOKEN_BYTES, step is not None, step or 0, phase.encode(errors="replace"))
+
+    def note_goodbye(self) -> None:
+        self._page[_LEFT_AT] = 1
 
     def close(self) -> None:
         self._page = bytearray(mmap.PAGESIZE)
@@ -68,6 +72,9 @@ class BeaconReader:
     def read(self) -> tuple[int | None, str]:
         has_step, step, phase = _MARK.unpack(os.pread(self._descriptor, _MARK.size, _TOKEN_BYTES))
         return step if has_step else None, phase.rstrip(b"\0").decode(errors="ignore")
+
+    def said_goodbye(self) -> bool:
+        return os.pread(self._descriptor, 1, _LEFT_AT) != b"\0"
 
     def writer_is_gone(self) -> bool:
         try:

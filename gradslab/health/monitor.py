@@ -116,8 +116,7 @@ class Monitor:
         if self._is_open():
             if not watcher.decided.wait(_NEWS_S):
                 watcher.tell(rules.terminated(self._progress.current()))
-            watcher.leave(rules.left(self._progress.current(), ""), 0.5)
-            watcher.thread.join(1)
+            watcher.decided.wait(2)
 
 
 def _describe(error: BaseException) -> str:

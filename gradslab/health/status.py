@@ -138,13 +138,13 @@ def judge(summary: Summary, timeout_s: float, settle_s: float) -> Verdict | None
     """The frozen rank, if there is one. `settle_s` lets news of a timeout reach every rank first."""
     laggard = summary.laggard
     timed_out = summary.waiter.timed_out_s >= settle_s
+    # Slightly early, so that the name is out before NCCL's watchdog ends the ranks that wait.
+    limit_s = timeout_s - min(5.0, timeout_s / 20)
     if laggard.silent_s:
-        # Slightly early, so that the name is out before a back end's own watchdog ends the process.
-        overdue = laggard.silent_s >= timeout_s - min(0.5, timeout_s / 10)
-        return silent(laggard) if overdue or timed_out else None
+        return silent(laggard) if timed_out or laggard.silent_s >= limit_s else None
     if laggard.waiting:
         return None
-    return hung(laggard) if timed_out or waited_s(summary) >= timeout_s else None
+    return hung(laggard) if timed_out or waited_s(summary) >= limit_s else None
 
 
 def find_straggler(summary: Summary, patience_s: float) -> tuple[int, str] | None:

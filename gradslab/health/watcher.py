@@ -84,6 +84,7 @@ class Watcher:
                 # Time in which this thread could not run (a suspended job, a held GIL) counts against nobody.
                 self._tick(min(now - last_tick, 4 * self._tick_s))
                 last_tick = now
+        self._release()
 
     def _handle(self, source: Neighbour | None, message: Message) -> None:
         if source is not None:
@@ -100,9 +101,8 @@ class Watcher:
             self.departure = Verdict(*message["departure"])
             if "leave" not in message:
                 self._post()
-        if "leave" in message:
-            self._say_goodbye(message["leave"] if self.verdict is None else 0.5)
-            self._release()
+        if "leave" in message and not self._leaving:
+            self._say_goodbye(message["leave"])
 
     def _explain_loss(self, neighbour: Neighbour, reason: str) -> Verdict:
         status = neighbour.last_status()
@@ -114,8 +114,7 @@ class Watcher:
         self._own = self._progress.sample(elapsed_s)
         for neighbour in self._present():
             neighbour.silent_s += elapsed_s
-            # A goodbye is answered before its sender goes, so it would be in the inbox by now.
-            if neighbour.beacon and neighbour.beacon.writer_is_gone() and self._inbox.empty():
+            if neighbour.beacon and neighbour.beacon.writer_is_gone() and not neighbour.beacon.said_goodbye():
                 neighbour.gone = True
                 self._decide(rules.died(neighbour.last_status()))
         self._post()
@@ -171,14 +170,16 @@ class Watcher:
         )
         if not same_end:
             _say(f"gradslab, on rank {self._own.rank}: {verdict.text}")
+        # The neighbours must have the verdict before this rank may go, or they would blame it instead.
+        self._say_goodbye(1.0)
         if self._exit_on_failure and not same_end:
-            self._say_goodbye(0.5)
             _flush_output()
             os._exit(1)
         self.decided.set()
 
     def _say_goodbye(self, patience_s: float) -> None:
         self._leaving = True
+        self._progress.beacon.note_goodbye()
         self._post(bye=True)
         deadline = time.monotonic() + patience_s
         for neighbour in self._present():

@@ -34,6 +34,6 @@ def assert_named(job, victim, *words, within_s):
     assert all(code > 0 for code in codes), f"{codes}\n{job.output()}"
     name = f"rank {victim} (host {socket.gethostname()}, pid {job.processes[victim].pid})"
     for rank in survivors:
-        (verdict,) = [line for line in job.stderr(rank).splitlines() if line.startswith("gradslab, on rank")]
-        assert all(word in verdict for word in (name, *words)), job.output()
+        said = [line for line in job.stderr(rank).splitlines() if line.startswith("gradslab, on rank")]
+        assert len(said) == 1 and all(word in said[0] for word in (name, *words)), job.output()
     assert delay < within_s, f"took {delay:.1f} s\n{job.output()}"

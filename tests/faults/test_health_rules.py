@@ -38,7 +38,7 @@ def test_one_hung_rank_in_1024_is_found_from_anywhere(says_it_waits):
         statuses[victim] = statuses[victim]._replace(waiting=False, collectives=9 if says_it_waits else 8)
         summary = summary_at(draw.randrange(1024), statuses)
         assert judge(summary, timeout_s=60, settle_s=2).rank == victim
-        assert judge(summary, timeout_s=62, settle_s=2) is None
+        assert judge(summary, timeout_s=65, settle_s=2) is None
         assert find_straggler(summary, patience_s=10)[0] == victim
 
 
