@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from gradslab.runtime import World, init, pick_device
     from gradslab.scale_model import Prediction, predict_step
     from gradslab.tokens import token_mean_scale
+    from gradslab.torch_hook import CommHookState, comm_hook, register_collective
 
 _NAMES_BY_MODULE = {
     "buffer": ["MemoryBuffer"],
@@ -61,6 +62,7 @@ _NAMES_BY_MODULE = {
     "runtime": ["World", "init", "pick_device"],
     "scale_model": ["Prediction", "predict_step"],
     "tokens": ["token_mean_scale"],
+    "torch_hook": ["CommHookState", "comm_hook", "register_collective"],
 }
 _HOME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = sorted(_HOME)

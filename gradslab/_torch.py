@@ -92,6 +92,10 @@ def persistent_buffer_names(module: nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
+def names_that_ddp_ignores(module: nn.Module) -> Iterable[str]:
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
 def tensors_in(value: Any) -> Iterable[torch.Tensor]:
     leaves = (value,) if isinstance(value, torch.Tensor) else _pytree.tree_leaves(value)
     return (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))

@@ -67,6 +67,11 @@ def choose_collective(
     return RingCollective(channel, codec), note
 
 
+def describe_collective(collective: Collective, note: str, compression: str | None) -> str:
+    wire = f", {compression} on the wire" if compression and collective.lossy else ""
+    return collective.name + (f" ({note})" if note else "") + wire
+
+
 def measure_link(control: Control, collective: Collective, device: torch.device) -> tuple[float, float]:
     """Seconds for an empty all-reduce, and bytes a second of a large one. The same on all ranks."""
 

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.channel import Channel
-from gradslab.comm.choose import MIB, choose_bucket_mb, choose_collective
+from gradslab.comm.choose import MIB, choose_bucket_mb, choose_collective, describe_collective
 from gradslab.comm.control import control_for
 from gradslab.comm.protocol import Collective, Solo
 from gradslab.errors import UsageError
@@ -51,7 +51,7 @@ def _find_mistake(module: nn.Module, options: Options) -> str | None:
         if not isinstance(module, nn.Module):
             raise UsageError(f"The model is a {type(module).__name__}. Pass one torch.nn.Module.")
         options.check()
-        replicas.check_module(module)
+        replicas.check_module(module, options)
     except UsageError as error:
         return str(error)
     if reducer_of(module) is not None:
@@ -96,7 +96,7 @@ class Reducer(Joinable):
 
     def _connect(self) -> None:
         options, control = self.options, self.control
-        tensors = [*self.module.parameters(), *self.module.buffers()]
+        tensors = [*self.module.parameters(), *(self.module.buffers() if options.broadcast_buffers else ())]
         fallback = group_device(control.group) if control.size > 1 else torch.device("cpu")
         self.device = tensors[0].device if tensors else fallback
         self._timeout = control.timeout if options.timeout is None else as_timeout(options.timeout)
@@ -231,12 +231,9 @@ class Reducer(Joinable):
         return self.rounds.stats()
 
     def describe(self) -> str:
-        buckets, compression = len(self.gradients.buckets), self.options.compression
-        parts = [self.collective.name + (f" ({self._note})" if self._note else "")]
-        parts += [f"{compression} on the wire"] if compression and self.control.size > 1 else []
-        return ", ".join(
-            [*parts, f"{buckets} bucket{'s' * (buckets != 1)} of up to {self.bucket_cap_mb:g} MiB"]
-        )
+        way = describe_collective(self.collective, self._note, self.options.compression)
+        count = len(self.gradients.buckets)
+        return f"{way}, {count} bucket{'s' * (count != 1)} of up to {self.bucket_cap_mb:g} MiB"
 
     @property
     def grad_buffers(self) -> dict[torch.dtype, MemoryBuffer]:

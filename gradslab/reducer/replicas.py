@@ -19,8 +19,16 @@ from gradslab.reducer.structure import describe
 _CHECKSUM_ROW = 1 << 10
 
 
-def check_module(module: nn.Module) -> None:
+def check_module(module: nn.Module, options: Options) -> None:
     """Refuse what no reduction could get right."""
+    shared = dict(module.named_parameters()) | dict(
+        module.named_buffers() if options.broadcast_buffers else ()
+    )
+    if kept_local := [name for name in _torch.names_that_ddp_ignores(module) if name in shared]:
+        raise UsageError(
+            f"{kept_local[0]} is marked for DDP to ignore, and gradslab would make it equal on all ranks. "
+            "Keep such parameters in a module that is not wrapped; for buffers, pass broadcast_buffers=False."
+        )
     for name, child in module.named_modules():
         if isinstance(child, nn.parallel.DistributedDataParallel):
             raise UsageError("The model is already wrapped in torch's DDP. Wrap unwrap_model(model) instead.")
@@ -72,7 +80,8 @@ def check_same_model(control: Control, module: nn.Module, options: Options) -> N
         name = _torch.plain_name(name)
         first = first_names.setdefault(id(parameter), name)
         lines.append(f"parameter {name}, " + (describe(parameter) if first == name else f"tied to {first}"))
-    lines += [f"buffer {_torch.plain_name(name)}, {describe(b)}" for name, b in module.named_buffers()]
+    if options.broadcast_buffers:
+        lines += [f"buffer {_torch.plain_name(name)}, {describe(b)}" for name, b in module.named_buffers()]
     if difference := first_difference(control, lines):
         raise ReplicaError(
             f"The ranks' models differ ({difference}). Build the same model, in the same order and types, "

@@ -284,10 +284,10 @@ class Assorted(nn.Module):
         )
 
 
-def check_assorted_parameters():
+def check_assorted_parameters(configurations):
     fusion.SMALLEST_FUSED = 1
     expected = set_mean_gradients(Assorted(), lambda module, rank: module(rank).backward())
-    for options in [*CONFIGURATIONS, {"accumulate_allreduce_grads_in_fp32": True}]:
+    for options in [*configurations, {"accumulate_allreduce_grads_in_fp32": True}]:
         model = wrap(Assorted(), **options)
         for _ in range(2):
             model.zero_grad()
@@ -299,7 +299,7 @@ def check_assorted_parameters():
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_tied_strided_scalar_empty_and_mixed_parameters(size):
-    run_ranks(size, check_assorted_parameters)
+    run_ranks(size, check_assorted_parameters, CONFIGURATIONS)
 
 
 def check_clearing():

@@ -1,0 +1,1 @@
+"""`gradslab report`: one self-contained HTML page about one run or several."""

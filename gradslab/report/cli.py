@@ -1,0 +1,35 @@
+"""The `gradslab report` command."""
+
+import argparse
+from importlib.util import find_spec
+from pathlib import Path
+
+from gradslab.errors import UsageError
+from gradslab.report.runs import read_run
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "gradslab report", description="Make one HTML page about one run or several."
+    )
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN_DIR", help="a folder that holds metrics.jsonl"
+    )
+    parser.add_argument(
+        "--out", "-o", type=Path, metavar="FILE", help="default: report.html in the first folder"
+    )
+    arguments = parser.parse_args(argv)
+    runs = [read_run(path) for path in arguments.runs]
+    out = arguments.out or runs[0].folder / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out is {out}. Give a file name that ends in .html.")
+    if find_spec("matplotlib") is None:
+        raise UsageError("The report needs matplotlib. Install it with: pip install matplotlib")
+    from gradslab.report.page import render
+
+    try:
+        out.write_text(render(runs), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    print(out)
+    return 0
