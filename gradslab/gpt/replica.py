@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradslab import DistributedOptimizer, LocalDDP, LossScale, World, torchDDP
+from gradslab import DistributedOptimizer, LocalDDP, LossScale, World, register_collective, torchDDP
 from gradslab.gpt.config import TrainConfig
 from gradslab.gpt.data import Batch
 from gradslab.gpt.feed import Feed
@@ -87,6 +87,11 @@ class Replica:
         self.module, self._config, self._world = module, config, world
         self.model = _wrap(module, config)
         self.local = self.model if isinstance(self.model, LocalDDP) else None
+        # What moves the gradients. torch's DDP stays stock unless a flag asks for more.
+        self._carrier: Any = self.local
+        parallel = config.parallel
+        if not self.local and (parallel.compression or parallel.collective not in ("auto", "backend")):
+            self._carrier = register_collective(self.model, parallel.collective, parallel.compression)
         groups = parameter_groups(module, config)
         self._schedules = [schedule for _, schedule in groups]
         self.optimizer = _optimizer(self.model, [{"params": members} for members, _ in groups], config)
@@ -95,10 +100,28 @@ class Replica:
 
     @property
     def collective(self) -> str:
-        return self.local.collective.name if self.local else "backend"
+        return self._carrier.collective.name if self._carrier else "backend"
 
     def describe(self) -> str:
-        return self.local.describe() if self.local else "backend, through torch's DistributedDataParallel"
+        return self._carrier.describe() if self._carrier else "backend, in torch's own buckets"
+
+    def rehearse(self) -> None:
+        """One backward that is thrown away, before a resumed run's first.
+
+        torch's DDP lays its buckets out anew after it, which changes the last bit of sums over three ranks.
+        """
+        if self.local is None and self._world.size > 2:
+            shape = self._config.batch.micro_batch_size, self._config.data.seq_length
+            tokens = torch.zeros(shape, dtype=torch.int64, device=self._world.device)
+            summed_loss(self.model(tokens, None, None), tokens, None).backward()
+            self.optimizer.zero_grad()
+
+    def discard(self) -> None:
+        """Lets go of the tensors. Unwrapping would give each rank a private copy of shared ones."""
+        self.optimizer.synchronize()
+        self.optimizer.zero_grad()
+        for parameter in self.module.parameters():
+            parameter.data = parameter.new_empty(0)
 
     def train_step(self, feed: Feed, progress: Progress) -> tuple[Step, torch.Tensor]:
         """Runs an iteration and advances `progress`. The tensor is this rank's part of the loss."""

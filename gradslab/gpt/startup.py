@@ -68,6 +68,8 @@ def build_trainer(
     with together(world):
         hosts = _check_same_data(world, feed)
         replica = _replicate(module, config, world, console)
+        if origin and origin.loads_optimizer(config):
+            replica.rehearse()
         if origin:
             origin.load(replica, config, console.notice)
     release_freed_memory()

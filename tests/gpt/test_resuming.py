@@ -36,7 +36,7 @@ def assert_same_weights(one, other):
         (3, "--data-parallel-random-init --async-save"),
         (2, "--fp16 --initial-loss-scale 1048576 --loss-scale-window 2 --family llama"),
         (2, "--bf16 --reuse-fp32-param --grad-compression int8 --collective ring"),
-        (2, "--DDP-impl torch"),
+        (3, "--DDP-impl torch --bucket-cap-mb 0.03"),
     ],
 )
 def test_resuming_is_bit_exact_with_dropout(ranks, line, tmp_path):

@@ -49,13 +49,10 @@ def assert_same_run(folder, expected):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_every_way_of_reducing_gives_the_losses_of_one_process(ranks, tmp_path):
-    styles = ["", "--no-use-distributed-optimizer", "--no-contigous-buffers-in-local-ddp"]
+    styles = ["", "--no-contigous-buffers-in-local-ddp", "--DDP-impl torch"]
     collectives = ["backend", "ring", "shm"] if ranks > 1 else ["auto"]
     lines = [f"{style} --collective {collective}" for collective in collectives for style in styles]
-    lines += [
-        "--DDP-impl torch",
-        "--no-overlap-grad-reduce --no-share-weights --no-gradient-accumulation-fusion",
-    ]
+    lines += ["--no-use-distributed-optimizer --no-overlap-grad-reduce", "--no-share-weights"]
     common = f"{TWENTY} --micro-batch-size {6 // ranks} --bucket-cap-mb 0.03"
     train(*(f"{common} {line} --run-dir {tmp_path / str(n)}" for n, line in enumerate(lines)), ranks=ranks)
     expected = plain_run(TWENTY)

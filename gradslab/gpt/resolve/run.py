@@ -97,8 +97,8 @@ def _check_companions(flags: Flags) -> None:
 def _parallel(flags: Flags, ranks: int, notify: Notify) -> ParallelConfig:
     local = flags.ddp_impl == "local"
     narrow = flags.bf16 or flags.fp16
-    if not local and (flags.grad_compression != "none" or flags.collective not in ("auto", "backend")):
-        raise UsageError("--collective and --grad-compression need --DDP-impl local. Change one.")
+    if not local and flags.grad_compression == "int8" and flags.save:
+        notify("With --DDP-impl torch, int8's error feedback is not saved, so resuming is not bit-exact.")
     if not local and narrow:
         if flags.accumulate_allreduce_grads_in_fp32:
             raise UsageError("--accumulate-allreduce-grads-in-fp32 needs --DDP-impl local. Change one.")
