@@ -163,6 +163,6 @@ def unset_grad_dtype(parameter: nn.Parameter) -> None:
         fresh = nn.Parameter(parameter.data, parameter.requires_grad)
         fresh.__dict__.update(parameter.__dict__)
         fresh.grad = parameter.grad
-        if parameter._use_count() == 1:
+        if parameter._use_count() == 1:  # type: ignore[attr-defined]
             with suppress(RuntimeError):
                 torch.utils.swap_tensors(parameter, fresh)

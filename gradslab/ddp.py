@@ -136,7 +136,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         return outputs
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as a moving average of the weights, can be evaluated but has no ranks to train with."""
+        """A copy, such as a moving average, can be evaluated but has no ranks to train with."""
         return super().__getstate__() | {"_reducer": None}
 
     def detach(self) -> nn.Module:

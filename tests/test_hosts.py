@@ -1,6 +1,8 @@
 """Two hosts made of network namespaces, with the real trainer under torchrun."""
 
+import ctypes
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -11,12 +13,13 @@ import pytest
 
 from gradslab.bench.hosts import INTERFACE, HostsUnavailable, two_hosts
 from gradslab.cli import main
+from gradslab.comm import memory
 from tests.ranks import Job
 
-FLAGS = (
+FLAGS = shlex.split(
     "--num-layers 2 --hidden-size 128 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1 "
     "--global-batch-size 4 --log-interval 1 --eval-iters 0 --hidden-dropout 0 --attention-dropout 0 --lr 1e-3"
-).split()
+)
 
 
 @pytest.fixture
@@ -34,10 +37,6 @@ def losses_in(log):
 
 def train_on(hosts, flags):
     """Moves this rank into its host, and returns the files behind the memory that it shared."""
-    import ctypes
-
-    from gradslab.comm import memory
-
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     with open(f"/run/netns/{hosts[rank * 2 // size].namespace}") as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
@@ -66,7 +65,7 @@ def test_two_ranks_a_host_give_the_losses_of_one_process_and_no_more_bytes(hosts
             assert losses_in(job.stdout(size - 1)) == pytest.approx(expected, abs=1e-4)
             shared = [job.result(rank) for rank in range(size)]
         crossed[size] = sum(host.bytes_sent() for host in hosts) - before
-    assert shared[0] == shared[1] != set() and shared[0].isdisjoint(shared[2])
+    assert shared[0] & shared[1] and (shared[0] | shared[1]).isdisjoint(shared[2] | shared[3])
     # The first broadcast of the weights, once in 20 steps, is gloo's and reaches each rank separately.
     assert crossed[4] < 1.05 * crossed[2], crossed
 

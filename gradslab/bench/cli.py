@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +22,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     parser = argparse.ArgumentParser(
         "gradslab bench",
-        description="Time gradslab beside its peers, which take turns in the same processes. Run nothing else meanwhile.",
+        description="Time gradslab beside its peers, taking turns. Run nothing else meanwhile.",
         epilog=f"workloads and their contenders:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -83,7 +83,8 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         return result | {"skipped": reason}
     job = Job(name, contenders, arguments.device, arguments.rounds, arguments.steps, output="")
     try:
-        with two_hosts(arguments.gbit) if workload.link else nullcontext([]) as hosts:
+        with ExitStack() as stack:
+            hosts = stack.enter_context(two_hosts(arguments.gbit)) if workload.link else []
             if workload.kind != "memory":
                 return result | run_job(job, arguments.ranks, hosts)
             parts = [run_job(replace(job, contenders=[each]), arguments.ranks, hosts) for each in contenders]

@@ -50,7 +50,7 @@ def _predict(result: dict[str, Any], name: str) -> float | None:
     if kind not in ("local", "sharded"):
         return None
     layout = {"hosts": 2, "ranks_per_host": result["ranks"] // 2, "bandwidth_gbit": result["gbit"]}
-    settings = {"sharded": kind == "sharded", "compression": compression or None}
+    settings: dict[str, Any] = {"sharded": kind == "sharded", "compression": compression or None}
     return 1e3 * predict_step(result["parameters"], 4, **result["calibration"], **layout, **settings).step_s
 
 

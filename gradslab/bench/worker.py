@@ -142,7 +142,7 @@ def measure_memory(job: Job, world: World) -> dict[str, Any]:
 
 
 def measure_all_reduce(job: Job, world: World) -> dict[str, Any]:
-    models = {
+    models: dict[str, LocalDDP] = {
         name: LocalDDP(nn.Linear(1, 1).to(world.device), collective=name)
         for name in ("ring", "shm")
         if name in job.contenders

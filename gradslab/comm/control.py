@@ -98,7 +98,7 @@ class Control:
         return self.wait(lambda: gather_json_through(self._gather, value))
 
     def gather_row(self, values: Sequence[float], timeout: timedelta) -> list[tuple[float, ...]]:
-        """Each rank's ROW_LENGTH numbers. The length is fixed, so ranks that are out of step can still talk."""
+        """Each rank's ROW_LENGTH numbers. The length is fixed, so ranks out of step can still talk."""
         if self.size == 1:
             return [tuple(values)]
         message, mesh = _ROW.pack(*values), self._mesh

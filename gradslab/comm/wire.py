@@ -95,7 +95,7 @@ class Wire:
         gather: bool,
         tag: int,
     ) -> None:
-        """Each chunk goes straight to its owner, so that it is rounded once each way rather than at each hop."""
+        """Each chunk goes straight to its owner, so it is rounded once each way, not at each hop."""
         me, members = self._me, self._members
         peers = [k for k in range(len(members)) if k != me]
         rows = list(zip_longest(*parts))

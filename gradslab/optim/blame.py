@@ -17,7 +17,7 @@ class Blame:
         self._looked_at = self._traffic.landings
 
     def look_at_shards(self) -> None:
-        """Where a reduction leaves this rank's values in the other shards, nothing had to be measured before it."""
+        """Where the other shards keep this rank's values, nothing had to be measured beforehand."""
         gradients, traffic = self._reducer.gradients, self._traffic
         if (
             self._looked_at != traffic.landings

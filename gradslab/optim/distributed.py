@@ -146,8 +146,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         if None in indices:
             stranger = self.param_groups.pop()["params"][indices.index(None)]
             raise UsageError(
-                f"A parameter of shape {tuple(stranger.shape)} is not in the wrapped model, so its gradient would "
-                "not be averaged. Make it part of the module before wrapping."
+                f"A parameter of shape {tuple(stranger.shape)} is not in the wrapped model, so its "
+                "gradient would not be averaged. Make it part of the module before wrapping."
             )
         self._group_of.update(dict.fromkeys(indices, len(self.param_groups) - 1))  # type: ignore[arg-type]
 
@@ -216,7 +216,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         if self._weights is None or self._reducer is None:
             return f"{kind}, not sharded"
         gather = "gathered during forward" if self._weights.overlaps else "gathered after each step"
-        return f"{kind}, sharded over {self._reducer.control.size} ranks, weights {'stored once' if self._weights.shared else gather}"
+        weights = "stored once" if self._weights.shared else gather
+        return f"{kind}, sharded over {self._reducer.control.size} ranks, weights {weights}"
 
     def extents(self) -> dict[str, Extent]:
         """The elements of each parameter whose state this rank holds."""
@@ -262,7 +263,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._scaler.load(shared)
 
     @property
-    def state(self) -> dict[torch.Tensor, dict[str, Any]]:  # type: ignore[override]
+    def state(self) -> Any:
         """A view of this rank's state. A parameter that it holds part of has flat tensors."""
         return {
             self._parameters[i]: conversions.to_tensors(s, self._parameters[i])

@@ -49,15 +49,16 @@ def check_fits(name: str, state: State, wanted: Extent, sharded: bool) -> None:
             raise other_shard_error(name)
         if sharded and torch.is_tensor(value) and value.dim():
             raise UsageError(
-                f"The saved {key} of {name} has shape {tuple(value.shape)}, and the parameter {wanted.shape}. "
-                "Load a state that was saved from the same model."
+                f"The saved {key} of {name} has shape {tuple(value.shape)}, and the parameter "
+                f"{wanted.shape}. Load a state that was saved from the same model."
             )
 
 
 def other_shard_error(name: str) -> UsageError:
     return UsageError(
-        f"This state holds another rank's shard of {name}: state_dict() gives each rank its own. Save and load it "
-        "on every rank, or use optimizer.full_state_dict() or gradslab.save_checkpoint(), which load anywhere."
+        f"This state holds another rank's shard of {name}: state_dict() gives each rank its own. Save and "
+        "load it on every rank, or use optimizer.full_state_dict() or gradslab.save_checkpoint(), which "
+        "load anywhere."
     )
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import weakref
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -25,6 +24,7 @@ from gradslab.reducer.guard import ShardedGradient
 from gradslab.reducer.joining import apply_settings, plain_settings
 from gradslab.reducer.meeting import Place, name_ranks
 from gradslab.reducer.rounds import Findings
+from gradslab.weak import weakly
 
 _log = logging.getLogger("gradslab")
 
@@ -63,10 +63,7 @@ class Updater:
         if reducer is not None:
             self._serial = reducer.control.next_serial()
             reducer.replays[self._serial] = self
-            updater = weakref.ref(self)
-            reducer.backward.before_pass.append(
-                lambda: (alive := updater()) and alive._before_more_gradients()
-            )
+            reducer.backward.before_pass.append(weakly(self._before_more_gradients))
 
     def _before_more_gradients(self) -> None:
         self._apply_factor()

@@ -41,7 +41,7 @@ class _Pass(Findings):
 
 
 class _Ending:
-    """The end-of-backward callback. If backward raises it is dropped uncalled, which is how we learn of that."""
+    """The end-of-backward callback. Being dropped uncalled tells it that backward has raised."""
 
     def __init__(self, backward: "Backward", current: _Pass) -> None:
         self._backward, self._pass, self._called = backward, current, False

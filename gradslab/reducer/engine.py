@@ -60,8 +60,8 @@ def _find_mistake(module: nn.Module, options: Options) -> str | None:
             taken = set(map(id, other.gradients.parameters))
             name = next(name for name, parameter in module.named_parameters() if id(parameter) in taken)
             return (
-                f"Parameter {name} is already wrapped, and wrapping twice would reduce it twice. Use the first "
-                "wrapper, or call its detach(). Put models that share parameters in one module."
+                f"Parameter {name} is already wrapped, and wrapping twice would reduce it twice. Use the "
+                "first wrapper, or call its detach(). Put models that share parameters in one module."
             )
     return None
 
@@ -211,7 +211,7 @@ class Reducer(Joinable):
     ) -> RemovableHandle:
         """Replace each bucket's communication by `hook(state, bucket)`, as in torch, or by `hook(bucket)`.
 
-        It returns the mean of `bucket.buffer()` over the ranks, or a future of it, or None if it worked in place.
+        It returns the ranks' mean of `bucket.buffer()`, or a future of it, or None if it worked in place.
         """
         if self.traffic.comm_hooks:
             raise UsageError("There is a communication hook already. Call remove() on its handle first.")

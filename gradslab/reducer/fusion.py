@@ -4,7 +4,6 @@ That spares a weight-sized temporary, and a pass over memory to copy it. In any 
 runs its stock code instead.
 """
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from torch.nn import functional
 
 from gradslab import _torch
 from gradslab.reducer.backward import Backward
+from gradslab.weak import weakly
 
 SMALLEST_FUSED = 1 << 17
 """Elements. Below this, a Python autograd node costs more than the copy."""
@@ -100,11 +100,6 @@ class _FusedForward:
         return partial, (type(self._layer).forward, self._layer)
 
 
-def _claim(backward: "weakref.ref[Backward]", index: int) -> tuple[torch.Tensor, bool] | None:
-    following = backward()
-    return None if following is None else following.claim(index)
-
-
 def _can_fuse(layer: nn.Module) -> bool:
     if "forward" in vars(layer) or type(layer).forward not in (nn.Linear.forward, nn.Embedding.forward):
         return False
@@ -125,7 +120,7 @@ def fuse(module: nn.Module, parameters: list[nn.Parameter], backward: Backward) 
     fused: dict[Any, _FusedForward] = {}
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Embedding) and _can_fuse(layer):
-            claim = partial(_claim, weakref.ref(backward), index_of[id(layer.weight)])
+            claim = partial(weakly(backward.claim), index_of[id(layer.weight)])
             fused[layer] = vars(layer)["forward"] = _FusedForward(layer, claim)
 
     def undo() -> None:

@@ -5,8 +5,7 @@ as zero. A local gradient meets it, and so does a reduced one, so reducing again
 ShardedGradient does not, and it is converted back before anything is added to it.
 """
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, is_not
@@ -18,6 +17,7 @@ from gradslab import _torch, layout
 from gradslab.buffer import MemoryBuffer, shaped_like
 from gradslab.comm.protocol import Collective
 from gradslab.reducer.guard import ShardedGradient
+from gradslab.weak import weakly
 
 _LAST_BUCKET_BYTES = 1 << 20
 _grad = attrgetter("grad")
@@ -203,7 +203,7 @@ class BufferedGradients(Gradients):
         view = shaped_like(self.flat(bucket)[slot.start - bucket.span.start :], parameter)
         self.slots[index], self.views[index], self._addresses[index] = slot, view, view.data_ptr()
         if self.sharded:
-            clear = partial(_call_if_alive, weakref.WeakMethod(self._clear_sharded), index)
+            clear = partial(weakly(self._clear_sharded), index)
             self.guards[index] = ShardedGradient.standing_for(view, self.names[index], clear)
         parameter.main_grad = self.guards[index] if self.sharded else view  # type: ignore[attr-defined]
 
@@ -283,7 +283,7 @@ class BufferedGradients(Gradients):
                 self.parameters[index].grad = shown[index]
             elif lossy and (view := self.views[index]) is not None:
                 view.zero_()
-        if lossy:  # a NaN spreads over a codec's block, and no later gradient would overwrite the padding
+        if lossy:  # no later gradient would overwrite what the reduction left in the padding
             if bucket not in self._padding:
                 self._padding[bucket] = torch.tensor(
                     bucket.span.padding(), dtype=torch.long, device=flat.device
@@ -330,11 +330,6 @@ class BufferedGradients(Gradients):
             parameter.__dict__.pop("main_grad", None)
         for parameter in self._widened:
             _torch.unset_grad_dtype(parameter)
-
-
-def _call_if_alive(method: "weakref.WeakMethod[Callable[[int], None]]", index: int) -> None:
-    if (bound := method()) is not None:
-        bound(index)
 
 
 def indices_of(flags: Iterable[int]) -> list[int]:

@@ -63,7 +63,7 @@ class ShardedGradient(torch.Tensor):
             "optimizer.gather_gradients() on every rank and use .grad, or pass shard=False."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGradient({self.parameter_name})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

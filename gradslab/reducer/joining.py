@@ -17,6 +17,7 @@ from gradslab.reducer.guard import ShardedGradient
 from gradslab.reducer.meeting import Meetings, Place, Report
 from gradslab.reducer.rounds import Rounds
 from gradslab.reducer.steps import StepWatch
+from gradslab.weak import weakly
 
 
 class Joining(JoinHook):
@@ -47,7 +48,7 @@ class Joining(JoinHook):
         # The context owns this hook, and an exception skips its end: hold it weakly.
         weak_self = weakref.ref(self)
         rounds.around = lambda run: joining._around_round(run) if (joining := weak_self()) else run()
-        self._on_pass = lambda: joining._keep_earlier() if (joining := weak_self()) else None
+        self._on_pass = weakly(self._keep_earlier)
         backward.before_pass.append(self._on_pass)
 
     def announce(self, call: dict[str, Any]) -> list[int]:

@@ -69,7 +69,7 @@ def by_rank(values: Iterable[str]) -> str:
 
 
 class Meetings:
-    """One model's meetings. Those of a group's models share a line, so that a mix-up is seen, not waited out."""
+    """One model's meetings. A group's models share a line, so a mix-up is seen, not waited out."""
 
     def __init__(self, control: Control, timeout: timedelta) -> None:
         self.control, self.model = control, control.next_serial()

@@ -48,13 +48,13 @@ def check_module(module: nn.Module, options: Options) -> None:
         first = first or (name, parameter.device)
         if parameter.device != first[1]:
             raise UsageError(
-                f"Parameter {name} is on {parameter.device} and {first[0]} on {first[1]}. Put the whole model "
-                "on this rank's device before wrapping."
+                f"Parameter {name} is on {parameter.device} and {first[0]} on {first[1]}. Put the whole "
+                "model on this rank's device before wrapping."
             )
 
 
 def sparse_message(name: str) -> str:
-    return f"Parameter {name} gets sparse gradients, which a flat buffer cannot hold. Build it with sparse=False."
+    return f"Parameter {name} gets sparse gradients, which a flat buffer cannot hold. Use sparse=False."
 
 
 def raise_together(control: Control, problem: str | None) -> None:

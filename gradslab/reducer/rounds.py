@@ -183,8 +183,8 @@ class Rounds:
                 for r in reports
             ]
             raise ReplicaError(
-                f"The ranks communicate in different ways ({by_rank(modes)}). Build the DistributedOptimizer, "
-                "and register the communication hook, on every rank."
+                f"The ranks communicate in different ways ({by_rank(modes)}). Build the "
+                "DistributedOptimizer, and register the communication hook, on every rank."
             )
 
     def _compare_details(
@@ -253,7 +253,7 @@ def _find_refusal(reports: list[Report], details: list[dict[str, Any]], names: l
         ahead = [rank for rank in active if reports[rank].stepped]
     if 0 < len(ahead) < len(active):
         return (
-            f"The optimizer stepped on {name_ranks(ahead)} while the other ranks were still reducing gradients. "
+            f"The optimizer stepped on {name_ranks(ahead)} while the others were still reducing gradients. "
             "Run backward equally often outside no_sync() on every rank. A rank that has no loss from this "
             "model must call model.allreduce_gradients() instead; for ranks that run out of data, use Join. "
             "The weights may differ by now: load the same state on every rank before going on."
@@ -263,8 +263,8 @@ def _find_refusal(reports: list[Report], details: list[dict[str, Any]], names: l
         cleared = [rank for rank in active if not carried[rank][index]]
         if 0 < len(cleared) < len(active):
             return (
-                f"The gradient of {name} was cleared on {name_ranks(cleared)} only, after it had been averaged. "
-                "Call zero_grad() in the same way on every rank."
+                f"The gradient of {name} was cleared on {name_ranks(cleared)} only, after it had been "
+                "averaged. Call zero_grad() in the same way on every rank."
             )
     for row in zip_longest(*(detail["buffers"] for detail in details), fillvalue="nothing"):
         if len(set(row)) > 1:

@@ -46,8 +46,8 @@ class StepWatch:
         if self._ranks > 1 and not self.local_steps_allowed:
             if rounds.unreduced and (name := self._first_unreduced(held)):
                 problem = (
-                    f"optimizer.step() would use this rank's own gradient of {name}, which has not been averaged. "
-                    "Run the last backward outside no_sync(), or call model.allreduce_gradients() first."
+                    f"optimizer.step() would use this rank's own gradient of {name}, which has not been "
+                    "averaged. Run the last backward outside no_sync(), or call model.allreduce_gradients()."
                 )
                 rounds.run(Place.STOCK_OPTIMIZER, Findings(problem=problem))
             elif self.optimizers.get(optimizer, 0) == rounds.count and not rounds.unreduced:
@@ -71,14 +71,14 @@ class StepWatch:
                 continue
             if isinstance(parameter.grad, ShardedGradient):
                 raise UsageError(
-                    f"{kind} cannot update {name}: a DistributedOptimizer has sharded this model's gradients. "
+                    f"{kind} cannot update {name}: a DistributedOptimizer has sharded the gradients. "
                     "Give all its parameters to DistributedOptimizers, or build that one with shard=False."
                 )
             if parameter.grad.dtype != parameter.dtype and not _takes_wide_gradients(optimizer):
                 raise UsageError(
-                    f"{kind} cannot apply the {parameter.grad.dtype} gradient of the {parameter.dtype} parameter "
-                    f"{name}. Use gradslab.DistributedOptimizer(model, {kind}, ...), which keeps fp32 master "
-                    "weights, or pass accumulate_allreduce_grads_in_fp32=False."
+                    f"{kind} cannot apply the {parameter.grad.dtype} gradient of the {parameter.dtype} "
+                    f"parameter {name}. Use gradslab.DistributedOptimizer(model, {kind}, ...), which keeps "
+                    "fp32 master weights, or pass accumulate_allreduce_grads_in_fp32=False."
                 )
 
 

@@ -56,7 +56,7 @@ class Traffic:
         self.residuals: dict[int, torch.Tensor] = {}
         """What compression has dropped from each bucket, to be sent with the next step."""
         self.local_sums: list[tuple[int, torch.Tensor]] | None = None
-        """When a list: each bucket's sum before reduction, to tell whose gradient was not finite, and when."""
+        """When a list: each bucket's sum before reduction, to tell whose gradient was not finite."""
         self.landings = 0
 
     def send_until(self, count: int) -> None:
@@ -99,7 +99,8 @@ class Traffic:
         """Wait for everything in flight, and show the results."""
         flights, self.flights = self.flights, []
         self.landings += bool(flights)
-        lossy = self._collective.lossy or bool(self.comm_hooks)
+        undefined = self._gradients.sharded and not self._collective.keeps_foreign_shards
+        lossy = undefined or self._collective.lossy or bool(self.comm_hooks)
         for flight in flights:
             self._control.wait(flight.work.wait)
             flight.done_at = flight.work.finished_at or time.perf_counter()

@@ -66,7 +66,7 @@ def advise(run: Run) -> list[Advice]:
         (
             micro_batches > 1,
             f"--micro-batch-size {number(settings, 'micro_batch_size') * micro_batches:g}",
-            "one large pass is faster than several small ones, with the same result; do this if the memory allows",
+            "one large pass is faster than several small ones; do this if the memory allows",
             0.06,
         ),
         (

@@ -47,7 +47,8 @@ def _row(run: Run, position: int) -> str:
         settings.get("sharded") and "sharded",
         settings.get("dtype"),
     ]
-    setup = f"{header.get('ranks')} rank(s) on {header.get('device')}: {', '.join(str(part) for part in way if part)}"
+    setup = f"{header.get('ranks')} rank(s) on {header.get('device')}: "
+    setup += ", ".join(str(part) for part in way if part)
     figures = [
         _figure(number(last, "loss"), ".4f"),
         _figure(number(run.last("valid"), "loss"), ".4f"),
@@ -72,7 +73,7 @@ def _details(run: Run, position: int) -> str:
     parts.append(f"<ul>{items}</ul>" if items else "<p>No flag stands out.</p>")
     if (picture := charts.timeline(run, position)) is None:
         parts.append(
-            "<p>No buckets were recorded. They are, at each log line, under <code>--DDP-impl local</code>.</p>"
+            "<p>No buckets were recorded: that takes <code>--DDP-impl local</code> and a log line.</p>"
         )
     else:
         parts += [

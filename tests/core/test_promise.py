@@ -5,7 +5,7 @@ Each loop runs twice: on the wrapped model, and on a plain copy for every rank.
 
 import copy
 import itertools
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -455,7 +455,7 @@ def check_token_mean():
     attach(module, bucket_cap_mb=TINY_BUCKETS)
     scale = token_mean_scale(counts[rank()])
     for micro, x in enumerate(samples[rank()]):
-        with module.no_sync() if micro == 0 else suppress():
+        with module.no_sync() if micro == 0 else nullcontext():
             (module(x).square().sum() * scale).backward()
     assert_same_gradients(module, expected)
     assert token_mean_scale(0) == 0

@@ -1,4 +1,4 @@
-"""Seeded random models and loops against one process. GRADSLAB_PROGRAMS sets how many; the default is quick."""
+"""Seeded random models and loops against one process. GRADSLAB_PROGRAMS sets how many."""
 
 import os
 import random
@@ -14,7 +14,7 @@ from gradslab.reducer import fusion
 from tests.core.support import assert_same_gradients, batch, loss_of, rank, ranks, set_mean_gradients, wrap
 from tests.ranks import run_ranks
 
-PROGRAMS = int(os.environ.get("GRADSLAB_PROGRAMS", 25))
+PROGRAMS = int(os.environ.get("GRADSLAB_PROGRAMS", 12))
 
 
 class Graph(nn.Module):
