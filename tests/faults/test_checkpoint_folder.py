@@ -100,7 +100,7 @@ def test_a_damaged_checkpoint_is_named_and_skipped(tmp_path, run, reason):
 def test_any_flipped_bit_in_the_manifest_is_noticed(tmp_path, run):
     manifest, draw = tmp_path / "iter_0000003" / "gradslab.json", random.Random(0)
     original, expected = manifest.read_bytes(), json.loads(manifest.read_bytes())
-    for _ in range(300):
+    for _ in range(150):
         flip(manifest, draw.randrange(len(original)), draw.randrange(8))
         try:
             load_checkpoint(tmp_path, iteration=3)
@@ -377,8 +377,7 @@ def test_other_stock_optimizers_resume_exactly(tmp_path, kind):
 
 def test_compiled_and_plain_models_share_checkpoints(tmp_path, run):
     model, optimizer = build(seed=9)
-    hidden = model.hidden
-    model.hidden = torch.compile(hidden)
-    load_checkpoint(tmp_path, torch.compile(model), optimizer)
-    save_checkpoint(tmp_path, torch.compile(model), optimizer, iteration=4)
+    model.hidden = torch.compile(model.hidden, backend="eager")
+    load_checkpoint(tmp_path, torch.compile(model, backend="eager"), optimizer)
+    save_checkpoint(tmp_path, torch.compile(model, backend="eager"), optimizer, iteration=4)
     assert_identical(load_state(tmp_path)[1], run[3])

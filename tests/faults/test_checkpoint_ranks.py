@@ -38,10 +38,10 @@ def resume_each(directory):
         save_checkpoint(
             directory / name, *unbroken, iteration=4, rank_extra=mine, asynchronous=name != "local"
         )
-        expected = train(*unbroken, 4, 8)
+        expected = train(*unbroken, 4, 7)
         resumed = build(model={"dropout": 0.3}, seed=1, **setup)
         assert load_checkpoint(directory / name, *resumed).rank_extra == mine
-        assert train(*resumed, 4, 8) == expected, name
+        assert train(*resumed, 4, 7) == expected, name
         torch.testing.assert_close(state_of(*resumed), state_of(*unbroken), rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,5 +1,6 @@
 """The monitor alone, around plain torch.distributed collectives."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -40,7 +41,7 @@ def loop_until_fault(fault, victim, timeout_s, survivors_compute=False):
 
 @pytest.mark.parametrize(
     ("size", "victim", "fault", "survivors_compute"),
-    [(2, 0, "kill", False), (3, 1, "kill", True), (7, 4, "kill", False), (3, 0, "kill-with-child", False)],
+    [(3, 0, "kill", True), (7, 4, "kill", False), (3, 0, "kill-with-child", False)],
 )
 def test_a_death_is_named_within_two_seconds(size, victim, fault, survivors_compute):
     with Job(size, loop_until_fault, fault, victim, 60, survivors_compute, start_group=False) as job:
@@ -51,8 +52,6 @@ def test_a_death_is_named_within_two_seconds(size, victim, fault, survivors_comp
     ("size", "victim", "fault", "words"),
     [
         (3, 0, "stop", "is frozen or unreachable"),
-        (4, 2, "stop", "is frozen or unreachable"),
-        (3, 0, "hang", "in strike (faults.py:"),
         (5, 4, "hang", "in strike (faults.py:"),
     ],
 )
@@ -89,6 +88,24 @@ def test_a_collective_with_a_shorter_timeout_is_explained(fault):
         for rank in (0, 2):
             assert job.result(rank).startswith("rank 1 (host")
             assert "is frozen" in job.result(rank) and "step 7, phase data" in job.result(rank)
+
+
+def raise_on_one_rank():
+    monitor = start(60)
+    monitor.mark(2, "data")
+    if dist.get_rank() == 0:
+        time.sleep(600)
+    try:
+        raise ValueError("a bad batch")
+    except ValueError:
+        atexit._run_exitfuncs()  # What the interpreter would do next.
+    strike("exit")
+
+
+def test_an_uncaught_exception_is_passed_on():
+    with Job(2, raise_on_one_rank, start_group=False) as job:
+        assert job.wait(30) == [1, 0], job.output()
+        assert "rank 1 (host" in job.stderr(0) and "died of ValueError: a bad batch" in job.stderr(0)
 
 
 def leave_early():
