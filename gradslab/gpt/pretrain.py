@@ -117,7 +117,8 @@ def _run(
 def _print_sample(trainer: Trainer, tokenizer: Tokenizer) -> None:
     log, sampling = trainer.config.log, Sampling(seed=trainer.config.data.seed)
     trainer.replica.optimizer.synchronize()
-    with together(trainer.world):
+    # Compiled blocks would be compiled again for each length of the cache.
+    with together(trainer.world), torch.compiler.set_stance("force_eager"):
         module = trainer.replica.module
         text = generate_text(module, tokenizer, log.sample_prompt, log.sample_tokens, sampling, False)
     trainer.console.say(f"A sample of {log.sample_tokens} generated tokens:\n\n{text}\n")

@@ -188,6 +188,7 @@ class Replica:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self.optimizer.synchronize()
+        self.optimizer.zero_grad()  # The compiler would inspect the sharded gradients.
         self.module.eval()
         total = torch.zeros(2, device=self._world.device)
         for batch in batches:

@@ -43,6 +43,7 @@ class Origin:
         return config.checkpoint.load_optim and not self.weights_only and not config.batch.skip_train
 
     def load(self, replica: Replica, config: TrainConfig, notify: Notify) -> None:
+        asked = _update_rule(replica)
         loaded = read_checkpoint(
             self.directory,
             replica.model,
@@ -57,6 +58,16 @@ class Origin:
         for notice in loaded.notices:
             if notice not in self.checkpoint.notices:
                 notify(notice)
+        if changes := _changes(_update_rule(replica), asked):
+            notify(
+                f"As in Megatron, the checkpoint's optimizer settings win: {'; '.join(changes.values())}"
+                " on the command line. Add --no-load-optim to change them."
+            )
+
+
+def _update_rule(replica: Replica) -> dict[str, Any]:
+    group = replica.optimizer.param_groups[0]
+    return {key: group[key] for key in ("betas", "eps", "momentum") if key in group}
 
 
 def command_digest(argv: Sequence[str]) -> str:

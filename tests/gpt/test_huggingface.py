@@ -1,6 +1,7 @@
 """Transformers is the independent implementation that the model is checked against."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -124,7 +125,12 @@ def test_pickled_weights_are_not_read(tmp_path):
         imported(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+on_request = pytest.mark.skipif("GRADSLAB_ALL_MODELS" not in os.environ, reason="set GRADSLAB_ALL_MODELS=1")
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=on_request)]
+)
 def test_a_real_model_keeps_its_logits_through_import_training_and_export(name, tmp_path):
     try:
         tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids

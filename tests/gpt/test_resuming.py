@@ -123,6 +123,12 @@ def test_a_reshuffle_is_announced(source, line, reshuffled, capsys):
     assert ("training data is reshuffled" in capsys.readouterr().out) == reshuffled
 
 
+@pytest.mark.parametrize("beta", [0.999, 0.95])
+def test_adam_settings_that_the_checkpoint_overrules_are_announced(source, beta, capsys):
+    train(f"{WARM} --load {source} --adam-beta2 {beta}")
+    assert ("optimizer settings win: betas was (0.9, 0.999)" in capsys.readouterr().out) == (beta != 0.999)
+
+
 def test_keeping_the_last_ones_and_saving_no_optimizer(tmp_path, capsys):
     train(f"{folder_flags(tmp_path)} --save-interval 1 --keep-last 2 --no-save-optim --no-save-rng")
     assert sorted(path.name for path in tmp_path.glob("iter_*")) == ["iter_0000005", "iter_0000006"]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from gradslab.gpt import replica
 from gradslab.gpt.data import build_datasets, build_tokenizer
 from tests.gpt.harness import NO_DROPOUT, TINY, column, command, fresh_model, pretrain, resolved, train
-from tests.ranks import Job
+from tests.ranks import Job, run_ranks
 
 TWENTY = f"{NO_DROPOUT} --train-iters 20 --lr 3e-3 --lr-warmup-iters 3 --weight-decay 0.1 --eval-interval 20"
 
@@ -124,6 +124,20 @@ def test_a_nan_names_its_rank(goes_on, tmp_path):
     assert "Traceback" not in output
     assert [loss is None for loss in column(tmp_path)] == [False, False, True, *[False] * 3 * goes_on]
     assert ("number of nan iterations:   1" in output) == goes_on
+
+
+def pretrain_compiled(line):
+    """Dynamo traces as usual, and the graphs run without a C++ compiler."""
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
+        return pretrain(line), len(graphs)
+
+
+def test_compiled_blocks_train_evaluate_and_sample(tmp_path):
+    line = f"{TWENTY} --train-iters 4 --eval-interval 2"
+    results = run_ranks(2, pretrain_compiled, f"{line} --compile --sample-tokens 5 --run-dir {tmp_path}")
+    assert all(status == 0 and graphs > 0 for status, graphs in results)
+    assert_same_run(tmp_path, plain_run(line))
 
 
 def test_ramp_up_and_the_token_limit(tmp_path):
