@@ -64,6 +64,10 @@ def hide_from_compiler(*functions: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
+def compiler_is_tracing() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def anything_compiled() -> bool:
     frames = sys.modules.get("torch._dynamo.convert_frame")
     return frames is not None and getattr(frames, "FRAME_COUNTER", 1) > 0

@@ -117,7 +117,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         self.device, self.device_ids, self.output_device = self._reducer.device, device_ids, output_device
         self.accumulate_allreduce_grads_in_fp32 = options.accumulate_allreduce_grads_in_fp32
         self.use_contiguous_buffers = self._reducer.options.use_contiguous_buffers
-        weakref.finalize(self, self._reducer.detach).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, self._reducer.drop).atexit = False  # type: ignore[misc]
 
     @property
     def reducer(self) -> Reducer:

@@ -1,6 +1,5 @@
 """How much memory a run needs, how much is free, and how much it took."""
 
-import ctypes
 import resource
 import sys
 from contextlib import suppress
@@ -98,12 +97,6 @@ def _container_headroom() -> list[int]:
             used = dict(line.split() for line in (root / statistics).read_text().splitlines())
             headroom.append(int((root / limit).read_text()) - sum(int(used.get(key, 0)) for key in counters))
     return headroom
-
-
-def release_freed_memory() -> None:
-    """glibc keeps what start-up has freed, which can be as much as a copy of the weights."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -111,7 +111,6 @@ def _run(
         if complete and config.log.sample_tokens:
             _print_sample(trainer, tokenizer)
         trainer.reporter.end(trainer.progress.iteration)
-        trainer.replica.discard()
 
 
 def _print_sample(trainer: Trainer, tokenizer: Tokenizer) -> None:

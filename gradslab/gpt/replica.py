@@ -116,13 +116,6 @@ class Replica:
             summed_loss(self.model(tokens, None, None), tokens, None).backward()
             self.optimizer.zero_grad()
 
-    def discard(self) -> None:
-        """Lets go of the tensors. Unwrapping would give each rank a private copy of shared ones."""
-        self.optimizer.synchronize()
-        self.optimizer.zero_grad()
-        for parameter in self.module.parameters():
-            parameter.data = parameter.new_empty(0)
-
     def train_step(self, feed: Feed, progress: Progress) -> tuple[Step, torch.Tensor]:
         """Runs an iteration and advances `progress`. The tensor is this rank's part of the loss."""
         config, optimizer = self._config, self.optimizer
@@ -188,7 +181,6 @@ class Replica:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self.optimizer.synchronize()
-        self.optimizer.zero_grad()  # The compiler would inspect the sharded gradients.
         self.module.eval()
         total = torch.zeros(2, device=self._world.device)
         for batch in batches:

@@ -21,7 +21,7 @@ from gradslab.gpt.huggingface.importing import load_weights
 from gradslab.gpt.logs.console import Console
 from gradslab.gpt.logs.profiling import Profiler
 from gradslab.gpt.logs.reporter import Reporter
-from gradslab.gpt.memory import estimate, free_per_rank, release_freed_memory
+from gradslab.gpt.memory import estimate, free_per_rank
 from gradslab.gpt.model import GPT, build_model, initialize
 from gradslab.gpt.record import Progress
 from gradslab.gpt.replica import Replica
@@ -72,7 +72,6 @@ def build_trainer(
             replica.rehearse()
         if origin:
             origin.load(replica, config, console.notice)
-    release_freed_memory()
     if origin:
         what = "Loaded the weights of" if origin.weights_only else "Resumed from"
         console.say(f"{what} {origin.checkpoint.path}; the next iteration is {progress.iteration + 1}.")

@@ -1,5 +1,7 @@
 """A sharded model's weights: flat, in the gradients' layout, so that each rank updates a slice in place."""
 
+import ctypes
+import sys
 import warnings
 from collections.abc import Iterable
 from functools import partial
@@ -27,6 +29,12 @@ def _own_storage(flat: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     start = flat.storage_offset() * flat.itemsize
     storage = flat.untyped_storage()[start : start + model.nbytes]
     return flat.new_empty(0).set_(storage, 0, model.shape, dense_strides(model))
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the pages of the parameters' old storage."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Weights:
@@ -83,6 +91,7 @@ class Weights:
             self._gathered.update(buckets if written is seen else ())
         for bucket in new:
             self._move_in(bucket)
+        _return_freed_memory()
         self._reducer.meetings.meet(Place.UPDATE)
         if self._gathered and self._overlap and not self._handles:
             self._hook_modules()
@@ -184,7 +193,7 @@ class Weights:
         except CommunicationError:
             for parameter in self._parameters:
                 pending.release(parameter)
-        for index, home in self._homes.items():
+        for index, home in () if self._reducer.dropped else self._homes.items():
             if self._parameters[index].data_ptr() == home.data_ptr():
                 self._parameters[index].data = home.clone()
 

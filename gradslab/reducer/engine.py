@@ -88,6 +88,7 @@ class Reducer(Joinable):
         self.on_detach: list[Callable[[], None]] = []
         self.replays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """This model's DistributedOptimizers, which joined ranks must step too."""
+        self.dropped = False
         self.weights: Any = None
         """The flat weights, once an optimizer has sharded them."""
         self._connect()
@@ -153,6 +154,11 @@ class Reducer(Joinable):
     def check_attached(self) -> None:
         if not self.attached:
             raise UsageError("This model has been detached. Wrap it again, and build a new optimizer.")
+
+    def drop(self) -> None:
+        """Detach without copying flat weights: the module is usually about to go too."""
+        self.dropped = True
+        self.detach()
 
     def detach(self) -> None:
         """Leave the module as it was before wrapping. Needs no other rank."""

@@ -47,7 +47,8 @@ class ShardedGradient(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operation_name(function)
-        if name in _METADATA:
+        # The compiler describes each parameter's `.grad` as it traces, and reads no values.
+        if name in _METADATA or _torch.compiler_is_tracing():
             with _torch.without_subclass_hooks():
                 return function(*args, **(kwargs or {}))
         tensors = list(_torch.tensors_in((args, kwargs)))

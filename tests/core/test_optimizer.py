@@ -410,3 +410,23 @@ def check_refusals():
 
 def test_what_sharding_cannot_do_is_refused_by_name():
     run_ranks(2, check_refusals)
+
+
+def check_compiled():
+    for options in SHARDED[1:3]:
+        model, expected = wrap(Stack(), **options), Stack()
+        optimizer = DistributedOptimizer(model, torch.optim.AdamW, lr=0.01)
+        stock = torch.optim.AdamW(expected.parameters(), lr=0.01)
+        branching(model, rank(), 0)
+        optimizer.step()
+        set_mean_gradients(expected, lambda module, rank: branching(module, rank, 0))
+        stock.step()
+        compiled = torch.compile(model, backend="aot_eager")  # meets sharded gradients and pending weights
+        for step in (1, 4):
+            with torch.no_grad():
+                torch.testing.assert_close(compiled(batch(0)), expected(batch(0)), rtol=1e-4, atol=1e-4)
+            train_both(compiled, optimizer, expected, stock, [step])
+
+
+def test_torch_compile_between_sharded_steps():
+    run_ranks(2, check_compiled)

@@ -187,7 +187,8 @@ def convolutional(seed):
 
 
 def check_batch_norm():
-    ours, theirs = wrap(convolutional(rank())), torchDDP(convolutional(rank()))
+    # torch 2.11 cannot broadcast buffers between two forwards; the first rank's are the same either way.
+    ours, theirs = wrap(convolutional(rank())), torchDDP(convolutional(rank()), broadcast_buffers=False)
     optimizers = [
         DistributedOptimizer(ours, torch.optim.SGD, lr=0.05, momentum=0.9),
         torch.optim.SGD(theirs.parameters(), lr=0.05, momentum=0.9),
@@ -199,7 +200,7 @@ def check_batch_norm():
             optimizer.step()
     assert_same_weights(ours, theirs)
     for got, want in zip(ours.buffers(), theirs.buffers(), strict=True):
-        dist.broadcast(want, 0)  # torch does this at the next forward
+        dist.broadcast(want, 0)
         torch.testing.assert_close(got, want)
 
 
