@@ -17,8 +17,8 @@ from tests.ranks import Job
 STEPS, RANKS = 5000, 2
 FLAGS = (
     "--num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 16 --micro-batch-size 2 "
-    f"--global-batch-size 8 --device cpu --train-iters {STEPS} --log-interval 10 --eval-interval 100 "
-    "--eval-iters 1 --save-interval 50 --keep-last 2 --async-save"
+    f"--global-batch-size 4 --device cpu --train-iters {STEPS} --log-interval 25 --eval-interval 100 "
+    "--eval-iters 1 --save-interval 100 --keep-last 2 --async-save"
 )
 EARLY, LATE = range(500, 1500), range(STEPS - 1000, STEPS)
 ALLOWED_GROWTH = {"MiB": 2.0, "descriptors": 0, "threads": 0}

@@ -72,16 +72,17 @@ def kill_tree(agent):
 
 
 def test_torchrun_restarts_after_a_death_and_the_result_is_bit_equal(tmp_path):
-    log, flags = tmp_path / "log", "--collective shm --use-distributed-optimizer"
-    launcher = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {free_port()}"
-    with chaos.launch(2, flags, tmp_path / "unbroken") as job:
-        assert job.wait() == [0, 0], job.output()
-    with torchrun(
-        log, *launcher.split(), "pretrain_gpt.py", *chaos.arguments(flags, tmp_path / "run")
-    ) as agent:
+    log, flags = tmp_path / "run.log", "--collective shm --use-distributed-optimizer"
+
+    def start(name):
+        launcher = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {free_port()}"
+        trainer = ["pretrain_gpt.py", *chaos.arguments(flags, tmp_path / name)]
+        return torchrun(tmp_path / f"{name}.log", *launcher.split(), *trainer)
+
+    with start("unbroken") as unbroken, start("run") as agent:
         wait_until(lambda: "iter_0000006" in log.read_text(), log.read_text)
         next(rank for rank in agent.children() if rank.environ()["RANK"] == "0").kill()
-        assert agent.wait(120) == 0, log.read_text()
+        assert agent.wait(120) == unbroken.wait(120) == 0, log.read_text()
     assert (
         re.search(r"on rank 1: rank 0 \(host .*\) died", log.read_text())
         and "Resumed from" in log.read_text()
@@ -90,7 +91,9 @@ def test_torchrun_restarts_after_a_death_and_the_result_is_bit_equal(tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("GRADSLAB_SLOW_TESTS"), reason="set GRADSLAB_SLOW_TESTS=1 to run it")
-def test_an_elastic_job_goes_on_with_fewer_ranks_and_then_with_more(tmp_path):
+def test_an_elastic_job_goes_on_with_fewer_ranks_and_then_with_more(tmp_path, monkeypatch):
+    # Otherwise torchrun never tells a host that joins late where the store is.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     log, run = tmp_path / "log", tmp_path / "run"
     command = [
         *f"--nnodes 1:2 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()}".split(),
