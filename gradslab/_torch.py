@@ -129,6 +129,10 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
         return DEFAULT_TIMEOUT
 
 
+def collectives_started(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
 def new_gloo(group: dist.ProcessGroup, name: str, timeout: timedelta) -> Any:
     """gloo connections among `group`'s ranks. Unlike `new_group`, other ranks need not take part."""
     store = dist.PrefixStore(f"gradslab/{name}", group.get_group_store())

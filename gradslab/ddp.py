@@ -20,7 +20,7 @@ from gradslab.reducer.engine import Reducer, reducer_of
 from gradslab.reducer.hooks import GradReadyHook
 from gradslab.reducer.options import Options
 from gradslab.reducer.stats import StepStats
-from gradslab.runtime import resolve_group
+from gradslab.runtime import group_for_wrapping
 
 
 class DistributedDataParallelBase(nn.Module):
@@ -267,7 +267,7 @@ class torchDDP(nn.parallel.DistributedDataParallel):
     """
 
     def __new__(cls, module: nn.Module | None = None, *args: Any, **kwargs: Any) -> Any:
-        if module is not None and resolve_group(kwargs.get("process_group")) is None:
+        if module is not None and group_for_wrapping(kwargs.get("process_group")) is None:
             return _Alone(module)
         return super().__new__(cls)
 

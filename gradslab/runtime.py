@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from gradslab import _torch
 from gradslab.errors import CommunicationError, GradslabError, UsageError
-from gradslab.health import monitor_for, start_monitor
+from gradslab.health import fresh_store, monitor_for, start_monitor
 
 T = TypeVar("T")
 
@@ -39,6 +39,17 @@ def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     if not isinstance(group, dist.ProcessGroup):
         raise UsageError("This rank is not in process_group. Pass a group only on the ranks that it holds.")
     return group
+
+
+def group_for_wrapping(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """As `resolve_group`, but one of several launched ranks must not train as a world of one."""
+    resolved, launched = resolve_group(group), os.environ.get("WORLD_SIZE", "1")
+    if resolved is None and launched.isdigit() and int(launched) > 1:
+        raise UsageError(
+            f"WORLD_SIZE is {launched} but there is no process group, so each rank would train alone. "
+            "Call gradslab.init() before wrapping the model."
+        )
+    return resolved
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -137,8 +148,10 @@ class World:
 def pick_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, else this local rank's accelerator, else the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's GPU has no collectives, and is one device for all ranks.
+    default = accelerator if accelerator and accelerator.type != "mps" else torch.device("cpu")
     try:
-        wanted = torch.device(name) if name is not None else accelerator or torch.device("cpu")
+        wanted = default if name is None else torch.device(name)
     except RuntimeError:
         raise UsageError(f"Unknown device {name!r}. Use cpu, cuda or npu.") from None
     if wanted.type == "cpu":
@@ -169,9 +182,7 @@ def _start_group(backend: str, timeout: timedelta) -> None:
         raise UsageError(f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the ranks with torchrun.")
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"attempt{attempt}", store)
+        store = fresh_store(store, rank, size, timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"

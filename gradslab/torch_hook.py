@@ -29,7 +29,8 @@ class CommHookState:
         device: torch.device | str = "cpu",
     ) -> None:
         Options(collective=collective, compression=compression).check()
-        self._control, self._compression = control_for(resolve_group(process_group)), compression
+        self._control = control_for(resolve_group(process_group), torch.device(device))
+        self._compression = compression
         self.collective: Collective = Solo()
         self._note, self._device = "", torch.device(device)
         if self._control.size > 1:

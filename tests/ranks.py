@@ -15,7 +15,17 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.checkpoint", "pytest"])
+_context.set_forkserver_preload(
+    [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "pytest",
+        "hypothesis",
+        "gradslab.gpt.pretrain",
+        "gradslab.optim.distributed",
+    ]
+)
 
 
 def free_port():

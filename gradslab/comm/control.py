@@ -5,6 +5,7 @@ import secrets
 import struct
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -112,10 +113,12 @@ class Control:
 _controls: "weakref.WeakKeyDictionary[dist.ProcessGroup, Control]" = weakref.WeakKeyDictionary()
 
 
-def control_for(group: dist.ProcessGroup | None) -> Control:
-    """The first call for a group needs all its ranks."""
+def control_for(group: dist.ProcessGroup | None, device: torch.device | None = None) -> Control:
+    """The first call for a group needs all its ranks. `device` need not be the current one."""
     if group is None:
         return Control(None)
     if group not in _controls:
-        _controls[group] = Control(group)
+        on_accelerator = device is not None and device.type not in ("cpu", "meta")
+        with torch.accelerator.device_index(device.index) if device and on_accelerator else nullcontext():
+            _controls[group] = Control(group)
     return _controls[group]

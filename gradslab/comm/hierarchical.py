@@ -1,6 +1,5 @@
 """Shared memory inside each host, and one copy of the data between hosts."""
 
-from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -9,7 +8,7 @@ from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import Codec
 from gradslab.comm.control import Control
 from gradslab.comm.protocol import Collective, Work
-from gradslab.comm.shm import Copies, HostMemory, sum_into
+from gradslab.comm.shm import Copies, HostMemory, in_chunks, sum_into
 from gradslab.comm.wire import Part, Wire, chunked
 from gradslab.comm.worker import Worker
 
@@ -39,9 +38,6 @@ class HierarchicalCollective(Collective):
     def _by_host(self, shards: Copies) -> list[Part]:
         return [chunked(*(shards[rank] for rank in host)) for host in self._hosts]
 
-    def _submit(self, tensor: torch.Tensor, action: Callable[[list[Copies], int], None]) -> Work:
-        return self._worker.submit(lambda: self._memory.between_barriers(tensor, action))
-
     def _fetch(self, shards: list[Copies]) -> None:
         self._mesh.barrier()
         if self._wire is None:
@@ -57,7 +53,7 @@ class HierarchicalCollective(Collective):
 
         def reduce(shards: list[Copies], start: int) -> None:
             for copies in shards:
-                sum_into([copy.tensor_split(local_ranks)[me] for copy in copies], [0], early)
+                sum_into(in_chunks([copy.tensor_split(local_ranks)[me] for copy in copies]), [0], early)
             self._mesh.barrier()
             if self._wire is not None:
                 leading, residuals = [copies[0] for copies in shards], None
@@ -67,7 +63,7 @@ class HierarchicalCollective(Collective):
                 self._wire.reduce(self._by_host(leading), late, residuals, gather, tag=0)
             self._fetch(shards if gather else [shards[self._rank]])
 
-        return self._submit(tensor, reduce)
+        return self._worker.submit(lambda: self._memory.between_barriers(tensor, reduce))
 
     def all_reduce(
         self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
@@ -87,7 +83,7 @@ class HierarchicalCollective(Collective):
                 self._wire.gather(self._by_host([copies[0] for copies in shards]), tag=0)
             self._fetch(shards)
 
-        return self._submit(tensor, gather)
+        return self._worker.submit(lambda: self._memory.between_barriers(tensor, gather), before_exit=True)
 
     def close(self) -> None:
         self._worker.close()

@@ -37,6 +37,14 @@ def agree_on_success(gather: GatherJson, attempt: Callable[[], Any]) -> list[Any
     return [outcome["value"] for outcome in outcomes]
 
 
+def peer_late(rank: int, seconds: float) -> TimeoutError:
+    return TimeoutError(f"timed out after {seconds:g} s waiting for rank {rank}")
+
+
+def peer_lost(rank: int) -> ConnectionError:
+    return ConnectionError(f"rank {rank} has exited, or has dropped its model")
+
+
 def host_key() -> str:
     """Equal for processes that can reach each other's abstract sockets."""
     try:
@@ -51,7 +59,7 @@ class Mesh:
     def __init__(self, gather: GatherJson, rank: int, members: Sequence[int], timeout_s: float) -> None:
         self.rank, self.members = rank, list(members)
         self.position = self.members.index(rank)
-        self._peers: dict[int, socket.socket] = {}
+        self.links: dict[int, socket.socket] = {}
         listeners: list[socket.socket] = []
         try:
             cards = agree_on_success(gather, lambda: self._listen(listeners))
@@ -77,7 +85,7 @@ class Mesh:
 
     def _connect(self, cards: list[dict[str, str]]) -> None:
         for peer in self.members[: self.position]:
-            link = self._peers[peer] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            link = self.links[peer] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             link.settimeout(_CONNECT_SECONDS)
             link.connect(cards[peer]["name"])
             link.send(_GREETING.pack(bytes.fromhex(cards[peer]["secret"]), self.rank))
@@ -85,20 +93,20 @@ class Mesh:
     def _accept(self, listener: socket.socket, secret: bytes) -> None:
         # Every peer's greeting is queued by now, so a caller that is silent is a stranger.
         listener.setblocking(False)
-        while len(self._peers) < len(self.members) - 1:
+        while len(self.links) < len(self.members) - 1:
             link, _ = listener.accept()
             try:
                 offered, peer = _GREETING.unpack(link.recv(_GREETING.size, socket.MSG_DONTWAIT))
             except (OSError, struct.error):
                 offered, peer = b"", -1
             if hmac.compare_digest(offered, secret):
-                self._peers[peer] = link
+                self.links[peer] = link
             else:
                 link.close()
 
     def set_timeout(self, seconds: float) -> None:
-        self._timeout_s = seconds
-        for link in self._peers.values():
+        self.timeout_s = seconds
+        for link in self.links.values():
             link.settimeout(seconds)
 
     def _swap(
@@ -106,16 +114,16 @@ class Mesh:
     ) -> dict[int, Any]:
         peer, received = self.rank, {}
         try:
-            for peer in self._peers:
-                send(self._peers[peer])
-            for peer, link in self._peers.items():
+            for peer in self.links:
+                send(self.links[peer])
+            for peer, link in self.links.items():
                 received[peer] = receive(link)
                 if not received[peer]:
                     raise ConnectionError
         except TimeoutError:
-            raise TimeoutError(f"timed out after {self._timeout_s:g} s waiting for rank {peer}") from None
+            raise peer_late(peer, self.timeout_s) from None
         except OSError:
-            raise ConnectionError(f"rank {peer} has exited, or has dropped its model") from None
+            raise peer_lost(peer) from None
         return received
 
     def all_gather(self, message: bytes) -> list[bytes]:
@@ -135,7 +143,7 @@ class Mesh:
         return [received.get(member, [descriptor])[0] for member in self.members]
 
     def close(self) -> None:
-        for link in self._peers.values():
+        for link in self.links.values():
             link.close()
 
     def __del__(self) -> None:

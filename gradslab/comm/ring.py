@@ -49,7 +49,7 @@ class RingCollective(Collective):
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         tag, parts = next(self._tags), self._parts(tensor)
-        return self._worker.submit(lambda: self._wire.gather(parts, tag))
+        return self._worker.submit(lambda: self._wire.gather(parts, tag), before_exit=True)
 
     def close(self) -> None:
         self._worker.close()

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 
 import torch
 
@@ -10,34 +11,42 @@ from gradslab.comm.control import Control
 from gradslab.comm.memory import CommonBlock, share_one_each
 from gradslab.comm.mesh import SharedMemoryUnavailable
 from gradslab.comm.protocol import Collective, Work
+from gradslab.comm.relay import Relay
 from gradslab.comm.worker import Worker
 
 Copies = list[torch.Tensor]
 """The same tensor in each local rank's memory, in rank order."""
 
+Chunks = list[tuple[torch.Tensor, ...]]
+"""Copies, cut into cache-sized chunks."""
+
 Action = Callable[[list[Copies], int], float | None]
 """Gets the copies of a slice of each rank's shard, and where in the shards those slices start."""
 
-_CHUNK_BYTES = 256 << 10
+_CHUNK_BYTES = 1 << 20
 _STAGING_BYTES = 8 << 20
 
 
-def sum_into(sources: Copies, targets: Sequence[int], scale: float, measure: bool = False) -> float | None:
-    """Write the scaled sum of `sources` over those at the `targets` positions, one cached chunk at a time.
+def in_chunks(copies: Copies) -> Chunks:
+    return list(zip(*(copy.split(_CHUNK_BYTES // copy.itemsize) for copy in copies), strict=True))
 
-    With `measure`, returns the result's sum of squares.
+
+def sum_into(chunks: Chunks, targets: Sequence[int], scale: float, measure: bool = False) -> float | None:
+    """Write the scaled sum of each chunk's copies over those at the `targets` positions.
+
+    With `measure`, returns the result's sum of squares, taken while each chunk is in the cache.
     """
-    first, narrow = targets[0], sources[0].itemsize < 4
-    others = [k for k in range(len(sources)) if k != first]
+    first, narrow = targets[0], chunks[0][0].itemsize < 4
+    others = [k for k in range(len(chunks[0])) if k != first]
     squares = 0.0
-    for chunks in zip(*(source.split(_CHUNK_BYTES // source.itemsize) for source in sources), strict=True):
-        total = chunks[first].float() if narrow else chunks[first]
+    for copies in chunks:
+        total = copies[first].float() if narrow else copies[first]
         for k in others:
-            total.add_(chunks[k])
+            total.add_(copies[k])
         if scale != 1:
             total.mul_(scale)
         for k in targets if narrow else targets[1:]:
-            chunks[k].copy_(total)
+            copies[k].copy_(total)
         if measure and not narrow:
             squares += torch.dot(total, total).item()
     return squares if measure and not narrow else None
@@ -61,7 +70,7 @@ class HostMemory:
         self._regions.append(region)
         return region[self.mesh.position].view(dtype)[:numel]
 
-    def _copies(self, tensor: torch.Tensor) -> Copies | None:
+    def copies_of(self, tensor: torch.Tensor) -> Copies | None:
         for region in self._regions:
             start = tensor.data_ptr() - region[self.mesh.position].data_ptr()
             if 0 <= start <= region[0].numel() - tensor.nbytes:
@@ -78,7 +87,7 @@ class HostMemory:
             self.mesh.barrier()
             return result
 
-        if (copies := self._copies(tensor)) is not None:
+        if (copies := self.copies_of(tensor)) is not None:
             return guarded(
                 [list(row) for row in zip(*(c.tensor_split(ranks) for c in copies), strict=True)], 0
             )
@@ -107,6 +116,9 @@ class ShmCollective(Collective):
     def __init__(self, control: Control, timeout: timedelta) -> None:
         self._control, self._rank = control, control.rank
         self._memory = HostMemory(control, timeout)
+        self._relay_mesh = control.new_mesh(timeout)
+        self._relay = Relay(self._relay_mesh)
+        self._own_chunks: dict[tuple[int, int, torch.dtype], Chunks] = {}
         self._worker = Worker(torch.device("cpu"))
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -116,22 +128,33 @@ class ShmCollective(Collective):
         """Memory that the host holds once. No operation may be in flight."""
         return CommonBlock(self._control.gather_json, self._memory.mesh, size)
 
-    def _submit(self, tensor: torch.Tensor, passes: int, action: Action) -> Work:
+    def _count(self, tensor: torch.Tensor, passes: int) -> None:
         self.bytes_sent += passes * tensor.nbytes * (self._control.size - 1) // self._control.size
-        return self._worker.submit(lambda: self._memory.between_barriers(tensor, action))
+
+    def _submit(self, tensor: torch.Tensor, action: Action, before_exit: bool = False) -> Work:
+        """On a thread, for what must end without this rank's coming by: one rank alone may wait for it."""
+        return self._worker.submit(lambda: self._memory.between_barriers(tensor, action), before_exit)
+
+    def _reduce(self, tensor: torch.Tensor, scale: float, everywhere: bool) -> Work:
+        me, ranks = self._rank, self._control.size
+        targets = [me, *(k for k in range(ranks) if everywhere and k != me)]
+        self._count(tensor, 1 + everywhere)
+        key = tensor.data_ptr(), tensor.numel(), tensor.dtype
+        if key not in self._own_chunks:
+            if (copies := self._memory.copies_of(tensor)) is None:
+                return self._submit(tensor, lambda shards, _: sum_into(in_chunks(shards[me]), targets, scale))
+            self._own_chunks[key] = in_chunks([copy.tensor_split(ranks)[me] for copy in copies])
+        return self._relay.offer(partial(sum_into, self._own_chunks[key], targets, scale, not everywhere))
 
     def all_reduce(
         self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
     ) -> Work:
-        me = self._rank
-        targets = [me, *(k for k in range(self._control.size) if k != me)]
-        return self._submit(tensor, 2, lambda shards, _: sum_into(shards[me], targets, scale))
+        return self._reduce(tensor, scale, everywhere=True)
 
     def reduce_scatter(
         self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
     ) -> Work:
-        me = self._rank
-        return self._submit(tensor, 1, lambda shards, _: sum_into(shards[me], [me], scale, measure=True))
+        return self._reduce(tensor, scale, everywhere=False)
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def fetch(shards: list[Copies], start: int) -> None:
@@ -139,8 +162,11 @@ class ShmCollective(Collective):
                 if owner != self._rank:
                     copies[self._rank].copy_(copies[owner])
 
-        return self._submit(tensor, 1, fetch)
+        self._count(tensor, 1)
+        return self._submit(tensor, fetch, before_exit=True)
 
     def close(self) -> None:
         self._worker.close()
+        self._relay_mesh.close()
+        self._own_chunks.clear()
         self._memory.close()

@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -14,7 +15,7 @@ class Job(Work):
     def __init__(self, action: Callable[[], float | None], device: torch.device) -> None:
         self._action: Callable[[], float | None] | None = action
         self._device = device
-        self._ended = threading.Event()
+        self.ended = threading.Event()
         self._error: BaseException | None = None
         self._event = (
             None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
@@ -31,10 +32,10 @@ class Job(Work):
         except BaseException as error:
             self._error = error
         self.finished_at = time.perf_counter()
-        self._ended.set()
+        self.ended.set()
 
     def wait(self) -> None:
-        self._ended.wait()  # the action's own deadlines bound this
+        self.ended.wait()  # the action's own deadlines bound this
         if self._error is not None:
             raise self._error
         if self._event is not None:
@@ -58,6 +59,8 @@ class Worker:
     def __init__(self, device: torch.device, threads: int = 1) -> None:
         self._device = device
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._owed: deque[Job] = deque()
+        self._lock = threading.Lock()
         self._threads = [
             threading.Thread(target=_serve, args=(self._jobs, device), name="gradslab-comm", daemon=True)
             for _ in range(threads)
@@ -65,10 +68,24 @@ class Worker:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, action: Callable[[], float | None]) -> Work:
+    def submit(self, action: Callable[[], float | None], before_exit: bool = False) -> Work:
+        """With `before_exit` the process stays until the job ends, even if nothing here waits for it."""
         job = Job(action, self._device)
         self._jobs.put(job)
+        if before_exit:
+            with self._lock:
+                self._owed.append(job)
+                if len(self._owed) == 1:
+                    threading.Thread(target=self._stay, name="gradslab-stay", daemon=False).start()
         return job
+
+    def _stay(self) -> None:
+        while True:
+            self._owed[0].ended.wait()
+            with self._lock:
+                self._owed.popleft()
+                if not self._owed:
+                    return
 
     def close(self) -> None:
         threads, self._threads = self._threads, []

@@ -13,6 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from gradslab import _torch
 from gradslab.errors import UsageError
 from gradslab.health.beacon import BeaconReader
 from gradslab.health.links import Link, neighbours
@@ -78,7 +79,7 @@ def _collective_counter(group: dist.ProcessGroup) -> Callable[[], int]:
 
     def count() -> int:
         try:
-            return int(reference()._get_sequence_number_for_group())  # type: ignore[union-attr]
+            return _torch.collectives_started(reference())
         except (AttributeError, RuntimeError):
             return 0
 

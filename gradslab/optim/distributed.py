@@ -20,8 +20,8 @@ from gradslab.optim.pieces import Pieces, ShardedPieces, State
 from gradslab.optim.updater import StepOutcome, Updater
 from gradslab.optim.weights import Weights
 from gradslab.reducer import replicas
+from gradslab.reducer.buffered import BufferedGradients
 from gradslab.reducer.engine import Reducer, reducer_of
-from gradslab.reducer.gradients import BufferedGradients
 from gradslab.reducer.joining import plain_settings
 from gradslab.reducer.structure import named_parameters
 from gradslab.runtime import resolve_group
@@ -152,6 +152,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._group_of.update(dict.fromkeys(indices, len(self.param_groups) - 1))  # type: ignore[arg-type]
 
     def _run(self, name: str, **arguments: Any) -> Any:
+        self._updater.groups = self.param_groups  # users may assign a new list
         with torch.no_grad():
             self._updater.settle(before_update=name == "update")
             return self._updater.call(name, **arguments)
@@ -265,14 +266,17 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     @property
     def state(self) -> Any:
         """A view of this rank's state. A parameter that it holds part of has flat tensors."""
-        return {
-            self._parameters[i]: conversions.to_tensors(s, self._parameters[i])
-            for i, s in self._states().items()
-        }
+        held = ((self._parameters[index], state) for index, state in self._states().items())
+        return conversions.StateView(
+            (p, conversions.StateView(conversions.to_tensors(s, p))) for p, s in held
+        )
 
     @state.setter
-    def state(self, ignored: Any) -> None:
-        """The base class assigns an empty one."""
+    def state(self, state: Any) -> None:
+        if state:
+            raise UsageError("optimizer.state cannot be assigned. Use load_state_dict().")
+        if hasattr(self, "_pieces"):  # the base class assigns an empty one first
+            self._load({}, self.param_groups, {})
 
     def _order(self) -> list[int]:
         return [self._index_of[id(parameter)] for group in self.param_groups for parameter in group["params"]]

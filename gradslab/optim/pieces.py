@@ -14,7 +14,8 @@ from gradslab.buffer import dense_strides, dim_order
 from gradslab.optim.kernel import Kernel
 from gradslab.optim.masters import Master, Remainder
 from gradslab.optim.weights import Weights
-from gradslab.reducer.gradients import Bucket, BufferedGradients
+from gradslab.reducer.buffered import BufferedGradients
+from gradslab.reducer.gradients import Bucket
 from gradslab.shards import MASTER, Extent, Shard
 
 State = dict[str, Any]

@@ -16,6 +16,29 @@ FORMAT_VERSION = 1
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
 
 
+class StateView(dict[Any, Any]):
+    """`optimizer.state` is assembled on demand, so an assignment to it would be lost."""
+
+    def __missing__(self, key: Any) -> Any:
+        if torch.is_tensor(key):
+            return StateView()
+        raise KeyError(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.get(key) is not value:
+            self._refuse()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError(
+            "optimizer.state is a view. Change it with load_state_dict(), or assign {} to reset it."
+        )
+
+    __delitem__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
 def covers(held: Extent, wanted: Extent) -> bool:
     inside = held.offset <= wanted.offset and wanted.offset + wanted.length <= held.offset + held.length
     return held.shape == wanted.shape and (inside or not wanted.length)
@@ -102,7 +125,8 @@ def gather_states(reducer: Reducer, pieces: Pieces) -> dict[int, dict[str, Any]]
 def _gather_bucket(
     reducer: Reducer, bucket: Bucket, states: dict[int, State], key: str, dtype: torch.dtype
 ) -> list[torch.Tensor]:
-    flat = torch.zeros(bucket.numel, dtype=dtype, device=reducer.device)
+    with torch.inference_mode(False):  # another thread writes to it
+        flat = torch.zeros(bucket.numel, dtype=dtype, device=reducer.device)
     for slot in bucket.span.slots:
         if (shard := states.get(slot.parameter, {}).get(key)) is not None:
             start = slot.start - bucket.span.start + shard.extent.offset

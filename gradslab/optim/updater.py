@@ -90,7 +90,8 @@ class Updater:
         reducer.rounds.check_usable()
         if weights is None and reducer.gradients.sharded:
             raise UsageError(
-                "Another DistributedOptimizer has sharded this model's gradients. Pass shard=True."
+                "Another DistributedOptimizer has sharded this model's gradients. Pass the same `shard` to "
+                "all its optimizers: False, if one of them is not elementwise."
             )
         self.synchronize()
         while True:
@@ -179,6 +180,7 @@ class Updater:
         return norm * abs(self._factor) / self._scaler.scale
 
     def _clip(self, max_norm: float, order: float) -> float:
+        self._measured = None  # an edit through `.data` leaves no trace
         norm = self._norm(order)
         if not (self._skips and not math.isfinite(norm)) and not (factor := max_norm / (norm + 1e-6)) >= 1:
             self._multiply(factor)
@@ -245,6 +247,10 @@ class Updater:
             self._step_pieces(pieces, factor)
             return
         weights.begin_update()
+        if not weights.gathers and all(piece.master is None for piece in pieces):
+            self._step_pieces(pieces, factor)
+            weights.end_update()
+            return
         by_bucket: dict[Any, list[Piece]] = {}
         for piece in pieces:
             by_bucket.setdefault(piece.bucket, []).append(piece)

@@ -117,7 +117,8 @@ class Weights:
         for slot in bucket.span.slots:
             parameter, start = self._parameters[slot.parameter], slot.start - bucket.span.start
             shaped_like(whole[start:], parameter).copy_(parameter.data)
-            parameter.data = self._homes[slot.parameter] = _own_storage(self.seen[bucket][start:], parameter)
+            self._homes[slot.parameter] = self.seen[bucket][start:]
+            parameter.data = _own_storage(self._homes[slot.parameter], parameter)
         if shared:
             self.written[bucket][self.shard_of(bucket)] = whole[self.shard_of(bucket)]
 
@@ -134,8 +135,9 @@ class Weights:
         """Whether this rank has changed a weight since the last update."""
         for index, home in self._homes.items():
             parameter = self._parameters[index]
-            if parameter.data_ptr() != home.data_ptr():  # `parameter.data = ...`
-                parameter.data = home.copy_(parameter.data)
+            # After `parameter.data = ...`, or share_memory_().
+            if parameter.data_ptr() != home.data_ptr() and parameter.numel():
+                parameter.data = _own_storage(home, parameter).copy_(parameter.data)
                 self._writes = -1
         self._edited_blocks = [block for block in self._blocks if block.edited()]
         return bool(self._edited_blocks) or self._writes != self._write_counts()
@@ -167,9 +169,13 @@ class Weights:
                 pending.hold(parameter, partial(self._wait, bucket))
 
     @property
+    def gathers(self) -> bool:
+        return bool(self._gathered)
+
+    @property
     def overlaps(self) -> bool:
         # Compiled code guards on each parameter's class, so it must never meet a pending one.
-        return self._overlap and bool(self._gathered) and not _torch.anything_compiled()
+        return self._overlap and self.gathers and not _torch.anything_compiled()
 
     def _members(self, bucket: Bucket) -> Iterable[nn.Parameter]:
         return map(self._parameters.__getitem__, bucket.members)
@@ -195,7 +201,7 @@ class Weights:
                 pending.release(parameter)
         for index, home in () if self._reducer.dropped else self._homes.items():
             if self._parameters[index].data_ptr() == home.data_ptr():
-                self._parameters[index].data = home.clone()
+                self._parameters[index].data = self._parameters[index].data.clone()
 
 
 def _wait_for_own_weights(module: nn.Module, inputs: Any) -> None:

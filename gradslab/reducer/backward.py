@@ -167,6 +167,8 @@ class Backward:
         bucket = self._gradients.bucket_of[index]
         if bucket is None or bucket.index >= len(self._traffic.flights):
             self._gradients.before_write(index)
+            if gradient is None:
+                self._gradients.note_direct_write(index)
         elif gradient is not None and index not in current.late:
             # Waiting for the bucket here could deadlock, so the newcomer is collected beside it.
             parameter = self._gradients.parameters[index]
@@ -187,6 +189,7 @@ class Backward:
         unsent = bucket is None or bucket.index >= len(self._traffic.flights)
         if gradient is not None:
             self._rounds.unreduced = True
+            self._traffic.note_stream()
             if unsent:
                 gradients.after_write(index)
                 if bucket is not None:
@@ -217,8 +220,10 @@ class Backward:
         current, bucket = self._pass or self._begin(), gradients.bucket_of[index]
         if current.problem or bucket is None or bucket.index < len(self._traffic.flights):
             return None
-        if _torch.gradient_hook_counts(gradients.parameters[index]) != (1, 1):
-            return None  # the user's hooks expect to see the gradient
+        parameter = gradients.parameters[index]
+        if not parameter.requires_grad or _torch.gradient_hook_counts(parameter) != (1, 1):
+            return None  # frozen since forward, or the user's hooks expect to see the gradient
+        self._traffic.note_stream()
         bucket.dirty = self._rounds.unreduced = True
         return gradients.claim(index)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,8 +25,9 @@ from gradslab.comm.protocol import Collective, Solo
 from gradslab.errors import UsageError
 from gradslab.reducer import replicas
 from gradslab.reducer.backward import Backward
+from gradslab.reducer.buffered import BufferedGradients
 from gradslab.reducer.fusion import fuse
-from gradslab.reducer.gradients import BufferedGradients, Gradients, indices_of
+from gradslab.reducer.gradients import Gradients, indices_of
 from gradslab.reducer.hooks import GradReadyHook, ModuleHook
 from gradslab.reducer.joining import Joining
 from gradslab.reducer.meeting import Meetings, Place
@@ -35,7 +37,7 @@ from gradslab.reducer.stats import StepStats
 from gradslab.reducer.steps import StepWatch
 from gradslab.reducer.structure import Structure, named_parameters
 from gradslab.reducer.traffic import Traffic
-from gradslab.runtime import as_timeout, group_device, resolve_group
+from gradslab.runtime import as_timeout, group_device, group_for_wrapping
 
 _attached: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
@@ -66,6 +68,11 @@ def _find_mistake(module: nn.Module, options: Options) -> str | None:
     return None
 
 
+def _device_of(module: nn.Module) -> torch.device | None:
+    tensors = chain(module.parameters(), module.buffers()) if isinstance(module, nn.Module) else ()
+    return next((tensor.device for tensor in tensors), None)
+
+
 def _close(*resources: Any) -> None:
     for resource in resources:
         if resource is not None:
@@ -77,8 +84,8 @@ class Reducer(Joinable):
 
     def __init__(self, module: nn.Module, options: Options, process_group: dist.ProcessGroup | None) -> None:
         super().__init__()
-        self.process_group = resolve_group(process_group)
-        self.control = control_for(self.process_group)
+        self.process_group = group_for_wrapping(process_group)
+        self.control = control_for(self.process_group, _device_of(module))
         replicas.raise_together(self.control, _find_mistake(module, options))
         if options.accumulate_allreduce_grads_in_fp32 and not options.use_contiguous_buffers:
             warnings.warn("fp32 accumulation needs contiguous buffers: turning them on.", stacklevel=3)
@@ -99,7 +106,7 @@ class Reducer(Joinable):
         options, control = self.options, self.control
         tensors = [*self.module.parameters(), *(self.module.buffers() if options.broadcast_buffers else ())]
         fallback = group_device(control.group) if control.size > 1 else torch.device("cpu")
-        self.device = tensors[0].device if tensors else fallback
+        self.device = _device_of(self.module) or fallback
         self._timeout = control.timeout if options.timeout is None else as_timeout(options.timeout)
         self._channel = Channel(control, self.device, self._timeout) if control.size > 1 else None
         self._note = ""
@@ -130,8 +137,8 @@ class Reducer(Joinable):
         cap_bytes = int(self.bucket_cap_mb * MIB)
         gradients.adopt(trainable, cap_bytes)
         self.meetings = Meetings(control, self._timeout)
-        self.traffic = Traffic(gradients, self.collective, control)
-        self.structure = Structure(self.module, named)
+        self.traffic = Traffic(gradients, self.collective, control, self.device)
+        self.structure = Structure(self.module, named, gradients.buffer_moved)
         buffer_channel = self._channel if options.broadcast_buffers else None
         self.rounds = Rounds(
             gradients, self.traffic, self.meetings, self.structure, self.collective, buffer_channel, cap_bytes
@@ -200,8 +207,8 @@ class Reducer(Joinable):
         edited = self.gradients.edited()
         if edited or self.rounds.unreduced or self.rounds.stepped:
             self.prepare_for_gradients()
-            for bucket in self.gradients.buckets:
-                bucket.dirty |= edited
+            if edited:
+                self.gradients.mark_all_dirty()
             self.rounds.run(Place.ALLREDUCE)
 
     def prepare_for_gradients(self) -> None:

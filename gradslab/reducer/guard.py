@@ -1,5 +1,6 @@
 """What stands in `.grad` when a rank holds only its shard of the mean."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ _METADATA = frozenset(
     }
     | {"is_cpu", "is_cuda", "is_meta", "size", "dim", "numel", "stride", "element_size", "itemsize", "nbytes"}
     | {"is_contiguous", "is_floating_point", "requires_grad_", "__len__", "__hash__"}
+    | {"is_complex", "_has_compatible_shallow_copy_type"}
 )
 
 
@@ -51,6 +53,12 @@ class ShardedGradient(torch.Tensor):
         if name in _METADATA or _torch.compiler_is_tracing():
             with _torch.without_subclass_hooks():
                 return function(*args, **(kwargs or {}))
+        if name in ("to", "cpu", "cuda", "float") or (
+            name == "data" and args[0] is args[-1] and len(args) == 2
+        ):
+            with _torch.without_subclass_hooks():  # module.to() that changes nothing
+                if (result := function(*args, **(kwargs or {}))) is None or result is args[0]:
+                    return result
         tensors = list(_torch.tensors_in((args, kwargs)))
         if name in ("zero_", "_foreach_zero_"):
             for tensor in tensors:
@@ -68,7 +76,7 @@ class ShardedGradient(torch.Tensor):
         return f"ShardedGradient({self.parameter_name})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(None), ()
+        return OrderedDict, ()  # pickled as a parameter's `main_grad`; `weights_only` loading allows this
 
     def __deepcopy__(self, memo: Any) -> None:
         return None

@@ -99,7 +99,11 @@ class Rounds:
         if found.problem is None:
             if place != Place.BACKWARD:
                 gradients.repair_views()
-            gradients.find_assigned()
+            gradients.find_assigned(except_for=found.late)
+            # With no backward since the last step, what is in `.grad` was written by hand.
+            by_hand = place not in (Place.BACKWARD, Place.JOINED) and (self.stepped or not self.count)
+            if (by_hand and gradients.edited()) or (place == Place.BACKWARD and traffic.may_block):
+                gradients.mark_all_dirty()
             traffic.send_until(max((b.index + 1 for b in gradients.buckets if b.dirty), default=0))
         present = bytearray(gradients.present())
         for index, earlier in found.late.items():

@@ -44,14 +44,16 @@ class StepWatch:
             self._check_usable_by(optimizer, held)
         rounds.check_usable()
         if self._ranks > 1 and not self.local_steps_allowed:
+            # With no backward here, the others may be waiting in theirs.
+            idle = self.optimizers.get(optimizer, 0) == rounds.count
             if rounds.unreduced and (name := self._first_unreduced(held)):
                 problem = (
                     f"optimizer.step() would use this rank's own gradient of {name}, which has not been "
                     "averaged. Run the last backward outside no_sync(), or call model.allreduce_gradients()."
                 )
                 rounds.run(Place.STOCK_OPTIMIZER, Findings(problem=problem))
-            elif self.optimizers.get(optimizer, 0) == rounds.count and not rounds.unreduced:
-                rounds.run(Place.STOCK_OPTIMIZER)  # no backward here: the others may be waiting in theirs
+            elif not rounds.unreduced and (idle or any(map(gradients.is_assigned, held))):
+                rounds.run(Place.STOCK_OPTIMIZER)
         rounds.stepped = True
         self.optimizers[optimizer] = rounds.count
 
@@ -72,7 +74,8 @@ class StepWatch:
             if isinstance(parameter.grad, ShardedGradient):
                 raise UsageError(
                     f"{kind} cannot update {name}: a DistributedOptimizer has sharded the gradients. "
-                    "Give all its parameters to DistributedOptimizers, or build that one with shard=False."
+                    "Give all its parameters to DistributedOptimizers, or build that one with shard=False. "
+                    "To go back to a stock optimizer, detach() the model and wrap it again."
                 )
             if parameter.grad.dtype != parameter.dtype and not _takes_wide_gradients(optimizer):
                 raise UsageError(

@@ -1,5 +1,6 @@
 """Notices parameters that were replaced, added, cast or moved after wrapping."""
 
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -26,8 +27,10 @@ def describe(tensor: torch.Tensor) -> str:
 class Structure:
     """The usual check compares identities and addresses only; names and types are read when those differ."""
 
-    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter]) -> None:
-        self._module, self._named = module, named
+    def __init__(
+        self, module: nn.Module, named: dict[str, nn.Parameter], buffer_moved: Callable[[], bool]
+    ) -> None:
+        self._module, self._named, self._buffer_moved = module, named, buffer_moved
         self._parameters = list(named.values())
         self._kinds = [(describe(p), p.device) for p in self._parameters]
         self._remember()
@@ -49,9 +52,12 @@ class Structure:
         return [buffer for buffer in found if buffer is not None]
 
     def problem(self) -> str | None:
-        if self._current_state() == self._state:
+        if self._buffer_moved():
+            change: str | None = "The gradients were moved, as share_memory() does,"
+        elif self._current_state() == self._state:
             return None
-        change = self._find_change()
+        else:
+            change = self._find_change()
         if change is None:
             self._remember()
             return None

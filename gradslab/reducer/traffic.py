@@ -48,7 +48,11 @@ class Flight:
 
 
 class Traffic:
-    def __init__(self, gradients: Gradients, collective: Collective, control: Control) -> None:
+    def __init__(
+        self, gradients: Gradients, collective: Collective, control: Control, device: torch.device
+    ) -> None:
+        self._accelerator = None if device.type == "cpu" else device
+        self._streams: set[torch.Stream] = set()
         self._gradients, self._collective, self._control = gradients, collective, control
         self.flights: list[Flight] = []
         self.ready_at: dict[int, float] = {}
@@ -59,12 +63,26 @@ class Traffic:
         """When a list: each bucket's sum before reduction, to tell whose gradient was not finite."""
         self.landings = 0
 
+    def note_stream(self) -> None:
+        """A model may write one bucket's gradients on several streams."""
+        if self._accelerator is not None:
+            self._streams.add(torch.accelerator.current_stream(self._accelerator))
+
+    @property
+    def may_block(self) -> bool:
+        """Whether sending can wait for the other ranks to send: in users' code, or as a back end connects."""
+        own = type(self._collective).__module__.startswith("gradslab.")
+        return bool(self.comm_hooks) or self._accelerator is not None or not own
+
     def send_until(self, count: int) -> None:
         """Equal-sized buckets sent in different orders would be summed with each other, with no error."""
         for bucket in self._gradients.buckets[len(self.flights) : count]:
             self.send(bucket)
 
     def send(self, bucket: Bucket) -> None:
+        if len(self._streams) > 1:
+            for stream in self._streams:
+                torch.accelerator.current_stream(self._accelerator).wait_stream(stream)
         profiling = _torch.profiler_running()
         label = (
             torch.profiler.record_function(f"gradslab bucket {bucket.index}") if profiling else nullcontext()
