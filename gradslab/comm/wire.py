@@ -13,7 +13,7 @@ from gradslab.comm.codecs import Codec
 Part = list[torch.Tensor]
 """The chunks that one member owns."""
 
-CHUNK_ELEMENTS = 1 << 18
+CHUNK_ELEMENTS = 1 << 19
 
 
 def chunked(*tensors: torch.Tensor) -> Part:
