@@ -77,8 +77,8 @@ class HostMemory:
                 return [block[start : start + tensor.nbytes].view(tensor.dtype) for block in region]
         return None
 
-    def between_barriers(self, tensor: torch.Tensor, action: Action) -> float | None:
-        """Run `action` while every local rank lends its copy of `tensor`."""
+    def between_barriers(self, tensor: torch.Tensor, action: Action, lend_own: bool = True) -> float | None:
+        """Run `action` while each local rank lends its `tensor`: with `lend_own`, its own shard too."""
         ranks, me = self._control.size, self.mesh.position
 
         def guarded(shards: list[Copies], start: int) -> float | None:
@@ -97,6 +97,8 @@ class HostMemory:
         for start in range(0, own[0].numel(), width):
             pieces = [shard[start : start + width] for shard in own]
             shards = [[area[r * width :][: len(piece)] for area in areas] for r, piece in enumerate(pieces)]
+            if not lend_own:
+                shards[self._control.rank][me] = pieces[self._control.rank]  # copying onto itself is free
             for piece, staged in zip(pieces, shards, strict=True):
                 staged[me].copy_(piece)
             guarded(shards, start)
@@ -131,9 +133,11 @@ class ShmCollective(Collective):
     def _count(self, tensor: torch.Tensor, passes: int) -> None:
         self.bytes_sent += passes * tensor.nbytes * (self._control.size - 1) // self._control.size
 
-    def _submit(self, tensor: torch.Tensor, action: Action, before_exit: bool = False) -> Work:
+    def _submit(self, tensor: torch.Tensor, action: Action, gathers: bool = False) -> Work:
         """On a thread, for what must end without this rank's coming by: one rank alone may wait for it."""
-        return self._worker.submit(lambda: self._memory.between_barriers(tensor, action), before_exit)
+        return self._worker.submit(
+            lambda: self._memory.between_barriers(tensor, action, gathers), before_exit=gathers
+        )
 
     def _reduce(self, tensor: torch.Tensor, scale: float, everywhere: bool) -> Work:
         me, ranks = self._rank, self._control.size
@@ -163,7 +167,7 @@ class ShmCollective(Collective):
                     copies[self._rank].copy_(copies[owner])
 
         self._count(tensor, 1)
-        return self._submit(tensor, fetch, before_exit=True)
+        return self._submit(tensor, fetch, gathers=True)
 
     def close(self) -> None:
         self._worker.close()
