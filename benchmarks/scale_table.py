@@ -10,9 +10,21 @@ LINKS = ((10, None), (10, "int8"), (25, None), (100, None))
 def cell(hosts, gbit, compression):
     sharded = compression is None
     step = predict_step(
-        PARAMETERS, 4, FORWARD_S, 2 * FORWARD_S, 0.03, hosts, 8, gbit, 0.05, sharded, compression, MICRO_BATCHES,
-        weight_bytes_per_parameter=2, edge_share=0.08,
-    )  # fmt: skip
+        PARAMETERS,
+        4,
+        FORWARD_S,
+        2 * FORWARD_S,
+        0.03,
+        hosts,
+        8,
+        gbit,
+        0.05,
+        sharded,
+        compression,
+        MICRO_BATCHES,
+        weight_bytes_per_parameter=2,
+        edge_share=0.08,
+    )
     return f"{step.step_s:.2f} ({step.exposed_s:.2f})"
 
 
