@@ -17,6 +17,9 @@ from gradslab.health import fresh_store, monitor_for, start_monitor
 
 T = TypeVar("T")
 
+_GRACE = timedelta(seconds=3)
+"""The back end's timeout names no rank, so it must come after the monitor's verdict, on a busy host too."""
+
 NETWORK_ADVICE = (
     "Check that every rank was started and is alive, that MASTER_ADDR and MASTER_PORT can be reached from "
     "every host, that no firewall blocks connections between the hosts, and that GLOO_SOCKET_IFNAME "
@@ -183,7 +186,7 @@ def _start_group(backend: str, timeout: timedelta) -> None:
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = fresh_store(store, rank, size, timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout + _GRACE)
     except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise CommunicationError(
