@@ -25,6 +25,16 @@ SETUPS = {
 }
 
 
+def train_step(model, optimizer, step):
+    """For torch DDP's raw errors a script's exit handler asks the monitor. These ranks run none."""
+    try:
+        train(model, optimizer, step, step + 1)
+    except RuntimeError as error:
+        if not isinstance(error, gradslab.CommunicationError):
+            gradslab.monitor_for(None).explain(error)
+        raise
+
+
 def train_until_fault(setup, fault, victim, timeout, exit_on_failure=True):
     world = gradslab.init(timeout=timeout, exit_on_failure=exit_on_failure)
     model, optimizer = build(**SETUPS[setup])
@@ -32,7 +42,7 @@ def train_until_fault(setup, fault, victim, timeout, exit_on_failure=True):
         world.mark(step, "backward")
         if step == 3 and world.rank == victim:  # By then some buckets have left, and others have not.
             gradslab.unwrap_model(model).hidden.bias.register_hook(lambda gradient: strike(fault))
-        train(model, optimizer, step, step + 1)
+        train_step(model, optimizer, step)
 
 
 @pytest.mark.parametrize(("setup", "victim"), [(name, rank % 2) for rank, name in enumerate(SETUPS, 1)])
@@ -79,7 +89,7 @@ def train_for_ever(setup, enter=None):
     model, optimizer = build(**SETUPS[setup])
     for step in range(10**9):
         world.mark(step, "forward")
-        train(model, optimizer, step, step + 1)
+        train_step(model, optimizer, step)
         if step == 2:
             print("training", dist.get_rank(), flush=True)
 
