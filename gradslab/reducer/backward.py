@@ -110,10 +110,6 @@ class Backward:
         self._pass = self._keep_alive = None
         _following.discard(self)
 
-    @property
-    def running(self) -> bool:
-        return self._pass is not None
-
     def _after_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
         """A hook on the outputs lets a rank take part even if it used none of the parameters."""
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
