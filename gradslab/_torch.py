@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -79,8 +80,8 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """A parameter's name without the parts that torch.compile adds."""
-    return name.replace("_orig_mod.", "")
+    """A parameter's name without the parts that compiling or wrapping a block adds."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
 def wrapped_by(wrapper: nn.Module) -> nn.Module:
@@ -120,6 +121,10 @@ def write_count(tensor: torch.Tensor) -> int:
 
 def without_subclass_hooks() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def default_group() -> dist.ProcessGroup | None:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 def group_timeout(group: dist.ProcessGroup) -> timedelta:

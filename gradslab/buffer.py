@@ -43,29 +43,3 @@ class MemoryBuffer:
                 f"{self.numel} elements. Use a larger buffer or another index."
             )
         return self.data[start_index:stop].view(tuple(shape))
-
-
-def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The tensor's strides, with any gaps closed."""
-    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
-
-
-def shaped_like(flat: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """The leading elements of `flat`, with `model`'s shape and memory order."""
-    return flat.as_strided(model.shape, dense_strides(model))
-
-
-def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Dimensions from outermost to innermost in memory."""
-    if tensor.is_contiguous():
-        return tuple(range(tensor.dim()))
-    strides = dense_strides(tensor)
-    return tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements' bytes in logical order; a view if the tensor is contiguous."""
-    flat = tensor.detach().reshape(-1)
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
-        torch.uint8
-    )

@@ -38,7 +38,7 @@ def as_timeout(timeout: float | timedelta) -> timedelta:
 def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """`group`, else the default group, else None: a world of one."""
     if group is None:
-        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+        return _torch.default_group()
     if not isinstance(group, dist.ProcessGroup):
         raise UsageError("This rank is not in process_group. Pass a group only on the ranks that it holds.")
     return group

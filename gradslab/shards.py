@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 
+from gradslab.tensors import memory_order
+
 MASTER = "master"
 """The state key of a 16-bit parameter's fp32 copy."""
+
+SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
+"""torch's state of one number. Beside a scalar parameter, its shape does not tell it from a Shard."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,10 @@ class Extent:
     shape: tuple[int, ...]
     dim_order: tuple[int, ...]
     """The parameter's dimensions from outermost to innermost in memory."""
+
+    @classmethod
+    def whole(cls, parameter: torch.Tensor) -> "Extent":
+        return cls(0, parameter.numel(), tuple(parameter.shape), memory_order(parameter))
 
 
 @dataclass(frozen=True)

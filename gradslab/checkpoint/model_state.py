@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradslab import _torch
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.pieces import Piece, check_storable
 from gradslab.checkpoint.storage import read_whole
@@ -14,13 +15,6 @@ from gradslab.checkpoint.values import Encoder, decode
 from gradslab.ddp import unwrap_model
 from gradslab.errors import UsageError
 from gradslab.reducer.engine import reducer_of
-
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def _plain_name(name: str) -> str:
-    """Without the parts that compiling or wrapping a single block adds."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
 def some(names: Iterable[str]) -> str:
@@ -37,7 +31,7 @@ class ModelState:
         self.module = unwrap_model(model)
         self.reducer = reducer_of(self.module)
         self._live = self.module.state_dict(keep_vars=True)
-        self._names = {_plain_name(name): name for name in self._live}
+        self._names = {_torch.plain_name(name): name for name in self._live}
         self._tensors: dict[str, torch.Tensor] = {}
         self._first_name: dict[str, str] = {}
         """For a tied tensor's every name, the one that it is stored under."""

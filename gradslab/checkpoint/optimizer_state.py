@@ -7,11 +7,12 @@ import torch
 
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import some
-from gradslab.checkpoint.pieces import Piece, check_storable, flatten, memory_order, unflatten
+from gradslab.checkpoint.pieces import Piece, check_storable
 from gradslab.checkpoint.storage import read_extents
 from gradslab.checkpoint.values import Encoder, decode
 from gradslab.errors import UsageError
-from gradslab.shards import MASTER, Extent, NamedState, Shard
+from gradslab.shards import MASTER, SCALAR_KEYS, Extent, NamedState, Shard
+from gradslab.tensors import flatten, unflatten
 
 _KERNEL_CHOICES = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 """Group keys that belong to this process, not to the training run."""
@@ -29,10 +30,7 @@ class _StockOptimizer:
         }
 
     def extents(self) -> dict[str, Extent]:
-        return {
-            name: Extent(0, parameter.numel(), tuple(parameter.shape), memory_order(parameter))
-            for name, parameter in self._parameters.items()
-        }
+        return {name: Extent.whole(parameter) for name, parameter in self._parameters.items()}
 
     def named_state(self) -> NamedState:
         packed, extents = dict(self._optimizer.state_dict()), self.extents()
@@ -65,7 +63,7 @@ class _StockOptimizer:
 def _as_shard(name: str, key: str, value: Any, extent: Extent) -> Any:
     if not isinstance(value, torch.Tensor) or tuple(value.shape) != extent.shape:
         return value
-    if not extent.shape and key in ("step", "mu_product", "eta", "mu"):  # Scalars beside a scalar parameter.
+    if not extent.shape and key in SCALAR_KEYS:
         return value
     check_storable(f"The optimizer's {key} of {name}", value)
     return Shard(flatten(value, extent.dim_order), extent)

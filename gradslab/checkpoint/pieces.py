@@ -10,16 +10,14 @@ from typing import NamedTuple
 import torch
 
 from gradslab.errors import UsageError
+from gradslab.layout import round_up
+from gradslab.tensors import dtype_name, flatten, memory_order
 
 DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
+    dtype_name(dtype): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.qint", "torch.quint"))
 }
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Piece(NamedTuple):
@@ -49,26 +47,8 @@ def check_storable(what: str, tensor: torch.Tensor) -> None:
         )
 
 
-def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    if tensor.is_contiguous():
-        return tuple(range(tensor.dim()))
-    return tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
-
-
 def same_order(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
     return [dim for dim in first if shape[dim] > 1] == [dim for dim in second if shape[dim] > 1]
-
-
-def flatten(tensor: torch.Tensor, dim_order: Sequence[int]) -> torch.Tensor:
-    """A view, when the tensor already lies in that order."""
-    if list(dim_order) != sorted(dim_order):
-        tensor = tensor.permute(tuple(dim_order))
-    return tensor.detach().contiguous().view(-1)
-
-
-def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> torch.Tensor:
-    stored = flat.view([shape[dim] for dim in dim_order])
-    return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])
 
 
 def raw_bytes(flat: torch.Tensor) -> memoryview:
@@ -126,7 +106,7 @@ class Staging:
         return copies
 
     def _lay_out(self, layout: list[tuple[int, torch.dtype]], pinned: bool) -> None:
-        *starts, end = accumulate((-(-size // 64) * 64 for size, _ in layout), initial=0)
+        *starts, end = accumulate((round_up(size, 64) for size, _ in layout), initial=0)
         self._layout, self._slots = [], []
         if self._buffer.numel() < end:
             self._buffer = self._buffer.new_empty(0)

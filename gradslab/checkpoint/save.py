@@ -24,6 +24,7 @@ from gradslab.checkpoint.pieces import Piece, Staging, share_out
 from gradslab.checkpoint.team import Team
 from gradslab.checkpoint.values import Encoder
 from gradslab.errors import CheckpointError, CommunicationError, GradslabError, UsageError
+from gradslab.layout import round_up
 
 _PURPOSE = "Cannot save the checkpoint"
 _pending: list["SaveHandle"] = []
@@ -220,5 +221,5 @@ class _Saving:
             self._receipt["rank"]["rng"] = rng.digests(values["rng"])
         text = json.dumps({key: self._encoder.encode(value, key) for key, value in values.items()})
         # Padded, so that the staging memory keeps its layout from one save to the next.
-        data = torch.frombuffer(bytearray(text.encode().ljust(-(-len(text) // 256) * 256)), dtype=torch.uint8)
+        data = torch.frombuffer(bytearray(text.encode().ljust(round_up(len(text), 256))), dtype=torch.uint8)
         return Piece.whole(f"rank/{self._team.rank}/values", data)

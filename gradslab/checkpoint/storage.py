@@ -23,8 +23,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from gradslab.checkpoint.manifest import BLOCK_BYTES, DamageError, Json, Manifest, data_file
-from gradslab.checkpoint.pieces import DTYPES, Piece, dtype_name, flatten, raw_bytes, same_order, unflatten
+from gradslab.checkpoint.pieces import DTYPES, Piece, raw_bytes, same_order
 from gradslab.shards import Extent
+from gradslab.tensors import dtype_name, flatten, unflatten
 
 
 def _chunk(start: int, length: int) -> dcp.ChunkStorageMetadata:
@@ -38,6 +39,7 @@ def _finished(value: Any) -> Future[Any]:
 
 
 def _run_alone(operation: Callable[..., Any], state: dict[str, Any], **parts: Any) -> None:
+    # Not catch_warnings: a save runs on a thread of its own.
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable).*single process")
     try:
         operation(state, no_dist=True, **parts)

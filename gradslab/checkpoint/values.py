@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from gradslab.checkpoint.manifest import Manifest
-from gradslab.checkpoint.pieces import DTYPES, Piece, check_storable, dtype_name, flatten, raw_bytes
+from gradslab.checkpoint.pieces import DTYPES, Piece, check_storable, raw_bytes
 from gradslab.checkpoint.storage import read_one
 from gradslab.errors import UsageError
+from gradslab.tensors import dtype_name, flatten
 
 _TAG = "$"
 _INLINE_BYTES = 256

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 from gradslab import _torch
-from gradslab.buffer import as_bytes
 from gradslab.comm.control import Control
 from gradslab.errors import UsageError
 from gradslab.layout import round_up
 from gradslab.runtime import backend_name
+from gradslab.tensors import as_bytes
 
 Transfer = tuple[torch.Tensor, int]
 """A tensor, and the rank that it goes to or comes from."""

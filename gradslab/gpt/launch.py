@@ -10,6 +10,7 @@ from types import FrameType
 
 from gradslab.errors import GradslabError, UsageError
 from gradslab.gpt.flags import Flags, parse
+from gradslab.optional import require
 
 _PATIENCE_S = 10
 
@@ -91,8 +92,6 @@ def _start_ranks(flags: Flags, argv: list[str]) -> int:
 def _forward_to_ranks(signals: list[signal.Signals]) -> None:
     """torchrun would kill the ranks 30 s after such a signal, even in the middle of a save."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
-
-    from gradslab.gpt.data.optional import require
 
     psutil = require("psutil", "Starting ranks")
     received: set[int] = set()

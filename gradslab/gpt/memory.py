@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from gradslab.gpt.config import TrainConfig
-from gradslab.gpt.data.optional import require
 from gradslab.gpt.model import recomputed_chunks
 from gradslab.gpt.precision import needs_widening
+from gradslab.optional import require
 
 _CPU_RUNTIME = 300 * 2**20
 """Python, torch and their work space, for each rank."""

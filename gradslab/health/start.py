@@ -36,7 +36,7 @@ def start_monitor(
     """
     if not 0 < timeout_s < math.inf:
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout_s}.")
-    group = group or _default_group()
+    group = group or _torch.default_group()
     if group is None:
         raise UsageError("There is no process group to monitor. Call gradslab.init() first.")
     running = monitor_for(group)
@@ -55,13 +55,9 @@ def start_monitor(
 
 def monitor_for(group: dist.ProcessGroup | None = None) -> Monitor | None:
     """The running monitor of `group` (default: the default group), if it has one."""
-    group = group or _default_group()
+    group = group or _torch.default_group()
     monitor = None if group is None else _monitors.get(group)
     return None if monitor is None or monitor.closed else monitor
-
-
-def _default_group() -> dist.ProcessGroup | None:
-    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 def _agree_on_token(group: dist.ProcessGroup) -> int:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from gradslab import UsageError, attach, unwrap_model
-from gradslab.integrations import require
+from gradslab.optional import require
 from gradslab.reducer.engine import reducer_of
 
 AcceleratorT = TypeVar("AcceleratorT")
@@ -32,7 +32,7 @@ def use_gradslab(accelerator: AcceleratorT, **options: Any) -> AcceleratorT:
     `options` are LocalDDP's. Returns the accelerator.
     """
     target: Any = accelerator
-    if not isinstance(accelerator, require("accelerate", "accelerate").Accelerator):
+    if not isinstance(accelerator, require("accelerate", "use_gradslab").Accelerator):
         raise UsageError(f"use_gradslab takes an accelerate.Accelerator, not a {type(accelerator).__name__}.")
     kind = target.distributed_type.value
     if kind == "NO":

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from gradslab import LocalDDP, UsageError
-from gradslab.integrations import require
+from gradslab.optional import require
 
-DDPStrategy: Any = require("lightning.pytorch.strategies", "lightning").DDPStrategy
+DDPStrategy: Any = require("lightning.pytorch.strategies", "GradslabStrategy", "lightning").DDPStrategy
 
 
 class GradslabStrategy(DDPStrategy):

@@ -3,7 +3,8 @@
 from typing import Any, TypeVar
 
 from gradslab import UsageError
-from gradslab.integrations import accelerate, require
+from gradslab.integrations import accelerate
+from gradslab.optional import require
 
 TrainerT = TypeVar("TrainerT")
 
@@ -11,7 +12,7 @@ TrainerT = TypeVar("TrainerT")
 def use_gradslab(trainer: TrainerT, **options: Any) -> TrainerT:
     """Have the Trainer average gradients with gradslab. `options` are LocalDDP's. Returns the trainer."""
     target: Any = trainer
-    if not isinstance(trainer, require("transformers", "transformers accelerate").Trainer):
+    if not isinstance(trainer, require("transformers", "use_gradslab", "transformers accelerate").Trainer):
         raise UsageError(f"use_gradslab takes a transformers.Trainer, not a {type(trainer).__name__}.")
     accelerate.use_gradslab(target.accelerator, **options)
     create = type(target).create_accelerator_and_postprocess

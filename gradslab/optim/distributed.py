@@ -22,7 +22,7 @@ from gradslab.optim.weights import Weights
 from gradslab.reducer import replicas
 from gradslab.reducer.buffered import BufferedGradients
 from gradslab.reducer.engine import Reducer, reducer_of
-from gradslab.reducer.joining import plain_settings
+from gradslab.reducer.optimizer_json import plain_settings
 from gradslab.reducer.structure import named_parameters
 from gradslab.runtime import resolve_group
 from gradslab.shards import Extent, NamedState

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from gradslab import layout
-from gradslab.buffer import dense_strides, dim_order
 from gradslab.optim.kernel import Kernel
 from gradslab.optim.masters import Master, Remainder
 from gradslab.optim.weights import Weights
 from gradslab.reducer.buffered import BufferedGradients
 from gradslab.reducer.gradients import Bucket
 from gradslab.shards import MASTER, Extent, Shard
+from gradslab.tensors import dense_strides, flatten, memory_order
 
 State = dict[str, Any]
 """One parameter's: a Shard or a plain value for each key."""
@@ -41,11 +41,6 @@ class Piece:
         """The stock optimizer's parameter. It holds data only during a step."""
 
 
-def flatten(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """The elements in the order that `model`'s have in memory."""
-    return tensor.permute(dim_order(model)).reshape(-1)
-
-
 def _at_least_1d(tensor: torch.Tensor) -> torch.Tensor:
     """So that a scalar's state can be told from its step count."""
     return tensor if tensor.dim() else tensor.view(1)
@@ -64,8 +59,7 @@ class Pieces:
         """Loaded state of parameters that have no piece yet."""
 
     def extent(self, index: int) -> Extent:
-        parameter = self._parameters[index]
-        return Extent(0, parameter.numel(), tuple(parameter.shape), dim_order(parameter))
+        return Extent.whole(self._parameters[index])
 
     def gradient(self, piece: Piece) -> torch.Tensor:
         return _at_least_1d(self._parameters[next(iter(piece.members))].grad)  # type: ignore[arg-type]
@@ -141,7 +135,7 @@ class Pieces:
         if piece.master is not None:
             held[MASTER] = piece.master.value(piece.seen)
         flats = {
-            k: flatten(v, piece.weight)
+            k: flatten(v, memory_order(piece.weight))
             for k, v in held.items()
             if torch.is_tensor(v) and v.shape == piece.weight.shape
         }

@@ -4,16 +4,15 @@ from typing import Any
 
 import torch
 
-from gradslab.buffer import shaped_like
 from gradslab.errors import UsageError
-from gradslab.optim.pieces import Pieces, State, flatten
+from gradslab.optim.pieces import Pieces, State
 from gradslab.reducer.engine import Reducer
 from gradslab.reducer.gradients import Bucket
 from gradslab.reducer.meeting import Place
-from gradslab.shards import Extent, Shard
+from gradslab.shards import SCALAR_KEYS, Extent, Shard
+from gradslab.tensors import dtype_name, flatten, shaped_like
 
 FORMAT_VERSION = 1
-_SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
 
 
 class StateView(dict[Any, Any]):
@@ -59,9 +58,9 @@ def from_tensors(saved: dict[str, Any], parameter: torch.Tensor, extent: Extent)
     shape = parameter.shape if whole else (extent.length,)
 
     def convert(key: str, value: Any) -> Any:
-        if not torch.is_tensor(value) or key in _SCALAR_KEYS or value.shape != shape:
+        if not torch.is_tensor(value) or key in SCALAR_KEYS or value.shape != shape:
             return value
-        return Shard(flatten(value, parameter) if whole else value, extent)
+        return Shard(flatten(value, extent.dim_order) if whole else value, extent)
 
     return {key: convert(key, value) for key, value in saved.items()}
 
@@ -95,7 +94,7 @@ def gather_states(reducer: Reducer, pieces: Pieces) -> dict[int, dict[str, Any]]
         if not torch.is_tensor(tensor):
             return {"plain": value}
         scalar = {} if isinstance(value, Shard) else {"scalar": tensor.item()}
-        return scalar | {"dtype": str(tensor.dtype).removeprefix("torch.")}
+        return scalar | {"dtype": dtype_name(tensor.dtype)}
 
     rows = reducer.control.gather_json(
         [(i, {k: describe(v) for k, v in s.items()}) for i, s in states.items()]

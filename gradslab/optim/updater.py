@@ -21,8 +21,8 @@ from gradslab.optim.weights import Weights
 from gradslab.reducer import replicas
 from gradslab.reducer.engine import Reducer
 from gradslab.reducer.guard import ShardedGradient
-from gradslab.reducer.joining import apply_settings, plain_settings
 from gradslab.reducer.meeting import Place, name_ranks
+from gradslab.reducer.optimizer_json import apply_settings, plain_settings
 from gradslab.reducer.rounds import Findings
 from gradslab.weak import weakly
 

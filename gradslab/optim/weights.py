@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from gradslab import _torch
-from gradslab.buffer import dense_strides, shaped_like
 from gradslab.comm.memory import CommonBlock
 from gradslab.comm.mesh import SharedMemoryUnavailable
 from gradslab.comm.protocol import Work
@@ -22,6 +21,7 @@ from gradslab.reducer.engine import Reducer
 from gradslab.reducer.gradients import Bucket
 from gradslab.reducer.hooks import ModuleHook
 from gradslab.reducer.meeting import Place
+from gradslab.tensors import dense_strides, shaped_like
 
 
 def _own_storage(flat: torch.Tensor, model: torch.Tensor) -> torch.Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 
 from gradslab import _torch, layout
-from gradslab.buffer import MemoryBuffer, shaped_like
+from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
 from gradslab.reducer.gradients import Bucket, Gradients
 from gradslab.reducer.guard import ShardedGradient
+from gradslab.tensors import shaped_like
 from gradslab.weak import weakly
 
 

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from gradslab import _torch, layout
-from gradslab.buffer import MemoryBuffer, shaped_like
+from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
+from gradslab.tensors import shaped_like
 
 _LAST_BUCKET_BYTES = 1 << 20
 _grad = attrgetter("grad")

@@ -15,6 +15,7 @@ from gradslab.reducer.backward import Backward
 from gradslab.reducer.gradients import Gradients
 from gradslab.reducer.guard import ShardedGradient
 from gradslab.reducer.meeting import Meetings, Place, Report
+from gradslab.reducer.optimizer_json import describe_optimizer, rebuild_state
 from gradslab.reducer.rounds import Rounds
 from gradslab.reducer.steps import StepWatch
 from gradslab.weak import weakly
@@ -151,7 +152,7 @@ class Joining(JoinHook):
     def _copy_stock_training(self, source: int) -> None:
         """Stock optimizers did not step on the joined ranks, whose momentum would make them drift apart."""
         optimizers = list(self._watch.optimizers)
-        described = self._control.gather_json([_describe_optimizer(optimizer) for optimizer in optimizers])
+        described = self._control.gather_json([describe_optimizer(optimizer) for optimizer in optimizers])
         if not described[source]:
             return
         self._channel.broadcast([*self._module.parameters(), *self._module.buffers()], source)
@@ -165,58 +166,8 @@ class Joining(JoinHook):
             return
         for optimizer, wanted in zip(optimizers, described[source], strict=True):
             if self._control.rank != source:
-                _rebuild_state(optimizer, wanted)
+                rebuild_state(optimizer, wanted)
             held = [optimizer.state.get(p, {}) for group in optimizer.param_groups for p in group["params"]]
             self._channel.broadcast(
                 [v for state in held for v in state.values() if torch.is_tensor(v)], source
             )
-
-
-def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
-    """A parameter group's numbers, such as the learning rate, as JSON."""
-    values = {key: value.item() if torch.is_tensor(value) else value for key, value in group.items()}
-    numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
-    return numbers | ({"betas": [float(beta) for beta in group["betas"]]} if "betas" in group else {})
-
-
-def apply_settings(group: dict[str, Any], settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        if torch.is_tensor(group.get(key)):
-            group[key].fill_(value)
-        else:
-            group[key] = tuple(value) if isinstance(value, list) else value
-
-
-def _describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    def describe(value: Any) -> Any:
-        if torch.is_tensor(value):
-            return {
-                "shape": value.shape,
-                "dtype": str(value.dtype).removeprefix("torch."),
-                "cpu": value.is_cpu,
-            }
-        return value if isinstance(value, int | float) else None
-
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    states = [(i, optimizer.state[p]) for i, p in enumerate(parameters) if optimizer.state.get(p)]
-    return {
-        "groups": [plain_settings(group) for group in optimizer.param_groups],
-        "state": [(i, {key: describe(value) for key, value in state.items()}) for i, state in states],
-    }
-
-
-def _rebuild_state(optimizer: torch.optim.Optimizer, wanted: dict[str, Any]) -> None:
-    def build(value: Any, parameter: torch.Tensor) -> Any:
-        if not isinstance(value, dict):
-            return value
-        dtype, device = getattr(torch, value["dtype"]), "cpu" if value["cpu"] else parameter.device
-        if tuple(value["shape"]) == parameter.shape:
-            return torch.empty_like(parameter, dtype=dtype, device=device)
-        return torch.empty(value["shape"], dtype=dtype, device=device)
-
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    optimizer.state.clear()
-    for index, state in wanted["state"]:
-        optimizer.state[parameters[index]] = {key: build(v, parameters[index]) for key, v in state.items()}
-    for group, settings in zip(optimizer.param_groups, wanted["groups"], strict=True):
-        apply_settings(group, settings)

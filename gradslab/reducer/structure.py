@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gradslab import _torch
-from gradslab.buffer import dim_order
+from gradslab.tensors import dtype_name, memory_order
 
 
 def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -20,8 +20,8 @@ def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def describe(tensor: torch.Tensor) -> str:
-    order = "" if tensor.is_contiguous() else f" in memory order {dim_order(tensor)}"
-    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}{order} on {tensor.device.type}"
+    order = "" if tensor.is_contiguous() else f" in memory order {memory_order(tensor)}"
+    return f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}{order} on {tensor.device.type}"
 
 
 class Structure:

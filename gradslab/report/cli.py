@@ -1,10 +1,10 @@
 """The `gradslab report` command."""
 
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
 
 from gradslab.errors import UsageError
+from gradslab.optional import require
 from gradslab.report.runs import read_run
 
 
@@ -23,8 +23,7 @@ def main(argv: list[str]) -> int:
     out = arguments.out or runs[0].folder / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out is {out}. Give a file name that ends in .html.")
-    if find_spec("matplotlib") is None:
-        raise UsageError("The report needs matplotlib. Install it with: pip install matplotlib")
+    require("matplotlib", "The report")
     from gradslab.report.page import render
 
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gradslab.errors import UsageError
-from gradslab.gpt.data.optional import require
+from gradslab.optional import require
 
 END_OF_TEXT = "<|endoftext|>"
 SPACE = "\u2581"  # SentencePiece's stand-in for a space

@@ -9,8 +9,8 @@ from typing import Any
 
 from gradslab.errors import UsageError
 from gradslab.gpt.data import hf_export
-from gradslab.gpt.data.optional import require
 from gradslab.gpt.data.tokenizer import Ids, Tokenizer
+from gradslab.optional import require
 
 END_TOKENS = (hf_export.END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 LEAD_IN = "a"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from gradslab.errors import UsageError
-from gradslab.gpt.data.optional import require
+from gradslab.optional import require
 
 BLOCK_BYTES = 1 << 18
 ZSTD_FEED_BYTES = 1 << 10  # small, because the library puts no bound on what one call returns

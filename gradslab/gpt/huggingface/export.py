@@ -9,7 +9,6 @@ import torch
 
 from gradslab.errors import CheckpointError, UsageError
 from gradslab.gpt.data import Tokenizer
-from gradslab.gpt.data.optional import require
 from gradslab.gpt.flags import parse_command
 from gradslab.gpt.flags.commands import EXPORT
 from gradslab.gpt.huggingface.families import exported_config, exported_weights, family_of
@@ -17,6 +16,8 @@ from gradslab.gpt.huggingface.importing import load_transformers_model
 from gradslab.gpt.model import GPT
 from gradslab.gpt.precision import DTYPES
 from gradslab.gpt.trained import load_trained
+from gradslab.optional import require
+from gradslab.tensors import dtype_name
 
 TOLERANCE = 1e-3
 
@@ -62,7 +63,7 @@ def _write(model: GPT, tokenizer: Tokenizer, dtype: torch.dtype, folder: Path) -
         for name, weight in exported_weights(model.config, model.state_dict()).items()
     }
     config = exported_config(model.config) | {
-        "torch_dtype": str(dtype).removeprefix("torch."),
+        "torch_dtype": dtype_name(dtype),
         "bos_token_id": tokenizer.eod if tokenizer.bos is None else tokenizer.bos,
         "eos_token_id": tokenizer.eod,
     }

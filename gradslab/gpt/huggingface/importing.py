@@ -8,9 +8,9 @@ import torch
 
 from gradslab.errors import UsageError
 from gradslab.gpt.config import ModelConfig
-from gradslab.gpt.data.optional import require
 from gradslab.gpt.huggingface.families import imported_config, imported_weights
 from gradslab.gpt.model import GPT
+from gradslab.optional import require
 
 
 @contextmanager

@@ -9,9 +9,9 @@ import torch
 
 from gradslab.errors import UsageError
 from gradslab.gpt.config import TrainConfig
-from gradslab.gpt.data.optional import require
 from gradslab.gpt.logs.lines import Step, perplexity, tflops_per_rank
 from gradslab.gpt.memory import memory_scalars
+from gradslab.optional import require
 
 
 class Scalars:

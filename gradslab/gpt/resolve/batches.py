@@ -10,6 +10,7 @@ from gradslab.gpt.flags import Flags
 from gradslab.gpt.flags.parser import model_parallel_sizes
 from gradslab.gpt.resolve.common import Notify, at_most_one, fill
 from gradslab.gpt.schedule import BatchSizes, Schedule
+from gradslab.layout import round_up
 
 DEFAULT_ITERATIONS = 1000
 _STEP = re.compile(r"(\d+(?:\.\d+)?)([KMBT]?):([1-9]\d*)", re.IGNORECASE)
@@ -94,7 +95,7 @@ def _micro_batch_size(flags: Flags, sizes: BatchSizes, ranks: int, may_shrink: b
         return fitting
     raise UsageError(
         f"A global batch of {uneven} is not a multiple of --micro-batch-size {micro} x {ranks} rank(s). Use"
-        f" --global-batch-size {-(-uneven // (micro * ranks)) * micro * ranks}"
+        f" --global-batch-size {round_up(uneven, micro * ranks)}"
         + (f", or --micro-batch-size {fitting}." if fitting else ", or another number of ranks.")
     )
 

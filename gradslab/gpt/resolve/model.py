@@ -9,6 +9,7 @@ from gradslab.gpt.dialects import ASCENDSPEED_08, DIALECTS, MEGATRON_2306
 from gradslab.gpt.flags import Flags
 from gradslab.gpt.flags.parser import model_parallel_sizes
 from gradslab.gpt.resolve.common import Notify
+from gradslab.layout import round_up
 
 
 def resolve_model(flags: Flags, vocab_size: int, notify: Notify) -> ModelConfig:
@@ -97,7 +98,7 @@ def _rotary_size(flags: Flags, head_size: int) -> int:
 def _padded_vocab_size(flags: Flags, vocab_size: int) -> int:
     # The padding takes part in the softmax, so a tensor-parallel script keeps its own.
     multiple = flags.make_vocab_size_divisible_by * model_parallel_sizes(flags)[0]
-    rows = flags.pad_vocab_size_to or -(-vocab_size // multiple) * multiple
+    rows = flags.pad_vocab_size_to or round_up(vocab_size, multiple)
     if rows < vocab_size:
         raise UsageError(f"--pad-vocab-size-to {rows} is below the tokenizer's {vocab_size} ids. Raise it.")
     return rows

@@ -1,0 +1,46 @@
+"""How a tensor's elements lie in memory, and flat forms of it."""
+
+from collections.abc import Sequence
+
+import torch
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The tensor's strides, with any gaps closed."""
+    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+
+
+def shaped_like(flat: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """The leading elements of `flat`, with `model`'s shape and memory order."""
+    return flat.as_strided(model.shape, dense_strides(model))
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Dimensions from outermost to innermost in memory."""
+    if tensor.is_contiguous():
+        return tuple(range(tensor.dim()))
+    strides = dense_strides(tensor)
+    return tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
+
+
+def flatten(tensor: torch.Tensor, dim_order: Sequence[int]) -> torch.Tensor:
+    """A view, when the tensor already lies in that order."""
+    if list(dim_order) != sorted(dim_order):
+        tensor = tensor.permute(tuple(dim_order))
+    return tensor.detach().contiguous().view(-1)
+
+
+def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> torch.Tensor:
+    stored = flat.view([shape[dim] for dim in dim_order])
+    return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements' bytes in logical order; a view if the tensor is contiguous."""
+    flat = tensor.detach().reshape(-1)
+    dense = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8)
