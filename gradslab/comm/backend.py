@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradslab.comm.channel import Channel
-from gradslab.comm.protocol import Collective, Work
+from gradslab.comm.protocol import TwoPhaseCollective, Work
 from gradslab.layout import round_up
 
 
@@ -23,37 +23,27 @@ class _BackendWork(Work):
                 self._finish()
 
 
-class BackendCollective(Collective):
+class BackendCollective(TwoPhaseCollective):
     name = "backend"
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    def all_reduce(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(tensor, scale, self._channel.all_reduce, passes=2)
-
-    def reduce_scatter(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(
-            tensor, scale, self._channel.reduce_scatter, passes=2 if self._channel.is_gloo else 1
-        )
-
     def _reduce(
-        self, tensor: torch.Tensor, scale: float, call: Callable[[torch.Tensor], Any], passes: int
+        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
     ) -> Work:
-        ranks = self._channel.size
+        channel, ranks = self._channel, self._channel.size
+        call = channel.all_reduce if gather else channel.reduce_scatter
+        passes = 2 if gather or channel.is_gloo else 1
         self.bytes_sent += passes * tensor.nbytes * (ranks - 1) // ranks
         # Scaling first finds the bucket in the cache, and keeps an fp16 sum in range.
-        if self._channel.sums(tensor.dtype):
+        if channel.sums(tensor.dtype):
             return _BackendWork(call(tensor.mul_(scale)))
         if tensor.itemsize < 4:
             wide = tensor.float().mul_(scale)
             return _BackendWork(call(wide), lambda: tensor.copy_(wide))
         copies = tensor.new_empty(ranks, tensor.numel())
-        handle = self._channel.all_gather(copies.view(-1), tensor.mul_(scale))
+        handle = channel.all_gather(copies.view(-1), tensor.mul_(scale))
         return _BackendWork(handle, lambda: torch.sum(copies, dim=0, out=tensor))
 
     def all_gather(self, tensor: torch.Tensor) -> Work:

@@ -18,7 +18,7 @@ from gradslab.errors import CommunicationError
 from gradslab.runtime import all_gather_json, gather_json_through, wait_for_peers
 
 T = TypeVar("T")
-ROW_LENGTH = 12
+ROW_LENGTH = 13
 _ROW = struct.Struct(f"<{ROW_LENGTH}d")
 
 

@@ -7,13 +7,13 @@ import torch
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import Codec
 from gradslab.comm.control import Control
-from gradslab.comm.protocol import Collective, Work
+from gradslab.comm.protocol import TwoPhaseCollective, Work
 from gradslab.comm.shm import Copies, HostMemory, in_chunks, sum_into
 from gradslab.comm.wire import Part, Wire, chunked
 from gradslab.comm.worker import Worker
 
 
-class HierarchicalCollective(Collective):
+class HierarchicalCollective(TwoPhaseCollective):
     """Each host's first rank leads: its buffer collects the host's data, and it alone uses the network."""
 
     name = "hierarchical"
@@ -64,16 +64,6 @@ class HierarchicalCollective(Collective):
             self._fetch(shards if gather else [shards[self._rank]])
 
         return self._worker.submit(lambda: self._memory.between_barriers(tensor, reduce))
-
-    def all_reduce(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(tensor, scale, residual, gather=True)
-
-    def reduce_scatter(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(tensor, scale, residual, gather=False)
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def gather(shards: list[Copies], start: int) -> None:

@@ -62,6 +62,25 @@ class Collective(ABC):
         """Release threads, connections and memory. Never waits for other ranks."""
 
 
+class TwoPhaseCollective(Collective):
+    """One whose all-reduce is its reduce-scatter, followed by a gather."""
+
+    @abstractmethod
+    def _reduce(
+        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+    ) -> Work: ...
+
+    def all_reduce(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        return self._reduce(tensor, scale, residual, gather=True)
+
+    def reduce_scatter(
+        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
+    ) -> Work:
+        return self._reduce(tensor, scale, residual, gather=False)
+
+
 class Solo(Collective):
     """A world of one."""
 

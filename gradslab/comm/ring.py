@@ -6,12 +6,12 @@ import torch
 
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import Codec
-from gradslab.comm.protocol import Collective, Work
+from gradslab.comm.protocol import TwoPhaseCollective, Work
 from gradslab.comm.wire import Part, Wire, chunked
 from gradslab.comm.worker import Worker
 
 
-class RingCollective(Collective):
+class RingCollective(TwoPhaseCollective):
     name = "ring"
 
     def __init__(self, channel: Channel, codec: Codec | None = None) -> None:
@@ -36,16 +36,6 @@ class RingCollective(Collective):
         tag, parts = next(self._tags), self._parts(tensor)
         residuals = None if residual is None else self._parts(residual)
         return self._worker.submit(lambda: self._wire.reduce(parts, scale, residuals, gather, tag))
-
-    def all_reduce(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(tensor, scale, residual, gather=True)
-
-    def reduce_scatter(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(tensor, scale, residual, gather=False)
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         tag, parts = next(self._tags), self._parts(tensor)

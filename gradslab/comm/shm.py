@@ -10,7 +10,7 @@ import torch
 from gradslab.comm.control import Control
 from gradslab.comm.memory import CommonBlock, share_one_each
 from gradslab.comm.mesh import SharedMemoryUnavailable
-from gradslab.comm.protocol import Collective, Work
+from gradslab.comm.protocol import TwoPhaseCollective, Work
 from gradslab.comm.relay import Relay
 from gradslab.comm.worker import Worker
 
@@ -111,7 +111,7 @@ class HostMemory:
         self._regions, self._staging = [], []
 
 
-class ShmCollective(Collective):
+class ShmCollective(TwoPhaseCollective):
     name = "shm"
     keeps_foreign_shards = True
 
@@ -139,26 +139,18 @@ class ShmCollective(Collective):
             lambda: self._memory.between_barriers(tensor, action, gathers), before_exit=gathers
         )
 
-    def _reduce(self, tensor: torch.Tensor, scale: float, everywhere: bool) -> Work:
+    def _reduce(
+        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+    ) -> Work:
         me, ranks = self._rank, self._control.size
-        targets = [me, *(k for k in range(ranks) if everywhere and k != me)]
-        self._count(tensor, 1 + everywhere)
+        targets = [me, *(k for k in range(ranks) if gather and k != me)]
+        self._count(tensor, 1 + gather)
         key = tensor.data_ptr(), tensor.numel(), tensor.dtype
         if key not in self._own_chunks:
             if (copies := self._memory.copies_of(tensor)) is None:
                 return self._submit(tensor, lambda shards, _: sum_into(in_chunks(shards[me]), targets, scale))
             self._own_chunks[key] = in_chunks([copy.tensor_split(ranks)[me] for copy in copies])
-        return self._relay.offer(partial(sum_into, self._own_chunks[key], targets, scale, not everywhere))
-
-    def all_reduce(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(tensor, scale, everywhere=True)
-
-    def reduce_scatter(
-        self, tensor: torch.Tensor, scale: float = 1.0, residual: torch.Tensor | None = None
-    ) -> Work:
-        return self._reduce(tensor, scale, everywhere=False)
+        return self._relay.offer(partial(sum_into, self._own_chunks[key], targets, scale, not gather))
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def fetch(shards: list[Copies], start: int) -> None:

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from gradslab.gpt.config import ModelConfig, TrainConfig
+from gradslab.gpt.estimate import estimate
 from gradslab.gpt.flags import Flags
 from gradslab.gpt.flags.parser import CORE
-from gradslab.gpt.memory import estimate
 from gradslab.gpt.precision import needs_widening
 
 

@@ -15,13 +15,14 @@ from gradslab.gpt import plan
 from gradslab.gpt.agreement import together
 from gradslab.gpt.config import TrainConfig
 from gradslab.gpt.data import Tokenizer
+from gradslab.gpt.estimate import estimate
 from gradslab.gpt.feed import Feed
 from gradslab.gpt.flags import Flags
 from gradslab.gpt.huggingface.importing import load_weights
 from gradslab.gpt.logs.console import Console
 from gradslab.gpt.logs.profiling import Profiler
 from gradslab.gpt.logs.reporter import Reporter
-from gradslab.gpt.memory import estimate, free_per_rank
+from gradslab.gpt.memory import free_per_rank
 from gradslab.gpt.model import GPT, build_model, initialize
 from gradslab.gpt.record import Progress
 from gradslab.gpt.replica import Replica

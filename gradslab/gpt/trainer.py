@@ -146,11 +146,11 @@ class Trainer:
             return
         self.world.mark(self.progress.iteration, "checkpoint")
         started = time.perf_counter()
-        state: dict[str, Any] = {
+        state = {
             "progress": asdict(self.progress),
             "bucket_cap_mb": local.bucket_cap_mb if local else None,
+            "sample_order": self.feed.fingerprint,
         }
-        state["sample_order"] = self.feed.fingerprint
         handle = save_checkpoint(
             options.save,
             self.replica.model,

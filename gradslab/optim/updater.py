@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -103,7 +104,7 @@ class Updater:
             # A rank with fewer backward passes than the others takes part in theirs from here.
             if all(report.place >= Place.DISTRIBUTED_OPTIMIZER for report in reports):
                 break
-        if len({report.value for report in reports}) > 1 and all(r.place != Place.JOINED for r in reports):
+        if len({r.weights_edited for r in reports}) > 1 and all(r.place != Place.JOINED for r in reports):
             replicas.check_same_weights(reducer.control, reducer.module)
 
     def synchronize(self) -> None:
@@ -132,7 +133,14 @@ class Updater:
         if self._weights is not None:
             self._weights.extend()
         self._present = bytes(parameter.grad is not None for parameter in self._parameters)
-        return getattr(self, f"_{name}")(**arguments)
+        operations: dict[str, Callable[..., Any]] = {
+            "update": self._update,
+            "clip": self._clip,
+            "multiply": self._multiply,
+            "count_zeros": self._count_zeros,
+            "gather_gradients": self._gather_gradients,
+        }
+        return operations[name](**arguments)
 
     def _gradients(self) -> list[torch.Tensor]:
         return [self._pieces.gradient(piece) for piece in self._pieces.active(self._present)]
@@ -165,9 +173,9 @@ class Updater:
         """Each shard's value; with whole gradients one value, the same on all ranks."""
         if self._reducer is None:
             return [value]
-        reports = self._reducer.meetings.meet(Place.NORM, value=value, spare=self.scale_was_read)
-        self.scale_was_read = any(report.spare for report in reports)
-        values = [report.value for report in reports]
+        reports = self._reducer.meetings.meet(Place.NORM, measure=value, scale_was_read=self.scale_was_read)
+        self.scale_was_read = any(report.scale_was_read for report in reports)
+        values = [report.measure for report in reports]
         return values if self._weights else [next((v for v in values if not math.isfinite(v)), values[0])]
 
     def _norm(self, order: float) -> float:

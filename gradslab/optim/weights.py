@@ -55,6 +55,7 @@ class Weights:
         self.seen: dict[Bucket, torch.Tensor] = {}
         """Where the parameters read them."""
         self._blocks: list[CommonBlock] = []
+        self._edited_blocks: list[CommonBlock] = []
         self._gathered: set[Bucket] = set()
         self._homes: dict[int, torch.Tensor] = {}
         self._arriving: dict[Bucket, Work] = {}

@@ -22,6 +22,7 @@ from gradslab.reducer.rounds import Findings, Rounds
 from gradslab.reducer.structure import Structure
 from gradslab.reducer.traffic import Traffic
 
+_COUNTED, _WRITTEN_OFF = 1, 2
 _requires_grad = attrgetter("requires_grad")
 _following: "weakref.WeakSet[Backward]" = weakref.WeakSet()
 
@@ -36,6 +37,7 @@ class _Pass(Findings):
         self.reduces = False
         """Stays False under `autograd.grad`, which changes no gradient of ours and may run on one rank."""
         self.awaited = bytearray(parameters)
+        """_COUNTED or _WRITTEN_OFF for each trainable parameter whose gradient has not come."""
         self.missing: list[int] | None = None
         """How many gradients each bucket still waits for; None if none may leave early."""
 
@@ -87,8 +89,10 @@ class Backward:
         self._pass: _Pass | None = None
         self._absent_last_time: list[int] = []
         self._handles: list[Any] = []
+        self._owner: object = None
 
-    def install(self, module: nn.Module, keep_alive: object) -> None:
+    def install(self, module: nn.Module, owner: object) -> None:
+        """The module's hook keeps `owner` alive, so that the result of `attach` need not be kept."""
         for index, parameter in enumerate(self._gradients.parameters):
             # Frozen parameters get hooks too, for the day that they are unfrozen.
             trainable = parameter.requires_grad
@@ -100,14 +104,14 @@ class Backward:
             parameter.requires_grad_(trainable)
         if not isinstance(module, torch.jit.ScriptModule):
             self._handles.append(module.register_forward_hook(ModuleHook(self._after_forward)))
-        self._keep_alive = keep_alive
+        self._owner = owner
         _following.add(self)
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
-        self._pass = self._keep_alive = None
+        self._pass = self._owner = None
         _following.discard(self)
 
     def _after_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
@@ -153,7 +157,7 @@ class Backward:
                 and current.awaited[index]
                 and not _torch.backward_will_reach(gradients.parameters[index])
             ):
-                current.awaited[index] = 2
+                current.awaited[index] = _WRITTEN_OFF
                 current.missing[bucket.index] -= 1
 
     def _before_gradient(self, index: int, gradient: torch.Tensor | None) -> None:
@@ -195,7 +199,8 @@ class Backward:
                     hook(gradients.names[index], parameter)
         awaited, current.awaited[index] = current.awaited[index], 0
         # A user's own post-accumulate hook may run after this one, and must not find the gradient in flight.
-        if awaited == 1 and bucket and current.missing and _torch.gradient_hook_counts(parameter)[1] == 1:
+        counts = awaited == _COUNTED and _torch.gradient_hook_counts(parameter)[1] == 1
+        if counts and bucket and current.missing:
             current.missing[bucket.index] -= 1
             if not current.missing[bucket.index]:
                 self._traffic.ready_at[bucket.index] = time.perf_counter()

@@ -149,7 +149,7 @@ class Reducer(Joinable):
             order, gradients, self.traffic, self.rounds, self.structure, options.overlap_grad_reduce
         )
         self.require_backward_grad_sync = True
-        self.backward.install(self.module, keep_alive=self)
+        self.backward.install(self.module, owner=self)
         self.on_detach += [gradients.release, self._watch.stop, self.backward.remove]
         if options.fuse_grad_accumulation and options.use_contiguous_buffers:
             self.on_detach.append(fuse(self.module, gradients.parameters, self.backward))
@@ -241,7 +241,7 @@ class Reducer(Joinable):
         replicas.check_same_weights(self.control, self.module)
 
     def stats(self) -> StepStats:
-        return self.rounds.stats()
+        return self.rounds.readings.stats() if self.rounds.readings else StepStats()
 
     def describe(self) -> str:
         way = describe_collective(self.collective, self._note, self.options.compression)
@@ -265,9 +265,9 @@ class Reducer(Joinable):
             warnings.warn(
                 f"To resume bit for bit, wrap the model with bucket_cap_mb={saved:g}.", stacklevel=2
             )
-        for bucket in (
-            self.gradients.buckets if saved == self.bucket_cap_mb and self.collective.wants_residual else ()
-        ):
+        if saved != self.bucket_cap_mb or not self.collective.wants_residual:
+            return
+        for bucket in self.gradients.buckets:
             residual = state.get(f"residual.{bucket.index}")
             if residual is not None and residual.numel() == bucket.numel:
                 self.traffic.residuals[bucket.index] = residual.to(self.device, copy=True)

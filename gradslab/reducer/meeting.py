@@ -43,14 +43,18 @@ class Report(NamedTuple):
     busy_s: float = 0.0
     """Since the last meeting, which all ranks left together: comparable without a common clock."""
     sent: int = 0
+    """Buckets in flight."""
     present: int = 0
+    """A checksum, as `carried` and `buffers` are. Where one differs, the ranks swap the details."""
     carried: int = 0
     stepped: int = 0
     unusual: int = 0
     mode: int = 0
     buffers: int = 0
-    value: float = 0.0
-    spare: float = 0.0
+    weights_edited: int = 0
+    scale_was_read: int = 0
+    measure: float = 0.0
+    """At NORM: this rank's part of the norm, or of a count."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -16,7 +16,7 @@ from gradslab.comm.protocol import Collective
 from gradslab.errors import ReplicaError
 from gradslab.reducer.gradients import Bucket, Gradients
 from gradslab.reducer.meeting import Meetings, Place, Report, by_rank, name_ranks
-from gradslab.reducer.stats import BucketStats, StepStats
+from gradslab.reducer.stats import Readings
 from gradslab.reducer.structure import Structure, describe
 from gradslab.reducer.traffic import Flight, Traffic
 
@@ -61,7 +61,7 @@ class Rounds:
         self.shard_squares: dict[Bucket, float | None] = {}
         self.around: Callable[[Callable[[], list[Report]]], list[Report]] | None = None
         """Set inside a Join context, to bring the joined ranks into each round."""
-        self._last: tuple[list[Flight], list[Report], float, float, float, int] | None = None
+        self.readings: Readings | None = None
         self._bytes_before = collective.bytes_sent
         self._control.models[meetings.model] = self
 
@@ -117,7 +117,7 @@ class Rounds:
             present=zlib.crc32(present),
             carried=zlib.crc32(bytes(map(and_, gradients.carried, present))),
             stepped=self.stepped,
-            value=found.weights_edited,
+            weights_edited=found.weights_edited,
             unusual=bool(found.problem or found.threw or found.late or strays),
             mode=gradients.sharded + 2 * len(traffic.comm_hooks),
             buffers=zlib.crc32(str([(b.shape, b.dtype) for b in buffers]).encode()) if buffers else 0,
@@ -136,22 +136,24 @@ class Rounds:
             if self._buffer_channel and buffers and not found.threw:
                 source = next(rank for rank, report in enumerate(reports) if report.place != Place.JOINED)
                 self._buffer_channel.broadcast(buffers, source)
-            total = self._collective.bytes_sent
-            self._last = (
-                flights,
-                reports,
-                found.started_at,
-                ended_at,
-                time.perf_counter(),
-                total - self._bytes_before,
-            )
-            self._bytes_before = total
-            self.shard_squares = {flight.bucket: flight.work.sum_of_squares for flight in flights}
-            for flight in flights:
-                flight.flat = flight.flat.to("meta")  # only its size matters now
+            self._record(flights, reports, found.started_at, ended_at)
             gradients.stamp()
         gradients.carried = present
         return reports
+
+    def _record(
+        self, flights: list[Flight], reports: list[Report], started_at: float, ended_at: float
+    ) -> None:
+        before, self._bytes_before = self._bytes_before, self._collective.bytes_sent
+        self.readings = Readings(
+            [(f.bucket.index, f.flat.nbytes, f.ready_at, f.sent_at, f.done_at) for f in flights],
+            self._bytes_before - before,
+            started_at,
+            ended_at,
+            time.perf_counter(),
+            [report.busy_s for report in reports],
+        )
+        self.shard_squares = {flight.bucket: flight.work.sum_of_squares for flight in flights}
 
     def _finish(self, sent: int, present: bytes, late: list[int], found: Findings) -> list[Flight]:
         gradients, traffic = self._gradients, self._traffic
@@ -217,29 +219,6 @@ class Rounds:
         return bytearray(map(any, zip(*masks, strict=True))), [
             i for detail in details for i in detail["late"]
         ]
-
-    def stats(self) -> StepStats:
-        if self._last is None:
-            return StepStats()
-        flights, reports, started_at, ended_at, done_at, sent = self._last
-
-        def since_start(moment: float) -> float:
-            return 1e3 * (moment - started_at)
-
-        busy = [report.busy_s for report in reports]
-        return StepStats(
-            [
-                BucketStats(
-                    f.bucket.index, f.flat.nbytes, *map(since_start, (f.ready_at, f.sent_at, f.done_at))
-                )
-                for f in flights
-            ],
-            sent,
-            since_start(ended_at),
-            1e3 * (done_at - ended_at),
-            busy.index(max(busy)) if len(busy) > 1 else None,
-            1e3 * (max(busy) - min(busy)),
-        )
 
 
 def _uneventful(reports: list[Report]) -> bool:

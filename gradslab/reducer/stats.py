@@ -1,7 +1,7 @@
 """Where a step's communication time went."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -32,3 +32,30 @@ class StepStats:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+
+class Readings(NamedTuple):
+    """What each reduction records, by `time.perf_counter()`. It is worked up only when someone asks."""
+
+    buckets: list[tuple[int, int, float, float, float]]
+    """Index, bytes, and when it was ready, sent and done."""
+    bytes_sent: int
+    started_at: float
+    backward_ended_at: float
+    done_at: float
+    busy_s: list[float]
+    """Each rank's, since the ranks last met."""
+
+    def stats(self) -> StepStats:
+        def since_start(moment: float) -> float:
+            return 1e3 * (moment - self.started_at)
+
+        busy = self.busy_s
+        return StepStats(
+            [BucketStats(index, size, *map(since_start, moments)) for index, size, *moments in self.buckets],
+            self.bytes_sent,
+            backward_ms=since_start(self.backward_ended_at),
+            exposed_ms=1e3 * (self.done_at - self.backward_ended_at),
+            waited_for=busy.index(max(busy)) if len(busy) > 1 else None,
+            waited_ms=1e3 * (max(busy) - min(busy)),
+        )

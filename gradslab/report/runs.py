@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gradslab.errors import UsageError
+from gradslab.gpt.logs.metrics import FILE_NAME, FORMAT_VERSION
 
-FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 
@@ -56,7 +56,7 @@ class Run:
 
 
 def read_run(path: Path) -> Run:
-    file = path if path.is_file() else path / "metrics.jsonl"
+    file = path if path.is_file() else path / FILE_NAME
     run = Run(file.parent)
     try:
         with file.open(encoding="utf-8-sig", errors="replace") as lines:

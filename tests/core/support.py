@@ -19,6 +19,8 @@ CONFIGURATIONS = [
     )
 ]
 
+SHARDED = [{"collective": name} for name in ("backend", "ring", "shm", "hierarchical")]
+
 
 def rank():
     return dist.get_rank() if dist.is_initialized() else 0

@@ -8,6 +8,9 @@ from typing import Any
 
 from gradslab.errors import UsageError
 
+FILE_NAME = "metrics.jsonl"
+FORMAT_VERSION = 1
+
 
 def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -17,7 +20,7 @@ class MetricsFile:
     """Appends one JSON object a line, unbuffered, so that a live or killed run can be read."""
 
     def __init__(self, run_dir: str, notify: Callable[[str], None]) -> None:
-        self._path, self._notify = Path(run_dir, "metrics.jsonl"), notify
+        self._path, self._notify = Path(run_dir, FILE_NAME), notify
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("ab+", buffering=0)

@@ -9,7 +9,7 @@ import torch
 from gradslab.gpt.config import TrainConfig
 from gradslab.gpt.logs.console import Console
 from gradslab.gpt.logs.lines import Step, evaluation_lines, training_line
-from gradslab.gpt.logs.metrics import MetricsFile
+from gradslab.gpt.logs.metrics import FORMAT_VERSION, MetricsFile
 from gradslab.gpt.logs.scalars import Scalars
 from gradslab.gpt.memory import peak_memory
 
@@ -34,7 +34,7 @@ class Reporter:
         self._first_iteration = iteration + 1
         self.record(
             "run",
-            version=1,
+            version=FORMAT_VERSION,
             name=config.log.wandb_exp_name or Path(config.log.run_dir or "").resolve().name,
             time=time.time(),
             ranks=batch.ranks,
