@@ -124,7 +124,7 @@ def test_fp32_weights_become_the_masters_of_a_bf16_run(saved_by_two):
 def test_version_1_still_loads():
     """The fixture is SAVERS["shm"] after four steps on two ranks. Never regenerate it."""
     pair = build(seed=1)
-    loaded = load_checkpoint(Path(__file__).parent / "version_1", *pair)
+    loaded = load_checkpoint(Path(__file__).parents[1] / "stored" / "checkpoint_1", *pair)
     assert (loaded.iteration, loaded.world_size, loaded.extra) == (4, 2, {"betas": (0.9, 0.999)})
     state = state_of(*pair)
     assert state["calls"] == 4 and state["hidden.weight:step"] == 4 and state["rare:step"] == 2
