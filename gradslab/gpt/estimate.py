@@ -17,8 +17,7 @@ def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dic
     gradient = 4 if parallel.fp32_gradients else width
     states = 8 if config.optimizer.optimizer == "adam" else 4 * (config.optimizer.sgd_momentum > 0)
     master = 0 if width == 4 else 2 if config.optimizer.reuse_fp32_param else 4
-    over_shm = device.type == "cpu" and parallel.collective in ("auto", "shm", "hierarchical")
-    shared = parallel.shard and over_shm and parallel.share_weights is not False
+    shared = parallel.shard and parallel.share_weights is not False and _over_shm(config, device, local_ranks)
     coalesced = parallel.ddp_impl == "local" and not parallel.contiguous and config.batch.ranks > 1
     return {
         "weights": parameters * width // (local_ranks if shared else 1),
@@ -27,6 +26,12 @@ def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dic
         "activations": _activations(config, device),
         "runtime": CPU_RUNTIME if device.type == "cpu" else 0,
     }
+
+
+def _over_shm(config: TrainConfig, device: torch.device, local_ranks: int) -> bool:
+    parallel = config.parallel
+    chosen = parallel.collective == "shm" or (parallel.collective == "auto" and not parallel.compression)
+    return chosen and device.type == "cpu" and local_ranks == config.batch.ranks
 
 
 def _element_size(config: TrainConfig) -> int:

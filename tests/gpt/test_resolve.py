@@ -1,8 +1,10 @@
 from dataclasses import asdict
 
 import pytest
+import torch
 
 from gradslab import UsageError
+from gradslab.gpt.estimate import estimate
 from tests.gpt.harness import resolved
 
 SHAPE = "--hidden-size 512 --num-attention-heads 8"
@@ -79,6 +81,27 @@ def test_the_fastest_exact_configuration_is_the_default(line, shard, contiguous,
     )
     assert parallel.overlap_grad_reduce and parallel.overlap_param_gather and not parallel.compression
     assert [notice in text for text in notices] == ([True] if notice else [])
+
+
+@pytest.mark.parametrize(("line", "shard"), [("", False), ("--use-distributed-optimizer", True)])
+def test_compression_shards_only_when_asked(line, shard):
+    assert resolved("--grad-compression int8", line, ranks=2).parallel.shard == shard
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "stored_once"),
+    [
+        ("", 2, True),
+        ("", 4, False),
+        ("--collective hierarchical", 2, False),
+        ("--no-share-weights", 2, False),
+        ("--grad-compression int8 --use-distributed-optimizer", 2, False),
+    ],
+)
+def test_the_estimate_shares_weights_only_where_the_run_does(line, ranks, stored_once):
+    config = resolved(line, ranks=ranks)
+    weights = estimate(config, torch.device("cpu"), local_ranks=2)["weights"]
+    assert weights == config.model.parameters * (2 if stored_once else 4)
 
 
 @pytest.mark.parametrize(("line", "size", "micro"), [("--global-batch-size 16", 16, 2), ("", 8, 1)])

@@ -35,7 +35,7 @@ def assert_same_weights(one, other):
         (1, "--dataloader-type cyclic"),
         (3, "--data-parallel-random-init --async-save"),
         (2, "--fp16 --initial-loss-scale 1048576 --loss-scale-window 2 --family llama"),
-        (2, "--bf16 --reuse-fp32-param --grad-compression int8 --collective ring"),
+        (2, "--bf16 --reuse-fp32-param --grad-compression int8 --use-distributed-optimizer"),
         (3, "--DDP-impl torch --bucket-cap-mb 0.03"),
     ],
 )

@@ -97,7 +97,12 @@ PARALLELISM = [
         "contiguous",
         "Keep gradients per parameter.",
     ),
-    switch("--use-distributed-optimizer", "Shard the optimizer; on where it applies.", "shard", default=None),
+    switch(
+        "--use-distributed-optimizer",
+        "Shard the optimizer; on where it applies, unless gradients are compressed.",
+        "shard",
+        default=None,
+    ),
     switch_off("--no-use-distributed-optimizer --no-distributed-optimizer", "shard", "Do not.", None),
     switch("--overlap-grad-reduce", "Reduce gradients during backward.", default=True),
     switch_off("--no-overlap-grad-reduce", "overlap_grad_reduce", "Reduce them after backward."),

@@ -113,12 +113,15 @@ def _parallel(flags: Flags, ranks: int, notify: Notify) -> ParallelConfig:
     if flags.shard and not (local and contiguous):
         obstacle = flags.spellings["contiguous"] if local else "--DDP-impl torch"
         raise UsageError(f"--use-distributed-optimizer does not work with {obstacle}. Remove one.")
+    compression = None if flags.grad_compression == "none" else flags.grad_compression
+    # Sharded weights are gathered exactly, which would undo most of what compression saves.
+    shard = compression is None if flags.shard is None else flags.shard
     return fill(
         ParallelConfig,
         flags,
-        compression=None if flags.grad_compression == "none" else flags.grad_compression,
+        compression=compression,
         contiguous=contiguous,
         overlap_grad_reduce=flags.overlap_grad_reduce or not local,
         fp32_gradients=fp32_gradients,
-        shard=flags.shard is not False and local and contiguous and ranks > 1,
+        shard=shard and local and contiguous and ranks > 1,
     )
