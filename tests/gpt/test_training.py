@@ -82,6 +82,7 @@ def test_16_bit_and_compressed_runs_stay_near_fp32(tmp_path):
         "torch": "--bf16 --DDP-impl torch",
         "fp16": "--fp16 --initial-loss-scale 1024 --recompute-granularity full",
         "int8": "--grad-compression int8 --collective ring",
+        "int8-sharded": "--grad-compression int8 --use-distributed-optimizer",
     }
     common = f"{TWENTY} --train-iters 8 --micro-batch-size 3"
     train(*(f"{common} {line} --run-dir {tmp_path / name}" for name, line in lines.items()), ranks=2)
