@@ -62,6 +62,9 @@ class StrictGroup(dist.ProcessGroup):
     def get_group_store(self):
         return self._store
 
+    def _get_backend(self, device):
+        return self  # torch 2.16 asks it whether it coalesces sends
+
     def getBackendName(self):
         return NAME
 
