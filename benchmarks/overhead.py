@@ -1,0 +1,90 @@
+"""What the checks and the statistics cost inside real steps of the `host` workload.
+
+    torchrun --nproc-per-node 2 benchmarks/overhead.py [--steps 30]
+
+A percent is far below the noise between two runs, so the functions that do that work are timed where they
+run, with the caches as a step leaves them. The clock is the thread's: sleeping for a slower rank is no cost.
+"""
+
+import argparse
+import statistics
+import time
+from collections import Counter
+
+import gradslab
+from gradslab.bench.contenders import BUILDERS
+from gradslab.bench.models import Text, build_model
+from gradslab.bench.workloads import WORKLOADS
+from gradslab.optim.weights import Weights
+from gradslab.reducer.backward import Backward
+from gradslab.reducer.buffered import BufferedGradients
+from gradslab.reducer.engine import Reducer
+from gradslab.reducer.meeting import Meetings
+from gradslab.reducer.rounds import Rounds
+from gradslab.reducer.steps import StepWatch
+from gradslab.reducer.structure import Structure
+from gradslab.reducer.traffic import Traffic
+
+# Time counts for the innermost of these, so the None entries take the reduction itself out of a round.
+PARTS = {
+    "checks": [
+        (Backward, "_begin _commit _before_gradient _finish"),
+        (Rounds, "run"),
+        (Structure, "problem"),
+        (BufferedGradients, "fingerprint"),
+        (Meetings, "meet"),
+        (StepWatch, "check"),
+        (Weights, "edited"),
+    ],
+    "stats": [(Rounds, "_record"), (Reducer, "stats")],
+    None: [(Traffic, "send land")],
+}
+
+
+def instrument(spent):
+    running = []
+
+    def timed(function, part):
+        def call(*args, **kwargs):
+            running.append(part)
+            start = time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                elapsed = time.thread_time() - start
+                spent[running.pop()] += elapsed
+                spent[running[-1] if running else None] -= elapsed
+
+        return call
+
+    for part, owners in PARTS.items():
+        for owner, names in owners:
+            for name in names.split():
+                setattr(owner, name, timed(getattr(owner, name), part))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=30)
+    steps, world, spent = parser.parse_args().steps, gradslab.init("cpu"), Counter()
+    instrument(spent)
+    text = Text(WORKLOADS["host"], world.rank, world.device)
+    for name in ("local", "sharded"):
+        contender, rows = BUILDERS[name](build_model(WORKLOADS["host"]), []), []
+        for step in range(3 + steps):
+            batches, start = text.micro_batches(step), time.perf_counter()
+            spent.clear()
+            contender.step(batches)
+            contender.model.stats()
+            rows.append((time.perf_counter() - start, spent["checks"], spent["stats"]))
+        whole, checks, stats = (1e3 * statistics.median(column) for column in zip(*rows[3:], strict=True))
+        if world.rank == 0:
+            print(
+                f"{name}: step {whole:.0f} ms, checks {checks:.2f} ms ({checks / whole:.2%}), "
+                f"stats() {stats:.3f} ms ({stats / whole:.3%})"
+            )
+    world.close()
+
+
+if __name__ == "__main__":
+    main()
