@@ -3,6 +3,7 @@
 python -m benchmarks.soak [trainer flags]
 """
 
+import argparse
 import re
 import statistics
 import sys
@@ -44,8 +45,9 @@ def watch(job):
 
 
 def main():
+    _, flags = argparse.ArgumentParser(description=__doc__).parse_known_args()
     with tempfile.TemporaryDirectory() as directory:
-        arguments = [*FLAGS.split(), "--save", directory, *sys.argv[1:]]
+        arguments = [*FLAGS.split(), "--save", directory, *flags]
         with Job(RANKS, pretrain, arguments, start_group=False) as job:
             samples = watch(job)
             if any(job.wait(60)):

@@ -8,13 +8,12 @@ memory counts once. It is sampled, with the default allocator settings.
 
 import re
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from trainer_runs import HOST, NO_DROPOUT, trainer_command
+from trainer_runs import HOST, NO_DROPOUT, chosen_shapes, trainer_command
 
 RANKS = 2
 SHAPES = {
@@ -51,8 +50,9 @@ def measured(flags: str) -> float:
 
 
 def main() -> None:
+    shapes = chosen_shapes(__doc__, SHAPES)
     print(f"{'shape':<12}{'dry run MiB':>12}{'peak MiB':>10}{'error':>8}")
-    for name in sys.argv[1:] or SHAPES:
+    for name in shapes:
         flags = f"{SHAPES[name]} --nproc-per-node {RANKS} --train-iters 3"
         plan, peak = predicted(flags), measured(flags)
         print(f"{name:<12}{plan / 2**20:>12.0f}{peak / 2**20:>10.0f}{plan / peak - 1:>+8.1%}", flush=True)

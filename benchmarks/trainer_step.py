@@ -8,10 +8,9 @@ The second form stands in for a CPU with no 16-bit instructions.
 
 import statistics
 import subprocess
-import sys
 import tempfile
 
-from trainer_runs import HOST, NO_DROPOUT, read_metrics, trainer_command
+from trainer_runs import HOST, NO_DROPOUT, chosen_shapes, read_metrics, trainer_command
 
 WARM_UP = 4
 SHAPES = {
@@ -30,8 +29,9 @@ def steps(flags: str) -> list[dict]:
 
 
 def main() -> None:
+    shapes = chosen_shapes(__doc__, SHAPES)
     print(f"{'shape':<7}{'type':<6}{'step ms':>9}{'of fp32':>9}{'data':>8}")
-    for name in sys.argv[1:] or SHAPES:
+    for name in shapes:
         medians = {}
         for precision, flag in PRECISIONS.items():
             run = steps(f"{SHAPES[name]} {flag}")

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From raw text to a GPT, the way a Megatron script does it: preprocess, then torchrun pretrain_gpt.py.
-#   examples/gpt.sh OUTPUT_FOLDER [TEXT_OR_JSONL_FILE [further trainer flags]]
+#   examples/gpt.sh OUTPUT_FOLDER [TEXT_OR_JSONL_FILE] [further trainer flags]
 # Without a file it uses the language reference that ships with CPython. Run it again, and it resumes.
 set -euo pipefail
 source "$(dirname "$0")/prepare.sh"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From raw text to a Llama (RMSNorm, rope, SwiGLU, grouped queries) in bf16, ready for `gradslab export`.
-#   examples/llama.sh OUTPUT_FOLDER [TEXT_OR_JSONL_FILE [further trainer flags]]
+#   examples/llama.sh OUTPUT_FOLDER [TEXT_OR_JSONL_FILE] [further trainer flags]
 # Without a file it uses the language reference that ships with CPython. Run it again, and it resumes.
 set -euo pipefail
 source "$(dirname "$0")/prepare.sh"

@@ -1,9 +1,13 @@
-# Sourced by gpt.sh and llama.sh. Takes their first two arguments, and writes $out/corpus_text_document.
+# Sourced by gpt.sh and llama.sh. Takes their folder and file, and writes $out/corpus_text_document.
 python=${PYTHON:-python}
 root=$(dirname "$0")/..
-out=${1:?usage: $0 OUTPUT_FOLDER [TEXT_OR_JSONL_FILE [further trainer flags]]}
-text=${2:-}
-shift $(($# < 2 ? 1 : 2))
+out=${1:?usage: $0 OUTPUT_FOLDER [TEXT_OR_JSONL_FILE] [further trainer flags]}
+shift
+text=
+if [[ $# -gt 0 && $1 != -* ]]; then
+    text=$1
+    shift
+fi
 mkdir -p "$out"
 
 if [ -z "$text" ]; then

@@ -75,7 +75,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         broadcast_buffers: copy the first rank's persistent buffers to all after each reduction.
         fuse_grad_accumulation: large Linear and Embedding layers write straight into the buffer.
         device_ids, output_device: as in torch, a device that inputs are moved to.
-        find_unused_parameters, static_graph, gradient_as_bucket_view: accepted, and never needed.
+        find_unused_parameters, static_graph, gradient_as_bucket_view, dim, init_sync: accepted and unused.
     """
 
     def __init__(
@@ -98,6 +98,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         find_unused_parameters: bool = False,
         static_graph: bool = False,
         gradient_as_bucket_view: bool = False,
+        dim: int = 0,
+        init_sync: bool = True,
     ) -> None:
         super().__init__(module)
         Joinable.__init__(self)

@@ -39,8 +39,13 @@ def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """`group`, else the default group, else None: a world of one."""
     if group is None:
         return _torch.default_group()
-    if not isinstance(group, dist.ProcessGroup):
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise UsageError("This rank is not in process_group. Pass a group only on the ranks that it holds.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise UsageError(
+            f"process_group is a {type(group).__name__}. Give a group from torch.distributed.new_group(), or "
+            "None for all ranks."
+        )
     return group
 
 
@@ -155,7 +160,9 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     default = accelerator if accelerator and accelerator.type != "mps" else torch.device("cpu")
     try:
         wanted = default if name is None else torch.device(name)
-    except RuntimeError:
+    except (RuntimeError, TypeError):
+        if str(name).startswith("npu"):  # torch learns the name from torch_npu
+            raise UsageError("This torch sees no npu device. Install torch_npu, or use cpu.") from None
         raise UsageError(f"Unknown device {name!r}. Use cpu, cuda or npu.") from None
     if wanted.type == "cpu":
         return torch.device("cpu")

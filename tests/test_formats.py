@@ -9,9 +9,15 @@ from gradslab import DistributedOptimizer, LossScale
 from gradslab.cli import main
 from gradslab.report.runs import read_run
 from tests.core.support import Stack, assert_same_weights, batch, loss_of, rank, wrap
+from tests.gpt.harness import NO_DROPOUT, column
+from tests.gpt.harness import train as train_gpt
 from tests.ranks import run_ranks
 
 STORED = Path(__file__).parent / "stored"
+TRAINER_FLAGS = (
+    "--num-layers 1 --hidden-size 4 --num-attention-heads 2 --mock-data --vocab-size 16"
+    f" --make-vocab-size-divisible-by 1 --train-iters 4 {NO_DROPOUT}"
+)
 
 
 def build():
@@ -43,6 +49,12 @@ def check_optimizer_state(name):
 @pytest.mark.parametrize("name", ["rank_{}.pt", "whole.pt"])
 def test_optimizer_state_version_1(name):
     run_ranks(2, check_optimizer_state, name)
+
+
+def test_a_trainers_run_version_1_resumes(tmp_path):
+    """The folder holds TRAINER_FLAGS after two iterations on two ranks."""
+    train_gpt(f"{TRAINER_FLAGS} --load {STORED / 'trainer_1'} --run-dir {tmp_path}")
+    assert column(tmp_path) == pytest.approx([2.75111, 2.73708], abs=1e-4)
 
 
 def test_metrics_version_1(tmp_path):

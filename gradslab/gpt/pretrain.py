@@ -26,15 +26,22 @@ from gradslab.gpt.trainer import Trainer
 
 def dry_run(flags: Flags) -> None:
     """Describes the run without starting ranks or allocating its model."""
-    console, device = Console(speaks=True), pick_device(flags.device)
+    # A GPU job can be planned on a host that has none.
+    absent = flags.device == "cuda" and not torch.cuda.is_available()
+    console, device = Console(speaks=True), torch.device("cuda") if absent else pick_device(flags.device)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or flags.nproc_per_node or 1)
     hosts = flags.hosts or max(1, int(os.environ.get("WORLD_SIZE", 1)) // local_ranks)
     origin = resume.find_origin(flags, None, "", console.notice)[1] if flags.use_checkpoint_args else None
     config, tokenizer = resolve(flags, hosts * local_ranks, console.notice, origin.record if origin else None)
     console.say(plan.describe(config, flags, tokenizer.name, device, local_ranks))
     if flags.given.keys() & {"hosts", "bandwidth_gbit", "latency_ms", "device_tflops"}:
+        if absent and not flags.device_tflops:
+            raise UsageError("This host has no cuda device to time. Give its speed with --device-tflops.")
         link = flags.given.get("bandwidth_gbit", 10), flags.given.get("latency_ms", 0.1)
         console.say(describe_prediction(config, device, hosts, *link, flags.device_tflops))
+    if absent:
+        console.say("This host has no cuda device. Compare the memory per rank with your device's.")
+        return
     free = free_per_rank(device, local_ranks, started=False)
     fits = f"The run fits: {plan.size_text(free)} is free for each rank."
     console.say(plan.shortage(config, device, local_ranks, free) or fits)

@@ -37,6 +37,7 @@ def describe_run(config: TrainConfig, micro_batch_flag: int, command: str) -> di
         "model": asdict(config.model),
         "dtype": config.compute.dtype,
         "tokenizer": asdict(config.tokenizer),
+        "corpora": " ".join(config.data.sources[:6]) + " ..." * (len(config.data.sources) > 6),
         "schedule": asdict(config.schedule),
         "optimizer": config.optimizer.optimizer,
         "ranks": config.batch.ranks,

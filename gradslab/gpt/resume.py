@@ -101,10 +101,25 @@ def find_origin(
     checkpoint = read_checkpoint(flags.load, iteration=flags.ckpt_step) if flags.load else None
     if checkpoint is None:
         if flags.load and not flags.exit_on_missing_checkpoint:
+            _check_fresh_start(flags, bool(same_folder))
             weights = flags.init_from_hf or "random weights"
             notify(f"--load {flags.load} has no checkpoint, so the run starts from {weights}.")
         return flags, None
     return flags, _origin(flags.load, checkpoint, flags.finetune, notify)
+
+
+def _check_fresh_start(flags: Flags, saves_there: bool) -> None:
+    """Scripts name their --save in --load from the first launch. Elsewhere, no checkpoint can be a typo."""
+    if flags.init_from_hf or (saves_there and not flags.skip_train):
+        return
+    if os.path.exists(os.path.join(flags.load, "config.json")):
+        raise UsageError(f"--load {flags.load} is a Hugging Face model. Give it to --init-from-hf instead.")
+    if flags.finetune or flags.skip_train:
+        flag = "--skip-train" if flags.skip_train else "--finetune"
+        raise UsageError(
+            f"--load {flags.load} has no checkpoint, so {flag} would get random weights. Give the folder"
+            " that the run had as --save."
+        )
 
 
 def _origin(directory: str, checkpoint: LoadedCheckpoint, finetune: bool, notify: Notify) -> Origin:
@@ -117,6 +132,9 @@ def reconcile(config: TrainConfig, origin: Origin, notify: Notify) -> TrainConfi
     """The config to continue with. Refuses flags that do not fit the checkpoint."""
     record, path = origin.record, origin.checkpoint.path
     _check_model(config.model, ModelConfig.from_json(record["model"]), path, notify)
+    corpora = record.get("corpora")
+    if corpora and not config.data.sources and not origin.weights_only:
+        raise UsageError(f"{path} was trained on {corpora}, and this run names no data. Add --data-path.")
     if not origin.loads_optimizer(config):
         return config
     if not origin.checkpoint.has_optimizer:
@@ -130,8 +148,9 @@ def reconcile(config: TrainConfig, origin: Origin, notify: Notify) -> TrainConfi
         return replace(config, schedule=Schedule(**record["schedule"]))
     changes = _changes(record["schedule"], asdict(config.schedule))
     if changes and not config.checkpoint.override_schedule:
+        hint = " (by default the decay follows the run's length)" if "decay_samples" in changes else ""
         raise UsageError(
-            f"The schedule differs from that of {path}: {'; '.join(changes.values())}. Add"
+            f"The schedule differs from that of {path}: {'; '.join(changes.values())}{hint}. Add"
             " --override-opt_param-scheduler to take the command line's, or"
             " --use-checkpoint-opt_param-scheduler to keep the checkpoint's."
         )
@@ -160,8 +179,10 @@ def _check_model(model: ModelConfig, saved: ModelConfig, path: object, notify: N
 def reshuffle_notice(origin: Origin, fingerprint: str, start: Progress) -> str | None:
     if start.consumed_samples == 0 or origin.record["sample_order"] == fingerprint:
         return None
+    corpora = origin.record.get("corpora")
     return (
         "The training data is reshuffled: its order is not the one that the checkpoint's run saw, so some"
         " samples will repeat and some will be missed. The order depends on the data, --seed, --split,"
         " --seq-length, --dataloader-type and the length of the run."
+        + (f" That run's data was {corpora}." if corpora else "")
     )

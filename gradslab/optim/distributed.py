@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -106,6 +107,11 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _check(self, module: nn.Module, params: Any, shard: bool, defaults: dict[str, Any]) -> Kernel:
         reducer = self._reducer
+        if not (params is None or isinstance(params, Iterable)) or torch.is_tensor(params):
+            raise UsageError(
+                f"params is a {type(params).__name__}. Give a list of parameters or groups, and the "
+                "optimizer's settings by keyword, as in lr=1e-3."
+            )
         if not self._parameters:
             raise UsageError("The model has no parameters to optimize.")
         if shard and reducer is None and (group := resolve_group(None)) is not None and group.size() > 1:
@@ -174,6 +180,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip as `torch.nn.utils.clip_grad_norm_` does. Returns the global norm, without the loss scale."""
+        if not isinstance(max_norm, Real) and not (torch.is_tensor(max_norm) and max_norm.numel() == 1):
+            raise UsageError("Give the limit alone, as in optimizer.clip_grad_norm_(1.0), and no parameters.")
         if not (float(max_norm) >= 0 and float(norm_type) > 0):
             raise UsageError(f"Cannot clip the {norm_type}-norm to {max_norm}. Give positive numbers.")
         norm = self._run("clip", max_norm=float(max_norm), order=float(norm_type))

@@ -217,6 +217,8 @@ class Reducer(Joinable):
 
     def register_grad_ready_hook(self, hook: GradReadyHook) -> RemovableHandle:
         """Call `hook(name, parameter)` when this rank's gradient is in `.grad`, before its bucket leaves."""
+        if not callable(hook):
+            raise UsageError(f"The hook is a {type(hook).__name__}. Give a function of (name, parameter).")
         return _register(self.backward.ready_hooks, hook)
 
     def register_comm_hook(

@@ -1,7 +1,7 @@
 """LocalDDP's options, checked."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any
 
@@ -26,7 +26,7 @@ class Options:
     fuse_grad_accumulation: bool = True
 
     def check(self) -> None:
-        for name in ("accumulate_allreduce_grads_in_fp32", "use_contiguous_buffers"):
+        for name in (field.name for field in fields(self) if field.type is bool):
             if getattr(self, name) not in (True, False):
                 raise UsageError(
                     f"{name} is {getattr(self, name)!r}. Give True or False, and pass torch's arguments, "

@@ -207,6 +207,25 @@ def test_mistakes_in_wrapping():
     run_ranks(2, check_wrapping_mistakes)
 
 
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [
+        (lambda: wrap(Stack(), overlap_grad_reduce="false"), "overlap_grad_reduce is 'false'"),
+        (lambda: wrap(Stack(), process_group="world"), "process_group is a str"),
+        (lambda: wrap(Stack(), process_group=-100), "This rank is not in process_group"),
+        (lambda: wrap(Stack()).register_grad_ready_hook(3), "Give a function"),
+        (lambda: DistributedOptimizer(Stack(), torch.optim.SGD, 1e-3), "by keyword"),
+        (
+            lambda: DistributedOptimizer(m := Stack(), torch.optim.SGD).clip_grad_norm_(m.parameters(), 1.0),
+            "the limit alone",
+        ),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(call, says):
+    with pytest.raises(UsageError, match=says):
+        call()
+
+
 def check_replicas():
     model = wrap(nn.Sequential(Stack(seed=rank()), nn.Linear(70, 50)))
     model.check_replicas()

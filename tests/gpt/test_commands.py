@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from gradslab import __version__
 from gradslab.gpt import plan
@@ -56,6 +57,15 @@ def test_the_manuals_command_is_described_and_then_refused(capsys, monkeypatch):
     refusal = capsys.readouterr().err
     assert re.search(r"needs about [\d.]+ GiB of cpu memory, and 1.\d+ GiB is free", refusal)
     assert "--recompute-granularity full saves" in refusal and "smaller --num-layers" in refusal
+
+
+def test_a_gpu_job_is_planned_on_a_host_without_one(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert pretrain("--dry-run --device cuda --hosts 2") == 2
+    assert "--device-tflops" in capsys.readouterr().err
+    assert pretrain("--dry-run --device cuda --hosts 2 --device-tflops 150") == 0
+    output = capsys.readouterr().out
+    assert "fp32 on cuda" in output and "prediction:" in output and "Compare the memory" in output
 
 
 def test_following_the_advice_lowers_the_need():

@@ -1,5 +1,6 @@
 import csv
 import re
+import shlex
 
 import pytest
 
@@ -70,9 +71,9 @@ def test_old_and_new_spellings(line, key, value):
 def test_all_refusals_come_at_once_with_their_edits():
     message = refusal(
         "--tensor-model-parallel-size 8 --context-parallel-algo ulysses --deepspeed --num-layer 3"
-        " --fp8-format hybrid --fp8-amax-history-len 1024 --data-impl lazy"
+        " --fp8-format hybrid --fp8-amax-history-len 1024 --data-impl lazy --lr abc --seed 0"
     )
-    assert message.startswith("6 flags need an edit")
+    assert message.startswith("8 flags need an edit")
     assert (
         "--tensor-model-parallel-size 8 is not supported. Set it to 1, or add --data-parallel-only" in message
     )
@@ -96,6 +97,7 @@ def test_neutral_values_pass_and_hints_make_one_notice():
 @pytest.mark.parametrize(
     ("line", "says"),
     [
+        ("--rampup-batch-size 1 x 3", "--rampup-batch-size: expected a whole number"),
         ("--num-layers 0", "--num-layers: expected a whole number above 0, not '0'"),
         ("--hidden-size 1.5", "whole number"),
         ("--lr nan", "--lr: expected a number"),
@@ -108,6 +110,9 @@ def test_neutral_values_pass_and_hints_make_one_notice():
         ("--bf16 true", "'true' belongs to no flag"),
         ("--ddp-impl local", "Did you mean --DDP-impl?"),
         ("--micro_batch_size=4", "Did you mean --micro-batch-size?"),
+        ("--node_rank 0", "--node_rank is torchrun's"),
+        ("--encoding gbk", "belongs to gradslab preprocess"),
+        (shlex.quote(__file__), "Put --data-path before it"),
         ("--batch-size 4", "Use --micro-batch-size"),
     ],
 )

@@ -144,6 +144,32 @@ def test_a_missing_checkpoint_can_be_a_reason_to_stop(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("flag", ["--finetune", "--skip-train"])
+def test_random_weights_are_not_finetuned_or_evaluated_for_a_mistyped_folder(flag, tmp_path, capsys):
+    assert pretrain(f"--load {tmp_path / 'typo'} {flag}") == 2
+    assert f"{flag} would get random weights" in capsys.readouterr().err
+    (tmp_path / "config.json").write_text("{}")
+    assert pretrain(f"--load {tmp_path} {flag}") == 2
+    assert "--init-from-hf" in capsys.readouterr().err
+
+
+def test_the_first_launch_of_a_script_that_keeps_finetune_starts(tmp_path):
+    train(f"{folder_flags(tmp_path)} --finetune --train-iters 2")
+    assert column(tmp_path, "iteration") == [1, 2]
+
+
+def test_a_run_does_not_resume_on_the_default_text(tmp_path, capsys):
+    (book := tmp_path / "book.txt").write_text("All work and no play. " * 200)
+    train(f"{folder_flags(tmp_path / 'run')} --data-path {book} --exit-interval 2")
+    assert pretrain(folder_flags(tmp_path / "run")) == 2
+    assert f"trained on {book}, and this run names no data" in capsys.readouterr().err
+
+
+def test_an_interval_with_nowhere_to_save_is_announced(capsys):
+    train("--save-interval 1 --train-iters 1")
+    assert "Nothing will be saved: --save-interval needs --save" in capsys.readouterr().out
+
+
 def test_another_programs_checkpoint_is_explained(tmp_path, capsys):
     save_checkpoint(tmp_path, torch.nn.Linear(2, 2), iteration=1)
     assert pretrain(f"--load {tmp_path}") == command(f"generate --load {tmp_path}") == 1

@@ -37,6 +37,11 @@ class DataConfig:
     def paths_by_set(self) -> tuple[tuple[str, ...], ...]:
         return self.train_data_path, self.valid_data_path, self.test_data_path
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The words that name the data. With none, a run takes Python's manual."""
+        return ("--mock-data",) if self.mock else sum(self.paths_by_set, self.data_path)
+
 
 def build_datasets(
     config: DataConfig,

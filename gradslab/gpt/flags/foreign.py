@@ -29,6 +29,17 @@ _HINTS = {
 }
 HINTS = [hint(name, reason) for reason, names in _HINTS.items() for name in names.split()]
 
+OF_OTHER_PROGRAMS = {
+    **dict.fromkeys(
+        ("--nnodes", "--node-rank", "--master-addr", "--master-port", "--rdzv-backend", "--rdzv-endpoint"),
+        "is torchrun's. Put it before the script: torchrun FLAGS pretrain_gpt.py ...",
+    ),
+    **dict.fromkeys(
+        ("--input", "--encoding", "--json-keys", "--append-eod", "--output-prefix", "--skip-missing-text"),
+        "belongs to gradslab preprocess. Run that first, and give its output to --data-path.",
+    ),
+}
+
 _REPLICATE = "Set it to 1, or add --data-parallel-only to train whole replicas on the same global batch."
 MODEL_PARALLEL_SIZES = [
     refuse("--tensor-model-parallel-size", _REPLICATE, "1"),

@@ -27,7 +27,7 @@ def _table(title: str, columns: list[str], rows: list[list[str]]) -> str:
 
 def _accepted_when(flag: Flag) -> str:
     if flag.beside:
-        return f"`--{flag.beside.replace('_', '-')}` is not refused"
+        return f"any value, while `--{flag.beside.replace('_', '-')}` is absent or accepted"
     return ", ".join(f"`{value}`" for value in flag.neutral)
 
 

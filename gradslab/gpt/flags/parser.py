@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -57,9 +58,19 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Record(argparse.Action):
+    """`const` is the Flag. Values are parsed here, since argparse would stop at the first bad one."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        namespace.given[self.dest] = self.const if self.nargs == 0 else values
-        namespace.spellings[self.dest] = option_string
+        flag = self.const
+        try:
+            if flag.parse is None:
+                value = flag.sets
+            else:
+                value = flag.parse(values) if flag.nargs is None else list(map(flag.parse, values))
+        except argparse.ArgumentTypeError as error:
+            namespace.problems.append(f"{option_string}: {error}.")
+        else:
+            namespace.given[flag.key], namespace.spellings[flag.key] = value, option_string
 
 
 def shown_value(flag: Flag) -> str:
@@ -83,9 +94,8 @@ def _add(group: Any, flag: Flag, shown: bool) -> None:
         *flag.names,
         dest=flag.key,
         action=_Record,
-        type=flag.parse,
         nargs=0 if flag.parse is None else flag.nargs,
-        const=flag.sets,
+        const=flag,
         metavar=shown_value(flag) or None,
         help=(flag.help + default).replace("%", "%%") if shown else argparse.SUPPRESS,
     )
@@ -97,11 +107,19 @@ def _unknown(leftovers: list[str], known: Sequence[Flag]) -> list[str]:
     for word in leftovers:
         if word.startswith("--"):
             name, after_flag = word.partition("=")[0], True
-            nearest = difflib.get_close_matches(name.lower().replace("_", "-"), names, n=1, cutoff=0.5)
-            problems.append(f"{name} is not a flag." + "".join(f" Did you mean {names[n]}?" for n in nearest))
+            problems.append(f"{name} {_explain_unknown(name.lower().replace('_', '-'), names)}")
         elif not after_flag:
-            problems.append(f"{word!r} belongs to no flag. Remove it, or quote a value that has spaces.")
+            flag = "--data-path" if "--data-path" in names else "--load"
+            remedy = f"Put {flag} before it" if os.path.exists(word) else "Remove it"
+            problems.append(f"{word!r} belongs to no flag. {remedy}, or quote a value that has spaces.")
     return problems
+
+
+def _explain_unknown(name: str, known: Mapping[str, str]) -> str:
+    if name not in known and name in foreign.OF_OTHER_PROGRAMS and "--data-path" in known:
+        return foreign.OF_OTHER_PROGRAMS[name]
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return "is not a flag. " + (f"Did you mean {known[nearest[0]]}?" if nearest else "--help lists them.")
 
 
 def parse_command(
@@ -117,9 +135,11 @@ def parse_command(
             _add(group, flag, shown=True)
     for flag in known[len(listed) :]:
         _add(parser, flag, shown=False)
-    found, leftovers = parser.parse_known_args(argv, argparse.Namespace(given={}, spellings={}))
+    found, leftovers = parser.parse_known_args(argv, argparse.Namespace(given={}, spellings={}, problems=[]))
     flags = Flags(found.given, {flag.key: flag.default for flag in known}, found.spellings)
-    problems = _unknown(leftovers, known) + (_refusals(flags) if command == "pretrain" else [])
+    problems = (
+        found.problems + _unknown(leftovers, known) + (_refusals(flags) if command == "pretrain" else [])
+    )
     if len(problems) > 1:
         raise UsageError(f"{len(problems)} flags need an edit:\n" + "\n".join(f"  {p}" for p in problems))
     if problems:

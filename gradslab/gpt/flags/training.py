@@ -103,7 +103,7 @@ PARALLELISM = [
         "shard",
         default=None,
     ),
-    switch_off("--no-use-distributed-optimizer --no-distributed-optimizer", "shard", "Do not.", None),
+    switch_off("--no-use-distributed-optimizer --no-distributed-optimizer", "shard", "Keep it whole.", None),
     switch("--overlap-grad-reduce", "Reduce gradients during backward.", default=True),
     switch_off("--no-overlap-grad-reduce", "overlap_grad_reduce", "Reduce them after backward."),
     switch("--overlap-param-gather", "Gather sharded weights during the next forward.", default=True),

@@ -30,7 +30,8 @@ class MetricsFile:
                 self._file.write(b"" if self._file.read(1) == b"\n" else b"\n")
         except OSError as error:
             raise UsageError(
-                f"Cannot write {self._path}: {error.strerror}. Choose another --run-dir."
+                f"Cannot write {self._path}: {error.strerror}. Choose another folder: it is --run-dir, else"
+                " --tensorboard-dir, else --save."
             ) from None
 
     def write(self, kind: str, **values: Any) -> None:

@@ -113,7 +113,13 @@ def resolve_schedule(flags: Flags, batch: BatchConfig) -> Schedule:
 
     decay = length("lr_decay") or batch.train_samples
     warmup = length("lr_warmup") or (flags.lr_warmup_fraction or 0) * decay
-    _check_rates(flags, warmup, decay, length("lr_wsd_decay"))
+    if warmup >= decay:
+        size = batch.sizes.final
+        raise UsageError(
+            f"The warm-up ({warmup / size:g} iterations) must end before the decay does ({decay / size:g})."
+            " Shorten it, or raise --train-iters or --lr-decay-iters, which include it."
+        )
+    _check_rates(flags, length("lr_wsd_decay"))
     varying = flags.weight_decay_incr_style != "constant"
     return Schedule(
         lr=flags.lr,
@@ -133,12 +139,7 @@ def resolve_schedule(flags: Flags, batch: BatchConfig) -> Schedule:
     )
 
 
-def _check_rates(flags: Flags, warmup: float, decay: float, final_decay: float) -> None:
-    if warmup >= decay:
-        raise UsageError(
-            f"The warm-up of {warmup:g} samples must end before the decay does, at {decay:g}. Shorten it, or"
-            " raise --lr-decay-iters, which includes it."
-        )
+def _check_rates(flags: Flags, final_decay: float) -> None:
     for flag, rate in (("--min-lr", flags.min_lr), ("--lr-warmup-init", flags.lr_warmup_init)):
         if rate > flags.lr:
             raise UsageError(f"{flag} {rate:g} is above --lr {flags.lr:g}. Lower it.")

@@ -28,6 +28,9 @@ def resolve(
     if notice := hint_notice(flags):
         notify(notice)
     _check_companions(flags)
+    # Not refused: scripts that only measure speed keep the one flag and drop the other.
+    if not flags.save and (idle := [key for key in ("save_interval", "async_save") if key in flags.given]):
+        notify(f"Nothing will be saved: {flags.spellings[idle[0]]} needs --save.")
     batch = resolve_batches(flags, ranks, notify, None if flags.finetune else saved)
     schedule = resolve_schedule(flags, batch)
     parallel = _parallel(flags, ranks, notify)
