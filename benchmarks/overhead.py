@@ -34,9 +34,9 @@ PARTS = {
         (BufferedGradients, "fingerprint"),
         (Meetings, "meet"),
         (StepWatch, "check"),
-        (Weights, "edited"),
     ],
-    "stats": [(Rounds, "_record"), (Reducer, "stats")],
+    "edits of shared weights": [(Weights, "edited")],
+    "stats()": [(Rounds, "_record"), (Reducer, "stats")],
     None: [(Traffic, "send land")],
 }
 
@@ -76,13 +76,11 @@ def main():
             spent.clear()
             contender.step(batches)
             contender.model.stats()
-            rows.append((time.perf_counter() - start, spent["checks"], spent["stats"]))
-        whole, checks, stats = (1e3 * statistics.median(column) for column in zip(*rows[3:], strict=True))
-        if world.rank == 0:
-            print(
-                f"{name}: step {whole:.0f} ms, checks {checks:.2f} ms ({checks / whole:.2%}), "
-                f"stats() {stats:.3f} ms ({stats / whole:.3%})"
-            )
+            rows.append(Counter(spent, step=time.perf_counter() - start))
+        parts = ["step", *filter(None, PARTS)]
+        ms = {part: 1e3 * statistics.median(row[part] for row in rows[3:]) for part in parts}
+        for part in parts if world.rank == 0 else ():
+            print(f"{name:<9}{part:<25}{ms[part]:8.2f} ms {ms[part] / ms['step']:8.2%}")
     world.close()
 
 
