@@ -45,7 +45,12 @@ class HierarchicalCollective(TwoPhaseCollective):
                 copies[self._mesh.position].copy_(copies[0])
 
     def _reduce(
-        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+        self,
+        tensor: torch.Tensor,
+        scale: float,
+        residual: torch.Tensor | None,
+        gather: bool,
+        sparse: bool = False,
     ) -> Work:
         me, local_ranks = self._mesh.position, len(self._mesh.members)
         # fp16 is scaled early, since its sum could overflow where the mean does not.
@@ -60,10 +65,16 @@ class HierarchicalCollective(TwoPhaseCollective):
                 if residual is not None:
                     pairs = zip(residual.tensor_split(len(shards)), leading, strict=True)
                     residuals = self._by_host([whole[start : start + len(shard)] for whole, shard in pairs])
-                self._wire.reduce(self._by_host(leading), late, residuals, gather, tag=0)
+                across = self._wire.reduce_sparse if sparse else self._wire.reduce
+                across(self._by_host(leading), late, residuals, gather, tag=0)
             self._fetch(shards if gather else [shards[self._rank]])
 
         return self._worker.submit(lambda: self._memory.between_barriers(tensor, reduce))
+
+    def reduce_sparse(
+        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+    ) -> Work:
+        return self._reduce(tensor, scale, residual, gather, sparse=True)
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def gather(shards: list[Copies], start: int) -> None:

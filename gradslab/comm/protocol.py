@@ -54,6 +54,12 @@ class Collective(ABC):
         """As `all_reduce`, but only this rank's shard is defined afterwards."""
         return self.all_reduce(tensor, scale, residual)
 
+    def reduce_sparse(
+        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+    ) -> Work:
+        """`all_reduce`, or without `gather` `reduce_scatter`, of a tensor that is probably mostly zero."""
+        return (self.all_reduce if gather else self.reduce_scatter)(tensor, scale, residual)
+
     @abstractmethod
     def all_gather(self, tensor: torch.Tensor) -> Work:
         """Fill each shard from the rank that owns it. Always exact."""

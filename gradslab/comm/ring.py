@@ -31,11 +31,23 @@ class RingCollective(TwoPhaseCollective):
         return [chunked(shard) for shard in tensor.tensor_split(self._ranks)]
 
     def _reduce(
-        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+        self,
+        tensor: torch.Tensor,
+        scale: float,
+        residual: torch.Tensor | None,
+        gather: bool,
+        sparse: bool = False,
     ) -> Work:
         tag, parts = next(self._tags), self._parts(tensor)
         residuals = None if residual is None else self._parts(residual)
-        return self._worker.submit(lambda: self._wire.reduce(parts, scale, residuals, gather, tag))
+        reduce = self._wire.reduce_sparse if sparse else self._wire.reduce
+        return self._worker.submit(lambda: reduce(parts, scale, residuals, gather, tag))
+
+    def reduce_sparse(
+        self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
+    ) -> Work:
+        # On an accelerator, finding the blocks would wait for the device.
+        return self._reduce(tensor, scale, residual, gather, sparse=tensor.is_cpu)
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         tag, parts = next(self._tags), self._parts(tensor)

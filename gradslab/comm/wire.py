@@ -9,11 +9,14 @@ import torch
 
 from gradslab.comm.channel import Channel, Transfer
 from gradslab.comm.codecs import Codec
+from gradslab.comm.sparse import Packed, blocks_in_use
 
 Part = list[torch.Tensor]
 """The chunks that one member owns."""
 
 CHUNK_ELEMENTS = 1 << 19
+_WORTH_PACKING = 0.75
+"""The share of blocks in use above which packing them costs more than it saves."""
 
 
 def chunked(*tensors: torch.Tensor) -> Part:
@@ -48,6 +51,21 @@ class Wire:
                 chunk.mul_(scale)
             scale = 1.0
         self._circle(parts, scale, range((len(parts) - 1) * (2 if gather else 1)), tag)
+
+    def reduce_sparse(
+        self, parts: list[Part], scale: float, residuals: list[Part] | None, gather: bool, tag: int
+    ) -> None:
+        """As `reduce`, after the members have agreed on the blocks that any of them has values in."""
+        in_use = [blocks_in_use(part) for part in parts]
+        self._circle([chunked(flags) for flags in in_use], 1.0, range(2 * len(parts) - 2), tag)
+        if sum(int(flags.count_nonzero()) for flags in in_use) > _WORTH_PACKING * sum(map(len, in_use)):
+            self.reduce(parts, scale, residuals, gather, tag)
+            return
+        values, owed = list(map(Packed, parts, in_use)), list(map(Packed, residuals or (), in_use))
+        packed_parts, packed_residuals = ([chunked(*p.tensors) for p in each] for each in (values, owed))
+        self.reduce(packed_parts, scale, packed_residuals or None, gather, tag)
+        for packed in values + owed:
+            packed.put_back()
 
     def gather(self, parts: list[Part], tag: int) -> None:
         self._circle(parts, 1.0, range(len(parts) - 1, 2 * len(parts) - 2), tag)

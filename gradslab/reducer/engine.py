@@ -35,7 +35,7 @@ from gradslab.reducer.options import Options
 from gradslab.reducer.rounds import Rounds
 from gradslab.reducer.stats import StepStats
 from gradslab.reducer.steps import StepWatch
-from gradslab.reducer.structure import Structure, named_parameters
+from gradslab.reducer.structure import Structure, lookup_tables, named_parameters
 from gradslab.reducer.traffic import Traffic
 from gradslab.runtime import as_timeout, group_device, group_for_wrapping
 
@@ -137,7 +137,8 @@ class Reducer(Joinable):
         cap_bytes = int(self.bucket_cap_mb * MIB)
         gradients.adopt(trainable, cap_bytes)
         self.meetings = Meetings(control, self._timeout)
-        self.traffic = Traffic(gradients, self.collective, control, self.device)
+        tables = control.gather_json(lookup_tables(self.module, gradients.parameters))[0]
+        self.traffic = Traffic(gradients, self.collective, control, self.device, set(tables))
         self.structure = Structure(self.module, named, gradients.buffer_moved)
         buffer_channel = self._channel if options.broadcast_buffers else None
         self.rounds = Rounds(

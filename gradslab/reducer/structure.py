@@ -9,6 +9,9 @@ from torch import nn
 from gradslab import _torch
 from gradslab.tensors import dtype_name, memory_order
 
+SMALLEST_TABLE = 1 << 18
+"""Elements. Below this, agreeing on the rows in use takes longer than sending all."""
+
 
 def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters that can have gradients, tied ones once."""
@@ -17,6 +20,17 @@ def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
         for name, parameter in module.named_parameters()
         if parameter.is_floating_point() or parameter.is_complex()
     }
+
+
+def lookup_tables(module: nn.Module, parameters: list[nn.Parameter]) -> list[int]:
+    """The large parameters that only embeddings hold, so that a step touches few of their rows."""
+    elsewhere = {
+        id(parameter)
+        for layer in module.modules()
+        if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        for parameter in layer.parameters(recurse=False)
+    }
+    return [i for i, p in enumerate(parameters) if id(p) not in elsewhere and p.numel() >= SMALLEST_TABLE]
 
 
 def describe(tensor: torch.Tensor) -> str:

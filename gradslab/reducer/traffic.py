@@ -49,8 +49,15 @@ class Flight:
 
 class Traffic:
     def __init__(
-        self, gradients: Gradients, collective: Collective, control: Control, device: torch.device
+        self,
+        gradients: Gradients,
+        collective: Collective,
+        control: Control,
+        device: torch.device,
+        tables: set[int],
     ) -> None:
+        """`tables` are the parameters whose gradients are mostly zero. All ranks give the same."""
+        self._tables = tables
         self._accelerator = None if device.type == "cpu" else device
         self._streams: set[torch.Stream] = set()
         self._gradients, self._collective, self._control = gradients, collective, control
@@ -108,10 +115,17 @@ class Traffic:
             return _HookWork(hook(GradBucket(self._gradients, bucket, flat)), flat)
         if self._collective.wants_residual and bucket.index not in self.residuals:
             self.residuals[bucket.index] = torch.zeros_like(real, dtype=torch.float32)
-        reduce = self._collective.reduce_scatter if self._gradients.sharded else self._collective.all_reduce
+        collective, gather = self._collective, not self._gradients.sharded
+        reduce = collective.all_reduce if gather else collective.reduce_scatter
+        if not self._tables.isdisjoint(bucket.members) and self._is_mostly_tables(bucket):
+            reduce = partial(collective.reduce_sparse, gather=gather)
         return self._control.wait(
             partial(reduce, real, 1 / self._control.size, self.residuals.get(bucket.index))
         )
+
+    def _is_mostly_tables(self, bucket: Bucket) -> bool:
+        sizes = (slot.stop - slot.start for slot in bucket.span.slots if slot.parameter in self._tables)
+        return 2 * sum(sizes) > bucket.numel
 
     def land(self, present: bytes) -> list[Flight]:
         """Wait for everything in flight, and show the results."""
