@@ -35,13 +35,15 @@ def predict_step(
     *,
     weight_bytes_per_parameter: int | None = None,
     edge_share: float = 0.0,
+    edge_density: float = 1.0,
     cpu_s_per_gb: float = 0.0,
 ) -> Prediction:
     """`forward_s` and `backward_s` are one micro-batch's on a lone rank; `optimizer_s` is unsharded.
 
     `edge_share` is the share of the parameters, such as an input embedding, whose gradient comes at the very
-    end of backward and whose weights forward needs at once. `cpu_s_per_gb` is the computing time that a rank
-    loses for each GB it sends and receives, where the network shares its cores.
+    end of backward and whose weights forward needs at once. `edge_density` is the share of its rows that a
+    step sends. `cpu_s_per_gb` is the computing time that a rank loses for each GB it sends and receives,
+    where the network and the codec share its cores.
     """
     if hosts < 1 or ranks_per_host < 1 or not bandwidth_gbit > 0 or not latency_ms >= 0:
         raise UsageError(
@@ -55,7 +57,8 @@ def predict_step(
     rate, share = bandwidth_gbit * 1e9 / 8 * _PAYLOAD_SHARE, (hosts - 1) / hosts
     gradient_bytes = parameters * gradient_bytes_per_parameter
     wire_bytes = min(CODECS[compression].size(parameters), gradient_bytes) if compression else gradient_bytes
-    reduced = wire_bytes * share * (1 if sharded else 2)
+    sent_share = 1 - edge_share * (1 - edge_density)
+    reduced = wire_bytes * sent_share * share * (1 if sharded else 2)
     gathered = parameters * (weight_bytes_per_parameter or gradient_bytes_per_parameter) * share * sharded
     # One pass round the ring. Chunks are pipelined, so a bucket pays it once however long it is.
     lap_s = (hosts - 1) * latency_ms / 1e3
@@ -63,10 +66,11 @@ def predict_step(
         1, round(gradient_bytes / MIB / bucket_mb_for_link(2 * lap_s, rate / (2 * share), gradient_bytes))
     )
     step_s = (micro_batches - 1) * (forward_s + backward_s)
-    for work_s, sent, laps in ((backward_s, reduced, 2 - sharded), (forward_s + update_s, gathered, sharded)):
-        step_s += _overlapped(
-            work_s + sent * cpu_s_per_gb / 1e9, sent / rate, laps * lap_s, buckets, edge_share
-        )
+    for work_s, sent, laps, edge in (
+        (backward_s, reduced, 2 - sharded, edge_share * edge_density / sent_share),
+        (forward_s + update_s, gathered, sharded, edge_share),
+    ):
+        step_s += _overlapped(work_s + sent * cpu_s_per_gb / 1e9, sent / rate, laps * lap_s, buckets, edge)
     return Prediction(step_s, step_s - compute_s, round(reduced + gathered))
 
 

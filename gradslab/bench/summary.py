@@ -51,7 +51,8 @@ def _predict(result: dict[str, Any], name: str) -> float | None:
         return None
     layout = {"hosts": 2, "ranks_per_host": result["ranks"] // 2, "bandwidth_gbit": result["gbit"]}
     settings: dict[str, Any] = {"sharded": kind == "sharded", "compression": compression or None}
-    return 1e3 * predict_step(result["parameters"], 4, **result["calibration"], **layout, **settings).step_s
+    measured = result["calibration"] | {"cpu_s_per_gb": result["calibration"]["cpu_s_per_gb"][compression]}
+    return 1e3 * predict_step(result["parameters"], 4, **measured, **layout, **settings).step_s
 
 
 def _memory(result: dict[str, Any]) -> Table:

@@ -17,8 +17,9 @@ from torch import nn
 
 from gradslab import LocalDDP, World, init
 from gradslab.bench.contenders import BUILDERS, Contender
-from gradslab.bench.models import Text, build_model
+from gradslab.bench.models import VOCABULARY, Text, build_model
 from gradslab.bench.workloads import WORKLOADS, Job
+from gradslab.comm.codecs import CODECS
 
 WARM_UP_STEPS = 3
 
@@ -45,6 +46,29 @@ def _train(contender: Contender, batches: list[list[torch.Tensor]], losses: list
     contender.finish()
 
 
+def _take_turn(
+    world: World,
+    contender: Contender,
+    batches: list[list[torch.Tensor]],
+    lead_in: int,
+    losses: list[torch.Tensor],
+) -> float:
+    """Seconds a step, on the slowest rank.
+
+    Where a gather overlaps the next forward, a run pays for its last one only once. A `lead_in` step is not
+    timed, and hands the timed ones a gather in flight, as they leave one behind.
+    """
+    if not lead_in:
+        return _seconds(world, partial(_train, contender, batches, losses)) / len(batches)
+    world.barrier()
+    ends = []
+    for step in batches:
+        losses.append(contender.step(step))
+        ends.append(time.perf_counter())
+    contender.finish()
+    return max(world.all_gather_json(ends[-1] - ends[lead_in - 1])) / (len(batches) - lead_in)
+
+
 def measure_training(job: Job, world: World) -> dict[str, Any]:
     workload = WORKLOADS[job.workload]
     text = Text(workload, world.rank, world.device)
@@ -57,15 +81,14 @@ def measure_training(job: Job, world: World) -> dict[str, Any]:
         _train(contender, [text.micro_batches(step) for step in range(WARM_UP_STEPS)], rows[name]["losses"])
     gc.collect()
     gc.freeze()  # or each contender would pay for collecting the others' objects
-    names = list(contenders)
+    names, lead_in = list(contenders), int(workload.link)
+    steps = lead_in + job.steps
     for turn in range(job.rounds):
-        batches = [text.micro_batches(WARM_UP_STEPS + turn * job.steps + step) for step in range(job.steps)]
+        batches = [text.micro_batches(WARM_UP_STEPS + turn * steps + step) for step in range(steps)]
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             row, before = rows[name], _bytes_sent(job)
-            row["seconds"].append(
-                _seconds(world, partial(_train, contenders[name], batches, row["losses"])) / job.steps
-            )
-            row["link_bytes"] += (_bytes_sent(job) - before) / (job.steps * job.rounds)
+            row["seconds"].append(_take_turn(world, contenders[name], batches, lead_in, row["losses"]))
+            row["link_bytes"] += (_bytes_sent(job) - before) / (steps * job.rounds)
     for name, row in rows.items():
         row["losses"] = (world.all_sum(torch.stack(row["losses"]).float()) / world.size).tolist()
         row["exact"] = contenders[name].exact
@@ -88,17 +111,26 @@ def _calibrate(module: nn.Module, text: Text, world: World) -> dict[str, Any]:
     forward = median(lambda: module(batch))
     model, tensor = LocalDDP(nn.Linear(1, 1).to(world.device)), torch.ones(4 << 20, device=world.device)
     latency = median(lambda: model.collective.all_reduce(tensor[:64]).wait()) / 2
-    start = time.process_time()
-    for _ in range(2):
-        model.collective.all_reduce(tensor, 1 / world.size).wait()
+    all_ids = [torch.tensor(ids) for ids in world.all_gather_json(batch.flatten().tolist())]
     return {
         "forward_s": forward,
         "backward_s": both - forward,
         "optimizer_s": whole - both,
         "latency_ms": 1e3 * latency,
-        "cpu_s_per_gb": (time.process_time() - start) / (2 * tensor.nbytes / 1e9),
+        "cpu_s_per_gb": {codec or "": _cpu_s_per_gb(codec, tensor) for codec in (None, *CODECS)},
+        "edge_density": len(torch.cat(all_ids).unique()) / VOCABULARY,
         "edge_share": next(module.parameters()).numel() / sum(p.numel() for p in module.parameters()),
     }
+
+
+def _cpu_s_per_gb(codec: str | None, tensor: torch.Tensor) -> float:
+    """What a GB on the wire costs this process, encoding and decoding included."""
+    model = LocalDDP(nn.Linear(1, 1), compression=codec)
+    residual = torch.zeros_like(tensor) if model.collective.wants_residual else None
+    start = time.process_time()
+    for _ in range(3):
+        model.collective.all_reduce(tensor, 1.0, residual).wait()
+    return (time.process_time() - start) / max(model.collective.bytes_sent / 1e9, 1e-9)
 
 
 def _memory_in_use(device: torch.device) -> int:
