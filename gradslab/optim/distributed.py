@@ -286,21 +286,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         if hasattr(self, "_pieces"):  # the base class assigns an empty one first
             self._load({}, self.param_groups, {})
 
-    def _order(self) -> list[int]:
-        return [self._index_of[id(parameter)] for group in self.param_groups for parameter in group["params"]]
-
-    def _pack(self, states: dict[int, dict[str, Any]], extents: dict[int, list[int]]) -> dict[str, Any]:
-        position = {index: number for number, index in enumerate(self._order())}
-        groups = [
-            group | {"params": [position[self._index_of[id(p)]] for p in group["params"]]}
-            for group in self.param_groups
-        ]
-        extra = {
-            "version": conversions.FORMAT_VERSION,
-            "extents": {position[i]: e for i, e in extents.items()},
-        }
-        packed = {position[index]: states[index] for index in position if states.get(index)}
-        return {"state": packed, "param_groups": groups, "gradslab": extra | self._scaler.state()}
+    def _pack(self, states: dict[int, dict[str, Any]], extents: dict[int, Extent]) -> dict[str, Any]:
+        return conversions.pack(self.param_groups, self._index_of, states, extents, self._scaler.state())
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, in torch's form. Needs no other rank."""
@@ -308,7 +295,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             i: conversions.to_tensors(state, self._parameters[i]) for i, state in self._states().items()
         }
         extents = {index: self._pieces.extent(index) for index in self._group_of} if self._weights else {}
-        return self._pack(states, {index: [e.offset, e.length] for index, e in extents.items()})
+        return self._pack(states, extents)
 
     def full_state_dict(self) -> dict[str, Any]:
         """The whole state on every rank, as the unsharded optimizer would have it. All ranks must call it."""
@@ -320,19 +307,17 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's own `state_dict()`, or a whole one, such as a stock optimizer's."""
-        extra = state_dict.get("gradslab", {})
-        if extra.get("version", 0) > conversions.FORMAT_VERSION:
-            raise UsageError("This optimizer state was saved by a newer gradslab. Upgrade to load it.")
-        saved_order = [key for group in state_dict["param_groups"] for key in group["params"]]
+        order = [self._index_of[id(p)] for group in self.param_groups for p in group["params"]]
+        saved, shared = conversions.unpack(state_dict)
         states = {}
-        for key, index in zip(saved_order, self._order(), strict=False):
-            parameter, wanted = self._parameters[index], self._pieces.extent(index)
-            offset, length = extra.get("extents", {}).get(key, (0, parameter.numel()))
+        for index, (values, extent) in zip(order, saved, strict=False):
+            wanted = self._pieces.extent(index)
+            offset, length = extent or (0, self._parameters[index].numel())
             held = replace(wanted, offset=offset, length=length)
             if not conversions.covers(held, wanted):
                 raise conversions.other_shard_error(self._names[index])
-            states[index] = conversions.from_tensors(state_dict["state"].get(key, {}), parameter, held)
-        self._load(states, state_dict["param_groups"], extra)
+            states[index] = conversions.from_tensors(values, self._parameters[index], held)
+        self._load(states, state_dict["param_groups"], shared)
 
     def __getstate__(self) -> Any:
         raise UsageError("A DistributedOptimizer cannot be copied or pickled. Use its state_dict().")

@@ -1,5 +1,6 @@
 """Converts between state by parameter and torch's `state_dict` form."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -63,6 +64,38 @@ def from_tensors(saved: dict[str, Any], parameter: torch.Tensor, extent: Extent)
         return Shard(flatten(value, extent.dim_order) if whole else value, extent)
 
     return {key: convert(key, value) for key, value in saved.items()}
+
+
+def pack(
+    groups: list[dict[str, Any]],
+    index_of: dict[int, int],
+    states: dict[int, dict[str, Any]],
+    extents: dict[int, Extent],
+    shared: dict[str, Any],
+) -> dict[str, Any]:
+    """A `state_dict`, which numbers parameters by their place in `groups`. `index_of` takes their ids."""
+    members = [[index_of[id(parameter)] for parameter in group["params"]] for group in groups]
+    key_of = {index: key for key, index in enumerate(chain.from_iterable(members))}
+    held = {key_of[index]: [extent.offset, extent.length] for index, extent in extents.items()}
+    return {
+        "state": {key: states[index] for index, key in key_of.items() if states.get(index)},
+        "param_groups": [
+            group | {"params": [key_of[index] for index in indices]}
+            for group, indices in zip(groups, members, strict=True)
+        ],
+        "gradslab": {"version": FORMAT_VERSION, "extents": held} | shared,
+    }
+
+
+def unpack(
+    state_dict: dict[str, Any],
+) -> tuple[list[tuple[dict[str, Any], list[int] | None]], dict[str, Any]]:
+    """Each parameter's state, with its offset and length if it is a shard; and the values that all share."""
+    shared = state_dict.get("gradslab", {})
+    if shared.get("version", 0) > FORMAT_VERSION:
+        raise UsageError("This optimizer state was saved by a newer gradslab. Upgrade to load it.")
+    keys = (key for group in state_dict["param_groups"] for key in group["params"])
+    return [(state_dict["state"].get(key, {}), shared.get("extents", {}).get(key)) for key in keys], shared
 
 
 def check_fits(name: str, state: State, wanted: Extent, sharded: bool) -> None:
