@@ -10,7 +10,6 @@ import re
 import subprocess
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 from trainer_runs import HOST, NO_DROPOUT, chosen_shapes, trainer_command
@@ -33,8 +32,8 @@ def predicted(flags: str) -> float:
 
 
 def proportional_size(process: psutil.Process) -> int:
-    with suppress(OSError, TypeError):  # It has just ended.
-        return 1024 * int(re.search(r"Pss: +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())[1])
+    with suppress(psutil.Error):  # It has just ended.
+        return process.memory_full_info().pss
     return 0
 
 

@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab import LocalDDP, World, init
+from gradslab.bench.calibration import calibrate
 from gradslab.bench.contenders import BUILDERS, Contender
-from gradslab.bench.models import VOCABULARY, Text, build_model
+from gradslab.bench.models import Text, build_model
 from gradslab.bench.workloads import WORKLOADS, Job
-from gradslab.comm.codecs import CODECS
+from gradslab.optional import require
 
 WARM_UP_STEPS = 3
 
@@ -37,8 +38,8 @@ def _seconds(world: World, work: Callable[[], Any]) -> float:
 def _bytes_sent(job: Job) -> int:
     if job.interface is None:
         return 0
-    rows = (line.split(":") for line in Path("/proc/self/net/dev").read_text().splitlines()[2:])
-    return next(int(counts.split()[8]) for name, counts in rows if name.strip() == job.interface)
+    psutil = require("psutil", "Counting the bytes on the link")
+    return psutil.net_io_counters(pernic=True)[job.interface].bytes_sent
 
 
 def _train(contender: Contender, batches: list[list[torch.Tensor]], losses: list[torch.Tensor]) -> None:
@@ -96,41 +97,9 @@ def measure_training(job: Job, world: World) -> dict[str, Any]:
             row["setup"] = model.describe()
     module = build_model(workload).to(world.device)
     result = {"parameters": sum(parameter.numel() for parameter in module.parameters()), "contenders": rows}
-    return result | ({"calibration": _calibrate(module, text, world)} if workload.link else {})
-
-
-def _calibrate(module: nn.Module, text: Text, world: World) -> dict[str, Any]:
-    """The scale model's inputs, from a lone replica and a bare all-reduce."""
-    lone, batch = BUILDERS["lone"](module, []), text.micro_batches(0)[0]
-
-    def median(work: Callable[[], Any]) -> float:
-        return sorted(_seconds(world, work) for _ in range(5))[2]
-
-    whole = median(lambda: lone.step([batch]))
-    both = median(lambda: Contender(module, None).step([batch]))
-    forward = median(lambda: module(batch))
-    model, tensor = LocalDDP(nn.Linear(1, 1).to(world.device)), torch.ones(4 << 20, device=world.device)
-    latency = median(lambda: model.collective.all_reduce(tensor[:64]).wait()) / 2
-    all_ids = [torch.tensor(ids) for ids in world.all_gather_json(batch.flatten().tolist())]
-    return {
-        "forward_s": forward,
-        "backward_s": both - forward,
-        "optimizer_s": whole - both,
-        "latency_ms": 1e3 * latency,
-        "cpu_s_per_gb": {codec or "": _cpu_s_per_gb(codec, tensor) for codec in (None, *CODECS)},
-        "edge_density": len(torch.cat(all_ids).unique()) / VOCABULARY,
-        "edge_share": next(module.parameters()).numel() / sum(p.numel() for p in module.parameters()),
-    }
-
-
-def _cpu_s_per_gb(codec: str | None, tensor: torch.Tensor) -> float:
-    """What a GB on the wire costs this process, encoding and decoding included."""
-    model = LocalDDP(nn.Linear(1, 1), compression=codec)
-    residual = torch.zeros_like(tensor) if model.collective.wants_residual else None
-    start = time.process_time()
-    for _ in range(3):
-        model.collective.all_reduce(tensor, 1.0, residual).wait()
-    return (time.process_time() - start) / max(model.collective.bytes_sent / 1e9, 1e-9)
+    if workload.link:
+        return result | {"calibration": calibrate(module, text.micro_batches(0)[0], world)}
+    return result
 
 
 def _memory_in_use(device: torch.device) -> int:

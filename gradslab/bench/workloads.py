@@ -47,7 +47,9 @@ WORKLOADS = {
     "large": Workload("ten times the parameters of host", ("torch-25", "sharded"), layers=20, width=1024),
     "tiny": Workload("5,000 tiny parameters", ("lone", *TUNED, *OURS), layers=2500, width=16),
     "memory": Workload(
-        "memory on host", ("torch-25", *OURS, "sharded-private", "sharded-bf16-private"), kind="memory"
+        "memory on host",
+        ("torch-25", "zero", "fsdp2", "deepspeed-2", *OURS, "sharded-private", "sharded-bf16-private"),
+        kind="memory",
     ),
     "all-reduce": Workload(
         "fp32 all-reduce from 4 KiB to 256 MiB", ("copy", "gloo", "ring", "shm"), kind="all-reduce"

@@ -1,0 +1,43 @@
+"""The benchmark's bookkeeping, on a small model. No time is asserted."""
+
+from dataclasses import replace
+
+import pytest
+
+from gradslab import init
+from gradslab.bench import worker
+from gradslab.bench.summary import summarize
+from gradslab.bench.workloads import WORKLOADS, Job
+from gradslab.cli import main
+from tests.core.test_collectives import pretend_hosts
+from tests.ranks import run_ranks
+
+
+def measure(name):
+    pretend_hosts([0, int(WORKLOADS[name].link)])
+    WORKLOADS[name] = replace(WORKLOADS[name], layers=1, width=64, sequences=1)
+    job = Job(name, ["lone", "torch-4", "local-int8", "sharded"], "cpu", rounds=2, steps=2, output="")
+    return worker.measure_training(job, init("cpu")) | {
+        "workload": name,
+        "ranks": 2,
+        "device": "cpu",
+        "gbit": 1,
+    }
+
+
+@pytest.mark.parametrize(("name", "steps"), [("host", 3 + 4), ("link", 3 + 6)])
+def test_contenders_take_the_same_steps_and_a_wrong_loss_is_noticed(name, steps):
+    result = run_ranks(2, measure, name)[0]
+    rows = result["contenders"]
+    assert {(len(row["losses"]), len(row["seconds"])) for row in rows.values()} == {(steps, 2)}
+    assert "NO" not in summarize(result)
+    assert [row["losses_agree"] for row in rows.values()] == [None, True, None, True]
+    assert bool(rows["sharded"].get("predicted_ms")) == (name == "link")
+    rows["sharded"]["losses"][-1] *= 1.01
+    assert "NO" in summarize(result)
+
+
+def test_an_unknown_workload_or_contender_is_named(capsys):
+    assert main(["bench", "hots"]) == main(["bench", "host", "--contenders", "ours"]) == 2
+    errors = capsys.readouterr().err
+    assert "Unknown workload 'hots'" in errors and "Unknown contender 'ours'" in errors
