@@ -13,9 +13,8 @@ def _split(chunk: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def blocks_in_use(chunks: list[torch.Tensor]) -> torch.Tensor:
-    """For each whole block, 1 if it holds anything but zeros, a NaN too. fp32, so that ranks can add them."""
-    rows = [_split(chunk)[0] for chunk in chunks]
-    flags = [(blocks.amax(1) != 0) | (blocks.amin(1) != 0) for blocks in rows]
+    """For each whole block, 1 if any bit is set, as in a NaN or -0.0. fp32, so that ranks can add them."""
+    flags = [_split(chunk)[0].view(torch.uint8).amax(1) != 0 for chunk in chunks]
     return torch.cat(flags).float() if flags else torch.zeros(0, dtype=torch.float32, device="cpu")
 
 

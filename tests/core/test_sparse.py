@@ -20,7 +20,7 @@ HOSTS = [[0], [0, 1], [0, 1, 2], [0, 1, 1]]
 def scattered(length, share, dtype=torch.float32):
     """Runs of values that differ between the ranks, and zeros between them."""
     keep = torch.rand(length // 100 + 1, generator=torch.Generator().manual_seed(rank())) < share
-    return (values(rank(), length) * keep.repeat_interleave(100)[:length]).to(dtype)
+    return values(rank(), length).where(keep.repeat_interleave(100)[:length], 0).to(dtype)
 
 
 def check_same_bits_as_dense(hosts):
@@ -33,10 +33,12 @@ def check_same_bits_as_dense(hosts):
             dense, sparse = scattered(length, share, dtype), scattered(length, share, dtype)
             if rank() == 1 and share == 0:
                 dense[length // 2] = sparse[length // 2] = math.nan
+                dense[length // 9] = sparse[length // 9] = -0.0
             (collective.all_reduce if gather else collective.reduce_scatter)(dense, 1 / ranks()).wait()
             collective.reduce_sparse(sparse, 1 / ranks(), None, gather).wait()
             defined = [t if gather else t.tensor_split(ranks())[rank()] for t in (sparse, dense)]
             torch.testing.assert_close(*defined, rtol=0, atol=0, equal_nan=True)
+            assert torch.equal(*(t.nan_to_num().signbit() for t in defined))
 
 
 @pytest.mark.parametrize("hosts", HOSTS[1:])
