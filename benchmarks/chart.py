@@ -1,34 +1,51 @@
-"""Draws docs/host.svg from the JSON of `gradslab bench host --json FILE`: python benchmarks/chart.py FILE"""
+"""Draws docs/host.svg from the JSON of `gradslab bench host host-heavy --json FILE`."""
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+PANELS = {"host": "Small batches: 128 tokens a rank", "host-heavy": "Large batches: 2,048 tokens a rank"}
 LABELS = {
-    "compute": "forward and backward alone",
-    "lone": "lone replica",
     "sharded": "gradslab, DistributedOptimizer",
     "local": "gradslab, stock optimizer",
+    "baseline": "tuned torch DDP",
     "zero": "ZeroRedundancyOptimizer",
-    "fsdp2": "FSDP2",
     **{f"deepspeed-{stage}": f"DeepSpeed, ZeRO {stage}" for stage in range(3)},
+    "fsdp2": "FSDP2",
 }
-COLOURS = {"sharded": "#0072b2", "local": "#0072b2", "compute": "#dddddd", "lone": "#dddddd"}
 
-result = next(each for each in json.loads(Path(sys.argv[1]).read_text()) if each["workload"] == "host")
-labels = LABELS | {result["baseline"]: "tuned torch DDP"}
-ratios = sorted((row["ratio"], name) for name, row in result["contenders"].items() if name in labels)
-axes = Figure(figsize=(7, 3.2), layout="constrained").subplots()
-bars = axes.barh(
-    [labels[name] for _, name in ratios],
-    [ratio for ratio, _ in ratios],
-    color=[COLOURS.get(name, "#888888") for _, name in ratios],
-)
-axes.bar_label(bars, fmt="%.2f", padding=3)
-axes.set_xlabel("speed against tuned torch DDP (27M parameters, 2 CPU ranks)")
-axes.spines[["top", "right"]].set_visible(False)
-with rc_context({"svg.fonttype": "none"}):
-    axes.figure.savefig(Path(__file__).parents[1] / "docs/host.svg", metadata={"Date": None, "Creator": None})
+
+def draw(axes, result):
+    contenders = result["contenders"] | {"baseline": result["contenders"][result["baseline"]]}
+    for name, label in LABELS.items():
+        if row := contenders.get(name):
+            ratio, (low, high) = row["ratio"], row["quartiles"]
+            colour = "#0072b2" if label.startswith("gradslab") else "#999999"
+            axes.barh(label, ratio, xerr=[[ratio - low], [high - ratio]], color=colour)
+            axes.text(high + 0.03, label, f"{ratio:.2f}", va="center")
+    axes.set_title(PANELS[result["workload"]], fontsize=10)
+    axes.set_xlim(0, 1.6)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    results = {r["workload"]: r for file in parser.parse_args().files for r in json.loads(file.read_text())}
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    panels = figure.subplots(1, len(PANELS), sharey=True)
+    for axes, workload in zip(panels, PANELS, strict=True):
+        draw(axes, results[workload])
+    panels[0].invert_yaxis()
+    figure.supxlabel(
+        "Speed against tuned torch DDP, with quartiles (27M parameters, 2 CPU ranks)", fontsize=10
+    )
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(Path(__file__).parents[1] / "docs/host.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
