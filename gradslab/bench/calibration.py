@@ -47,7 +47,7 @@ def _phases(module: nn.Module, batch: torch.Tensor, world: World) -> dict[str, f
 def _bare_all_reduce(codec: str | None, numel: int) -> tuple[float, float]:
     """Its seconds, and this process's computing for each GB on the wire.
 
-    The least of several tries: on idle cores gloo spins, which costs a training step nothing.
+    The least of several tries, since single ones vary severalfold. A busy training step pays more.
     """
     model, tensor = LocalDDP(nn.Linear(1, 1), compression=codec), torch.zeros(numel)
     collective, rows = model.collective, []

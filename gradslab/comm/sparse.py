@@ -2,8 +2,8 @@
 
 import torch
 
-BLOCK = 256
-"""Elements. The codecs' blocks are as long, so leaving some out does not change the rest."""
+# The codecs' own blocks, so that leaving some out does not change how the rest are rounded.
+from gradslab.comm.codecs import BLOCK
 
 
 def _split(chunk: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

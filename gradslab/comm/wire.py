@@ -16,7 +16,7 @@ Part = list[torch.Tensor]
 
 CHUNK_ELEMENTS = 1 << 19
 _WORTH_PACKING = 0.75
-"""The share of blocks in use above which packing them costs more than it saves."""
+"""With a larger share of the blocks in use, there is too little to save for two more copies."""
 
 
 def chunked(*tensors: torch.Tensor) -> Part:

@@ -10,7 +10,7 @@ from gradslab import _torch
 from gradslab.tensors import dtype_name, memory_order
 
 SMALLEST_TABLE = 1 << 18
-"""Elements. Below this, agreeing on the rows in use takes longer than sending all."""
+"""Elements. A smaller table has too little to save for the extra exchange about its rows."""
 
 
 def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -116,7 +116,7 @@ def _unknown(leftovers: list[str], known: Sequence[Flag]) -> list[str]:
 
 
 def _explain_unknown(name: str, known: Mapping[str, str]) -> str:
-    if name not in known and name in foreign.OF_OTHER_PROGRAMS and "--data-path" in known:
+    if name in foreign.OF_OTHER_PROGRAMS and "--data-path" in known:
         return foreign.OF_OTHER_PROGRAMS[name]
     nearest = difflib.get_close_matches(name, known, n=1)
     return "is not a flag. " + (f"Did you mean {known[nearest[0]]}?" if nearest else "--help lists them.")
