@@ -182,7 +182,7 @@ def main():
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    warm = ["torch._dynamo", "gradslab.gpt.pretrain", "gradslab.optim.distributed", "gradslab.cli"]
+    warm = ["torch._dynamo", "gradslab.trainer.pretrain", "gradslab.optim.distributed", "gradslab.cli"]
     multiprocessing.set_forkserver_preload(warm)
     with tempfile.TemporaryDirectory() as root:
         print(json.dumps(chaos(options.kills, options.seed, Path(root))))

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from gradslab.gpt.data import DataConfig, TokenizerConfig, build_datasets, build_tokenizer
-from gradslab.gpt.data.blend import blend_order
-from gradslab.gpt.data.indexed import HEADER, MAGIC
+from gradslab.data import DataConfig, TokenizerConfig, build_datasets, build_tokenizer
+from gradslab.data.blend import blend_order
+from gradslab.data.indexed import HEADER, MAGIC
 
 SEQ_LENGTH, SEED, VOCAB_SIZE = 2048, 1234, 50257
 HAVE_MEGATRON = importlib.util.find_spec("megatron") is not None

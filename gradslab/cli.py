@@ -10,11 +10,11 @@ from gradslab import __version__
 from gradslab.errors import GradslabError, UsageError
 
 COMMANDS = {
-    "pretrain": ("gradslab.gpt.launch", "train a GPT or Llama model, under Megatron's flags"),
-    "preprocess": ("gradslab.gpt.data.preprocess", "turn text into Megatron's .bin and .idx files"),
-    "samples": ("gradslab.gpt.samples", "print the samples that a run would see"),
-    "generate": ("gradslab.gpt.generate", "sample text from a checkpoint"),
-    "export": ("gradslab.gpt.huggingface.export", "write a checkpoint as a Hugging Face model"),
+    "pretrain": ("gradslab.trainer.launch", "train a GPT or Llama model, under Megatron's flags"),
+    "preprocess": ("gradslab.data.preprocess", "turn text into Megatron's .bin and .idx files"),
+    "samples": ("gradslab.trainer.samples", "print the samples that a run would see"),
+    "generate": ("gradslab.trainer.generate", "sample text from a checkpoint"),
+    "export": ("gradslab.trainer.conversion.export", "write a checkpoint as a Hugging Face model"),
     "report": ("gradslab.report.cli", "draw one or more runs as an HTML page"),
     "bench": ("gradslab.bench.cli", "time gradslab beside its peers"),
 }

@@ -22,7 +22,7 @@ _context.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "pytest",
         "hypothesis",
-        "gradslab.gpt.pretrain",
+        "gradslab.trainer.pretrain",
         "gradslab.optim.distributed",
     ]
 )

@@ -9,9 +9,9 @@ from gradslab import DistributedOptimizer, LossScale
 from gradslab.cli import main
 from gradslab.report.runs import read_run
 from tests.core.support import Stack, assert_same_weights, batch, loss_of, rank, wrap
-from tests.gpt.harness import NO_DROPOUT, column
-from tests.gpt.harness import train as train_gpt
 from tests.ranks import run_ranks
+from tests.trainer.harness import NO_DROPOUT, column
+from tests.trainer.harness import train as train_gpt
 
 STORED = Path(__file__).parent / "stored"
 TRAINER_FLAGS = (

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gradslab.errors import UsageError
-from gradslab.gpt.logs.metrics import FILE_NAME, FORMAT_VERSION
+from gradslab.trainer.logs.metrics import FILE_NAME, FORMAT_VERSION
 
 Record = dict[str, Any]
 

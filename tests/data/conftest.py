@@ -16,7 +16,7 @@ def tokenizer_configs(tmp_path_factory):
     import sentencepiece
     import tokenizers
 
-    from gradslab.gpt.data import TokenizerConfig
+    from gradslab.data import TokenizerConfig
 
     folder = tmp_path_factory.mktemp("tokenizers")
     bpe = tokenizers.ByteLevelBPETokenizer()

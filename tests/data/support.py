@@ -4,7 +4,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from gradslab.gpt.data import (
+from gradslab.data import (
     DataConfig,
     IndexedDataset,
     IndexedWriter,
@@ -12,7 +12,7 @@ from gradslab.gpt.data import (
     build_datasets,
     build_tokenizer,
 )
-from gradslab.gpt.data.preprocess import main
+from gradslab.data.preprocess import main
 
 GOLDEN = Path(__file__).parent / "golden"
 CASES = json.loads((GOLDEN / "cases.json").read_text())

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from gradslab.data import make_batch, sample_indices
 from gradslab.errors import UsageError
-from gradslab.gpt.data import make_batch, sample_indices
 from tests.data.support import CASES, GOLDEN, build
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gradslab.gpt.data import blend
+from gradslab.data import blend
 
 rng = np.random.default_rng(0)
 WEIGHTS = {

@@ -4,8 +4,8 @@ import resource
 import numpy as np
 import pytest
 
+from gradslab.data import cache, samples, sources, splits
 from gradslab.errors import UsageError
-from gradslab.gpt.data import cache, samples, sources, splits
 from tests.data.support import (
     CASES,
     GOLDEN,

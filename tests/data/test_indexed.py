@@ -5,9 +5,9 @@ import struct
 import numpy as np
 import pytest
 
+from gradslab.data import IndexedDataset, IndexedWriter, writer
+from gradslab.data.indexed import HEADER, MAGIC
 from gradslab.errors import UsageError
-from gradslab.gpt.data import IndexedDataset, IndexedWriter, writer
-from gradslab.gpt.data.indexed import HEADER, MAGIC
 from tests.data.support import CASES, GOLDEN, build, cases, sequences, write_corpus
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gradslab.data import IndexedDataset, build_tokenizer, encoding, progress
 from gradslab.errors import UsageError
-from gradslab.gpt.data import IndexedDataset, build_tokenizer, encoding, progress
 from tests.data.support import CASES, GOLDEN, PROSE, cases, preprocess, sequences, texts, write_jsonl
 from tests.ranks import run_ranks
 

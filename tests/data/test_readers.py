@@ -9,8 +9,8 @@ import sys
 import pytest
 import zstandard
 
+from gradslab.data import records, textfile
 from gradslab.errors import UsageError
-from gradslab.gpt.data import records, textfile
 from tests.data.support import PROSE, preprocess, texts
 
 DOCUMENTS = ["plain", "你好，世界。\u2028second line", 'a "quote"\r\n\ttab 😀']  # noqa: RUF001

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from gradslab.data import TokenizerConfig, build_tokenizer
 from gradslab.errors import UsageError
-from gradslab.gpt.data import TokenizerConfig, build_tokenizer
 from tests.data.support import PROSE
 
 TEXTS = [*PROSE[:20_000].split("\n\n"), "  two  spaces ", "naïve 你好 😀\n\tend", "a<sep>b (x) c", ""]

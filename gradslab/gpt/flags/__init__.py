@@ -1,5 +1,0 @@
-"""The commands' flags: one declaration each. Nothing here imports torch, so a mistake is reported at once."""
-
-from gradslab.gpt.flags.parser import Flags, parse, parse_command
-
-__all__ = ["Flags", "parse", "parse_command"]

@@ -1,0 +1,5 @@
+"""The commands' flags: one declaration each. Nothing here imports torch, so a mistake is reported at once."""
+
+from gradslab.trainer.config.flags.parser import Flags, parse, parse_command
+
+__all__ = ["Flags", "parse", "parse_command"]

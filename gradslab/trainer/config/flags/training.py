@@ -1,0 +1,119 @@
+"""The flags that say how long, how fast and in what precision the model learns."""
+
+from gradslab.trainer.config.flags.declare import (
+    OneOf,
+    amount,
+    count,
+    fraction,
+    index,
+    option,
+    positive,
+    switch,
+    switch_off,
+)
+
+BATCHES = [
+    option("--micro-batch-size", count, 4, "Samples in one rank's forward pass.", announce=True),
+    option("--global-batch-size", count, None, "Samples in an update; micro-batch x ranks."),
+    option("--rampup-batch-size", count, None, "First size, increment, and samples to ramp over.", nargs=3),
+    option("--step-batch-size-schedule", str, None, 'Sizes by token count, as in "0:768 250B:1536".'),
+    option("--train-iters", count, None, "Length of the run; 1000 when no length is given."),
+    option("--train-samples", count, None, "Length of the run in samples."),
+    option("--train-tokens", count, None, "Also stop at this many tokens."),
+    switch("--calculate-per-token-loss", "Average over the unmasked tokens of the whole global batch."),
+    option("--eval-interval", count, 1000, "Iterations between validations.", announce=True),
+    option("--eval-iters", index, 100, "Global batches in an evaluation; 0 for none.", announce=True),
+    switch("--full-validation", "Each validation covers the whole validation set once."),
+    switch("--skip-train", "Only evaluate."),
+]
+
+_CURVES = OneOf("linear", "cosine", "constant", "inverse-square-root", "WSD")
+_FINAL_CURVES = OneOf("exponential", "linear", "cosine", "minus_sqrt")
+
+OPTIMIZER = [
+    option("--optimizer", OneOf("adam", "sgd", fused_adam="adam"), "adam", "adam is AdamW."),
+    option("--adam-beta1", fraction, 0.9, "Decay of the first moment."),
+    option("--adam-beta2", fraction, 0.999, "Decay of the second moment."),
+    option("--adam-eps", positive, 1e-8, "Constant in Adam's denominator."),
+    option("--sgd-momentum", fraction, 0.9, "Momentum of sgd."),
+    option("--clip-grad", amount, 1.0, "Cap on the global gradient norm; 0 for none."),
+    option("--lr", amount, 3e-4, "Peak learning rate.", announce=True),
+    option("--min-lr", amount, 0.0, "Learning rate after the decay."),
+    option("--decoupled-lr", amount, None, "Peak rate of the embedding and output matrices."),
+    option("--decoupled-min-lr", amount, None, "Their rate after the decay; --min-lr."),
+    option("--lr-decay-style", _CURVES, "linear", "Curve of the decay.", announce=True),
+    option("--lr-decay-iters", count, None, "Where the decay ends, warm-up included; the run's end."),
+    option("--lr-decay-samples", count, None, "The same in samples."),
+    option("--lr-decay-tokens", count, None, "The same in tokens."),
+    option("--lr-warmup-fraction", fraction, None, "Warm-up as a share of the decay's length."),
+    option("--lr-warmup-iters", index, 0, "Warm-up in iterations."),
+    option("--lr-warmup-samples", index, 0, "Warm-up in samples."),
+    option("--lr-warmup-tokens", index, 0, "Warm-up in tokens."),
+    option("--lr-warmup-init", amount, 0.0, "Rate at the start of the warm-up."),
+    option("--lr-wsd-decay-iters", count, None, "Length of WSD's final decay."),
+    option("--lr-wsd-decay-samples", count, None, "The same in samples."),
+    option("--lr-wsd-decay-style", _FINAL_CURVES, "exponential", "Curve of WSD's final decay."),
+    option("--weight-decay", amount, 0.01, "Decoupled decay of the matrices."),
+    option("--weight-decay-incr-style", OneOf("constant", "linear", "cosine"), "constant", "Its curve."),
+    option("--start-weight-decay", amount, None, "Decay at the start of that curve."),
+    option("--end-weight-decay", amount, None, "Decay at its end."),
+]
+
+PRECISION = [
+    switch("--bf16", "bfloat16 weights, with fp32 masters and gradients."),
+    switch("--fp16", "float16 weights, with fp32 masters and gradients, and a loss scale."),
+    option("--loss-scale", positive, None, "A fixed loss scale, in place of the dynamic one."),
+    option("--initial-loss-scale", positive, 2**32, "First value of the dynamic scale."),
+    option("--min-loss-scale", positive, 1.0, "Its floor."),
+    option("--loss-scale-window", count, 1000, "Clean steps before it doubles."),
+    option("--hysteresis", count, 2, "Overflows before it halves."),
+    switch("--accumulate-allreduce-grads-in-fp32", "Sum and reduce 16-bit weights' gradients in fp32."),
+    switch("--grad-reduce-in-bf16", "With --bf16, keep the gradients in bf16."),
+    switch("--reuse-fp32-param", "With --bf16, store only the 16 bits of each master that bf16 lacks."),
+    switch_off("--no-check-for-nan-in-loss-and-grad", "check_for_nan", "Skip a step with a NaN, and go on."),
+    option("--recompute-granularity", OneOf("full", "selective"), None, "Redo blocks, or only attention."),
+    switch("--checkpoint-activations", "The same as full.", "recompute_granularity", "full", None),
+    switch("--recompute-activations", "The same as selective.", "recompute_granularity", "selective", None),
+    option(
+        "--recompute-method --activations-checkpoint-method",
+        OneOf("uniform", "block"),
+        "uniform",
+        "Redo all layers in chunks, or only the first ones.",
+    ),
+    option("--recompute-num-layers --checkpoint-num-layers", count, 1, "Layers in a chunk, or to redo."),
+    switch("--compile", "Run each block through torch.compile."),
+]
+
+_COLLECTIVES = OneOf("auto", "backend", "ring", "shm", "hierarchical")
+
+PARALLELISM = [
+    option("--DDP-impl", OneOf("local", "torch"), "local", "LocalDDP, or PyTorch's own."),
+    option("--collective", _COLLECTIVES, "auto", "How gradients travel."),
+    option("--grad-compression", OneOf("none", "bf16", "fp16", "int8"), "none", "Narrow them on the wire."),
+    option("--bucket-cap-mb", positive, None, "Bucket size in MiB; chosen for the model and the link."),
+    switch("--use-contiguous-buffers-in-ddp", "Flat gradient buffers.", "contiguous", default=True),
+    switch_off(
+        "--no-contiguous-buffers-in-local-ddp --no-contigous-buffers-in-local-ddp",
+        "contiguous",
+        "Keep gradients per parameter.",
+    ),
+    switch(
+        "--use-distributed-optimizer",
+        "Shard the optimizer; on where it applies, unless gradients are compressed.",
+        "shard",
+        default=None,
+    ),
+    switch_off("--no-use-distributed-optimizer --no-distributed-optimizer", "shard", "Keep it whole.", None),
+    switch("--overlap-grad-reduce", "Reduce gradients during backward.", default=True),
+    switch_off("--no-overlap-grad-reduce", "overlap_grad_reduce", "Reduce them after backward."),
+    switch("--overlap-param-gather", "Gather sharded weights during the next forward.", default=True),
+    switch_off("--no-overlap-param-gather", "overlap_param_gather", "Gather them within the step."),
+    switch_off("--no-share-weights", "share_weights", "Private weights for each rank of a host.", None),
+    switch_off("--no-gradient-accumulation-fusion", "fuse_gradients", "Compute gradients into temporaries."),
+    switch("--data-parallel-random-init", "Seed each rank differently; weights are still rank 0's."),
+    option("--device", str, None, "cpu, cuda or npu; the accelerator when there is one."),
+    option("--distributed-backend", str, None, "nccl means the device's own: HCCL on NPUs, gloo on CPUs."),
+    option("--distributed-timeout-minutes", positive, 10, "How long to wait for a silent rank."),
+    option("--distributed-timeout-seconds", positive, None, "The same in seconds, which takes precedence."),
+    option("--local-rank --local_rank", index, None, "Added by launchers; LOCAL_RANK takes precedence."),
+]

@@ -1,0 +1,154 @@
+"""The model that a command line means, in its dialect."""
+
+from dataclasses import replace
+from typing import Literal
+
+from gradslab.errors import UsageError
+from gradslab.layout import round_up
+from gradslab.trainer.config.dialects import ASCENDSPEED_08, DIALECTS, MEGATRON_2306
+from gradslab.trainer.config.flags import Flags
+from gradslab.trainer.config.flags.parser import model_parallel_sizes
+from gradslab.trainer.config.resolve.common import Notify
+from gradslab.trainer.config.schema import ModelConfig, RopeScaling
+
+
+def resolve_model(flags: Flags, vocab_size: int, notify: Notify) -> ModelConfig:
+    if DIALECTS[flags.dialect] is ASCENDSPEED_08 and flags.family == "llama":
+        if flags.hidden_dropout or flags.attention_dropout:
+            notify(f"As in {flags.dialect}, the Llama model has no dropout, whatever the flags say.")
+        flags = flags.without("hidden_dropout", "attention_dropout")
+    head_size = _head_size(flags)
+    rope = flags.position_embedding_type == "rope" or flags.use_rotary_position_embeddings
+    rope_keeps_table = DIALECTS[flags.dialect] is MEGATRON_2306 and flags.position_embedding_type != "rope"
+    return ModelConfig(
+        num_layers=flags.num_layers,
+        hidden_size=flags.hidden_size,
+        num_heads=flags.num_attention_heads,
+        num_kv_heads=_kv_heads(flags, notify),
+        head_size=head_size,
+        ffn_hidden_size=_ffn_size(flags, notify),
+        vocab_size=vocab_size,
+        padded_vocab_size=_padded_vocab_size(flags, vocab_size),
+        max_positions=flags.max_position_embeddings or flags.seq_length,
+        position_table=flags.position_table and (not rope or rope_keeps_table),
+        rotary_size=_rotary_size(flags, head_size) if rope else 0,
+        rotary_base=flags.rotary_base,
+        rope_scaling=RopeScaling(flags.rope_scaling_factor) if flags.use_rope_scaling else None,
+        normalization=flags.normalization,
+        norm_epsilon=flags.norm_epsilon,
+        norm_offset=flags.apply_layernorm_1p,
+        activation=_activation(flags),
+        bias=flags.bias,
+        tied=flags.tied,
+        hidden_dropout=flags.hidden_dropout,
+        attention_dropout=flags.attention_dropout,
+        init_std=flags.init_method_std,
+    )
+
+
+def _activation(flags: Flags) -> Literal["gelu", "gelu_tanh", "swiglu"]:
+    return "swiglu" if flags.swiglu else "gelu_tanh" if flags.bias and flags.gelu_fusion else "gelu"
+
+
+def _head_size(flags: Flags) -> int:
+    if flags.kv_channels is None and flags.hidden_size % flags.num_attention_heads:
+        raise UsageError(
+            f"--hidden-size {flags.hidden_size} is not a multiple of --num-attention-heads"
+            f" {flags.num_attention_heads}. Change one, or give the width of a head with --kv-channels."
+        )
+    return flags.kv_channels or flags.hidden_size // flags.num_attention_heads
+
+
+def _kv_heads(flags: Flags, notify: Notify) -> int:
+    heads = flags.num_attention_heads
+    if "num_query_groups" in flags.given and not flags.group_query_attention:
+        notify("As in Megatron, --num-query-groups counts only with --group-query-attention.")
+    groups = flags.num_key_value_heads or (flags.num_query_groups if flags.group_query_attention else heads)
+    if heads % groups:
+        flag = "--num-key-value-heads" if flags.num_key_value_heads else "--num-query-groups"
+        raise UsageError(f"--num-attention-heads {heads} is not a multiple of {flag} {groups}. Change one.")
+    return groups
+
+
+def _ffn_size(flags: Flags, notify: Notify) -> int:
+    dialect = DIALECTS[flags.dialect]
+    # AscendSpeed's models are gated without the flag, and then keep the width of 4h.
+    if not flags.swiglu or (dialect.ascendspeed and "swiglu" not in flags.given):
+        return flags.ffn_hidden_size or 4 * flags.hidden_size
+    narrowed = 8 * flags.hidden_size // 3 // 64 * 64
+    if flags.ffn_hidden_size and (dialect is not MEGATRON_2306 or "swiglu" not in flags.given):
+        return flags.ffn_hidden_size
+    if not narrowed:
+        raise UsageError("With --swiglu, a hidden size below 24 leaves no MLP. Give --ffn-hidden-size.")
+    if flags.ffn_hidden_size not in (None, narrowed):
+        notify(f"As in {dialect.name}, --swiglu replaces --ffn-hidden-size with {narrowed}.")
+    return narrowed
+
+
+def _rotary_size(flags: Flags, head_size: int) -> int:
+    size = int(head_size * flags.rotary_percent)
+    if size == 0 or size % 2:
+        raise UsageError(
+            f"Rope turns pairs of dimensions, but would get {size} of a head's {head_size}."
+            " Change --rotary-percent or the width of a head."
+        )
+    return size
+
+
+def _padded_vocab_size(flags: Flags, vocab_size: int) -> int:
+    # The padding takes part in the softmax, so a tensor-parallel script keeps its own.
+    multiple = flags.make_vocab_size_divisible_by * model_parallel_sizes(flags)[0]
+    rows = flags.pad_vocab_size_to or round_up(vocab_size, multiple)
+    if rows < vocab_size:
+        raise UsageError(f"--pad-vocab-size-to {rows} is below the tokenizer's {vocab_size} ids. Raise it.")
+    return rows
+
+
+def _as_flags(model: ModelConfig) -> dict[str, object]:
+    """The value that each model flag must have if it is to describe `model`."""
+    return {
+        "num_layers": model.num_layers,
+        "hidden_size": model.hidden_size,
+        "num_attention_heads": model.num_heads,
+        "ffn_hidden_size": model.ffn_hidden_size,
+        "kv_channels": model.head_size,
+        "num_query_groups": model.num_kv_heads,
+        "num_key_value_heads": model.num_kv_heads,
+        "group_query_attention": model.num_kv_heads < model.num_heads,
+        "max_position_embeddings": model.max_positions,
+        "position_embedding_type": "rope" if model.rotary_size else "learned_absolute",
+        "use_rotary_position_embeddings": model.rotary_size > 0,
+        "position_table": model.position_table,
+        "rotary_base": model.rotary_base,
+        "rotary_percent": model.rotary_size / model.head_size,
+        "use_rope_scaling": model.rope_scaling is not None,
+        "rope_scaling_factor": model.rope_scaling and model.rope_scaling.factor,
+        "normalization": model.normalization,
+        "norm_epsilon": model.norm_epsilon,
+        "apply_layernorm_1p": model.norm_offset,
+        "swiglu": model.activation == "swiglu",
+        "gelu_fusion": model.activation == "gelu_tanh",
+        "bias": model.bias,
+        "tied": model.tied,
+        "pad_vocab_size_to": model.padded_vocab_size,
+    }
+
+
+def adopt_model(model: ModelConfig, source: str, flags: Flags, vocab_size: int) -> ModelConfig:
+    """A model that was defined elsewhere. The flags may change its dropout, and must agree with the rest."""
+    if not model.position_table:
+        model = replace(model, max_positions=flags.max_position_embeddings or model.max_positions)
+    differing = [
+        flags.spellings[key] + ("" if isinstance(value, bool) else f" (it has {value})")
+        for key, value in _as_flags(model).items()
+        if flags.given.get(key, value) != value
+    ]
+    if differing:
+        raise UsageError(f"The model of {source} does not match {', '.join(differing)}. Remove those flags.")
+    if vocab_size > model.padded_vocab_size:
+        raise UsageError(
+            f"The tokenizer has {vocab_size} ids, but the model of {source} has only"
+            f" {model.padded_vocab_size} embedding rows. Use the model's own tokenizer."
+        )
+    dropout = {key: flags.given[key] for key in ("hidden_dropout", "attention_dropout") if key in flags.given}
+    return replace(model, **dropout)

@@ -1,0 +1,216 @@
+"""A run's settings, resolved and frozen. `resolve` makes them from the flags."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradslab.data import DataConfig, TokenizerConfig
+from gradslab.trainer.config.dialects import Dialect
+from gradslab.trainer.config.schedule import BatchSizes, Schedule
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3.1's rule: long wavelengths are stretched by `factor`, and short ones are kept."""
+
+    factor: float
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    num_layers: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    ffn_hidden_size: int
+    vocab_size: int
+    """The ids that mean something."""
+    padded_vocab_size: int
+    max_positions: int
+    position_table: bool = True
+    rotary_size: int = 0
+    """How many of a head's dimensions rope turns; 0 without rope."""
+    rotary_base: float = 10000.0
+    rope_scaling: RopeScaling | None = None
+    normalization: str = "LayerNorm"
+    norm_epsilon: float = 1e-5
+    norm_offset: bool = False
+    """Gains are stored as offsets from 1."""
+    activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu_tanh"
+    bias: bool = True
+    tied: bool = True
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    init_std: float = 0.02
+
+    @classmethod
+    def from_json(cls, saved: dict) -> "ModelConfig":
+        scaling = saved["rope_scaling"]
+        return cls(**{**saved, "rope_scaling": scaling and RopeScaling(**scaling)})
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads)]
+
+    @property
+    def up_size(self) -> int:
+        """Rows of the first MLP matrix, which holds SwiGLU's gate too."""
+        return self.ffn_hidden_size * (2 if self.activation == "swiglu" else 1)
+
+    @property
+    def block_matrices(self) -> list[int]:
+        """Elements of a block's four matrices."""
+        rows = [sum(self.qkv_sizes), self.qkv_sizes[0], self.up_size, self.ffn_hidden_size]
+        return [row * self.hidden_size for row in rows]
+
+    @property
+    def parameters(self) -> int:
+        width = self.hidden_size
+        norm = width * (2 if self.normalization == "LayerNorm" else 1)
+        biases = sum(self.qkv_sizes) + self.up_size + 2 * width if self.bias else 0
+        rows = self.padded_vocab_size * (1 if self.tied else 2) + self.max_positions * self.position_table
+        return self.num_layers * (sum(self.block_matrices) + biases + 2 * norm) + norm + rows * width
+
+    def forward_flops(self, seq_length: int, causal: bool = True) -> int:
+        """Of one sample. Backward takes twice as many."""
+        matrices = self.num_layers * sum(self.block_matrices) + self.padded_vocab_size * self.hidden_size
+        attention = self.num_layers * seq_length * self.qkv_sizes[0] * (1 if causal else 2)
+        return 2 * seq_length * (matrices + attention)
+
+
+@dataclass(frozen=True)
+class ComputeConfig:
+    """How the model is run. Apart from rounding, none of this changes the result."""
+
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    recompute_granularity: str | None = None
+    recompute_method: str = "uniform"
+    recompute_num_layers: int = 1
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    micro_batch_size: int
+    sizes: BatchSizes
+    ranks: int
+    train_iters: int
+    train_samples: int
+    train_tokens: int | None
+    skip_train: bool
+    eval_interval: int
+    eval_iters: int
+    full_validation: bool
+    dataloader_type: Literal["single", "cyclic"]
+    data_sharding: bool
+    eod_mask_loss: bool
+    reset_position_ids: bool
+    reset_attention_mask: bool
+    calculate_per_token_loss: bool
+
+    def micro_batches(self, global_batch_size: int) -> int:
+        return global_batch_size // (self.micro_batch_size * self.ranks)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    optimizer: str
+    adam_beta1: float
+    adam_beta2: float
+    adam_eps: float
+    sgd_momentum: float
+    clip_grad: float
+    decoupled_lr: float | None
+    decoupled_min_lr: float | None
+    loss_scale: float | None
+    initial_loss_scale: float
+    min_loss_scale: float
+    loss_scale_window: int
+    hysteresis: int
+    reuse_fp32_param: bool
+    check_for_nan: bool
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    ddp_impl: str
+    collective: str
+    compression: str | None
+    bucket_cap_mb: float | None
+    contiguous: bool
+    fp32_gradients: bool
+    shard: bool
+    overlap_grad_reduce: bool
+    overlap_param_gather: bool
+    share_weights: bool | None
+    fuse_gradients: bool
+    data_parallel_random_init: bool
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    save: str | None
+    save_interval: int | None
+    keep_last: int | None
+    async_save: bool
+    save_optim: bool
+    save_rng: bool
+    load: str | None
+    ckpt_step: int | None
+    finetune: bool
+    load_optim: bool
+    load_rng: bool
+    override_schedule: bool
+    use_checkpoint_schedule: bool
+    exit_on_missing_checkpoint: bool
+    exit_interval: int | None
+    exit_duration_in_mins: float | None
+    exit_signal_handler: bool
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    log_interval: int
+    log_throughput: bool
+    log_params_norm: bool
+    log_num_zeros_in_grad: bool
+    run_dir: str | None
+    tensorboard_dir: str | None
+    tensorboard_log_interval: int
+    log_timers_to_tensorboard: bool
+    log_batch_size_to_tensorboard: bool
+    log_world_size_to_tensorboard: bool
+    log_validation_ppl_to_tensorboard: bool
+    log_memory_to_tensorboard: bool
+    log_loss_scale_to_tensorboard: bool
+    wandb_project: str | None
+    wandb_exp_name: str | None
+    wandb_entity: str | None
+    wandb_save_dir: str | None
+    profile: bool
+    profile_step_start: int
+    profile_step_end: int
+    profile_ranks: tuple[int, ...]
+    profile_with_stack: bool
+    profile_with_memory: bool
+    sample_tokens: int
+    sample_prompt: str
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    dialect: Dialect
+    model: ModelConfig
+    init_from_hf: str | None
+    compute: ComputeConfig
+    tokenizer: TokenizerConfig
+    data: DataConfig
+    batch: BatchConfig
+    schedule: Schedule
+    optimizer: OptimizerConfig
+    parallel: ParallelConfig
+    checkpoint: CheckpointConfig
+    log: LogConfig

@@ -1,0 +1,199 @@
+"""This rank's copy of the model, wrapped for data parallelism, and its optimizer."""
+
+import math
+import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradslab import DistributedOptimizer, LocalDDP, LossScale, World, register_collective, torchDDP
+from gradslab.data import Batch
+from gradslab.trainer.config.schedule import Schedule
+from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.logs.lines import Step
+from gradslab.trainer.loop.feed import Feed
+from gradslab.trainer.model.gpt import GPT, summed_loss
+from gradslab.trainer.record import Progress
+
+
+def parameter_groups(module: GPT, config: TrainConfig) -> list[tuple[list[torch.nn.Parameter], Schedule]]:
+    """Megatron's groups, each with its schedule. Biases and norm gains are not decayed."""
+    plain, options = config.schedule, config.optimizer
+    exempt = replace(plain, start_weight_decay=0.0, end_weight_decay=0.0)
+    # AscendSpeed exempts LayerNorm modules only.
+    decay_gains = config.dialect.ascendspeed and config.model.normalization == "RMSNorm"
+    schedules = {"decayed": plain, "exempt": exempt}
+    if options.decoupled_lr is not None:
+        floor = plain.min_lr if options.decoupled_min_lr is None else options.decoupled_min_lr
+        schedules["decoupled"] = replace(plain, lr=options.decoupled_lr, min_lr=floor)
+    groups: dict[str, list[torch.nn.Parameter]] = {name: [] for name in schedules}
+    for name, parameter in module.named_parameters():
+        if "decoupled" in groups and name in ("embedding.weight", "output.weight"):
+            groups["decoupled"].append(parameter)
+        else:
+            decayed = parameter.dim() > 1 or (decay_gains and name.endswith("norm.weight"))
+            groups["decayed" if decayed else "exempt"].append(parameter)
+    return [(members, schedules[name]) for name, members in groups.items() if members]
+
+
+def _wrap(module: GPT, config: TrainConfig) -> Any:
+    parallel = config.parallel
+    if parallel.ddp_impl == "torch":
+        size = {"bucket_cap_mb": parallel.bucket_cap_mb} if parallel.bucket_cap_mb else {}
+        return torchDDP(module, **size)
+    return LocalDDP(
+        module,
+        parallel.fp32_gradients,
+        parallel.contiguous,
+        bucket_cap_mb=parallel.bucket_cap_mb,
+        overlap_grad_reduce=parallel.overlap_grad_reduce,
+        collective=parallel.collective,
+        compression=parallel.compression,
+        fuse_grad_accumulation=parallel.fuse_gradients,
+    )
+
+
+def _optimizer(model: Any, groups: list[dict[str, Any]], config: TrainConfig) -> DistributedOptimizer:
+    options, parallel = config.optimizer, config.parallel
+    scale: Any = options.loss_scale
+    if scale is None and config.compute.dtype == "fp16":
+        scale = LossScale(
+            options.initial_loss_scale, options.min_loss_scale, options.loss_scale_window, options.hysteresis
+        )
+    rule: Any = torch.optim.SGD
+    settings: dict[str, Any] = {"momentum": options.sgd_momentum}
+    if options.optimizer == "adam":
+        rule = torch.optim.AdamW
+        settings = {"betas": (options.adam_beta1, options.adam_beta2), "eps": options.adam_eps}
+    return DistributedOptimizer(
+        model,
+        rule,
+        params=groups,
+        shard=parallel.shard,
+        loss_scale=scale,
+        reuse_fp32_param=options.reuse_fp32_param,
+        share_weights=parallel.share_weights,
+        overlap_param_gather=parallel.overlap_param_gather,
+        lr=config.schedule.lr,
+        **settings,
+    )
+
+
+class Replica:
+    def __init__(self, module: GPT, config: TrainConfig, world: World) -> None:
+        self.module, self._config, self._world = module, config, world
+        self.model = _wrap(module, config)
+        self.local = self.model if isinstance(self.model, LocalDDP) else None
+        # What moves the gradients. torch's DDP stays stock unless a flag asks for more.
+        self._carrier: Any = self.local
+        parallel = config.parallel
+        if not self.local and (parallel.compression or parallel.collective not in ("auto", "backend")):
+            self._carrier = register_collective(self.model, parallel.collective, parallel.compression)
+        groups = parameter_groups(module, config)
+        self._schedules = [schedule for _, schedule in groups]
+        self.optimizer = _optimizer(self.model, [{"params": members} for members, _ in groups], config)
+        self._per_token = config.batch.calculate_per_token_loss
+        self._pools_tokens = self._per_token or config.dialect.head
+
+    @property
+    def collective(self) -> str:
+        return self._carrier.collective.name if self._carrier else "backend"
+
+    def describe(self) -> str:
+        return self._carrier.describe() if self._carrier else "backend, in torch's own buckets"
+
+    def rehearse(self) -> None:
+        """One backward that is thrown away, before a resumed run's first.
+
+        torch's DDP lays its buckets out anew after it, which changes the last bit of sums over three ranks.
+        """
+        if self.local is None and self._world.size > 2:
+            shape = self._config.batch.micro_batch_size, self._config.data.seq_length
+            tokens = torch.zeros(shape, dtype=torch.int64, device=self._world.device)
+            summed_loss(self.model(tokens, None, None), tokens, None).backward()
+            self.optimizer.zero_grad()
+
+    def train_step(self, feed: Feed, progress: Progress) -> tuple[Step, torch.Tensor]:
+        """Runs an iteration and advances `progress`. The tensor is this rank's part of the loss."""
+        config, optimizer = self._config, self.optimizer
+        started, waited = time.perf_counter(), feed.seconds
+        size = config.batch.sizes.at(progress.consumed_samples)
+        optimizer.zero_grad()
+        loss = self._accumulate(feed, progress, size)
+        computed = time.perf_counter()
+        self._world.mark(progress.iteration + 1, "optimizer")
+        for group, schedule in zip(optimizer.param_groups, self._schedules, strict=True):
+            group["lr"] = schedule.rate(progress.schedule_samples, progress.lagged_samples)
+            group["weight_decay"] = schedule.weight_decay(progress.schedule_samples)
+        norm = optimizer.clip_grad_norm_(config.optimizer.clip_grad or math.inf)
+        zeros = optimizer.count_zero_gradients() if config.log.log_num_zeros_in_grad else None
+        optimizer.step()
+        outcome = optimizer.last_step
+        progress.advance(size, updated=not outcome.skipped)
+        grad_norm, finished = float(norm), time.perf_counter()
+        step = Step(
+            iteration=progress.iteration,
+            consumed_samples=progress.consumed_samples,
+            batch_size=size,
+            lr=config.schedule.rate(progress.schedule_samples, progress.lagged_samples),
+            loss_scale=optimizer.loss_scale,
+            grad_norm=grad_norm,
+            skipped=outcome.skipped,
+            nonfinite_ranks=outcome.nonfinite_ranks,
+            step_ms=(finished - started) * 1000,
+            data_ms=(feed.seconds - waited) * 1000,
+            optimizer_ms=(finished - computed) * 1000,
+            zero_gradients=None if outcome.skipped else zeros,
+            params_norm=self._weight_norm() if config.log.log_params_norm else None,
+        )
+        return step, loss
+
+    def _accumulate(self, feed: Feed, progress: Progress, size: int) -> torch.Tensor:
+        micro_batches, world = self._config.batch.micro_batches(size), self._world
+        total = torch.zeros(2, device=world.device)
+        world.mark(progress.iteration + 1, "data")
+        for number, batch in enumerate(feed.micro_batches("train", progress.consumed_samples, size), 1):
+            with self.model.no_sync() if number < micro_batches else nullcontext():
+                world.mark(progress.iteration + 1, "forward")
+                summed, tokens = self._loss(self.model, batch, total)
+                world.mark(progress.iteration + 1, "backward")
+                divisor = batch.labels.numel() if self._per_token else tokens
+                self.optimizer.scale_loss(summed / (divisor * micro_batches)).backward()
+        if self._per_token and feed.masks_tokens:
+            unmasked = int(world.all_sum(total[1:].to(torch.int32)))
+            self.optimizer.scale_gradients(size * self._config.data.seq_length / max(unmasked, 1))
+        return total
+
+    def _loss(self, model: Any, batch: Batch, total: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """The summed loss and what divides it. Adds the logged loss, as a fraction, to `total`."""
+        logits = model(batch.tokens, batch.position_ids, batch.attention_mask)
+        summed = summed_loss(logits, batch.labels, batch.loss_mask)
+        count: Any = batch.labels.numel() if batch.loss_mask is None else batch.loss_mask.sum()
+        divisor = count if batch.loss_mask is None else count.clamp(min=1)
+        numerator, denominator = total
+        numerator += summed.detach() if self._pools_tokens else summed.detach() / divisor
+        denominator += count if self._pools_tokens else 1
+        return summed, divisor
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        self.optimizer.synchronize()
+        self.module.eval()
+        total = torch.zeros(2, device=self._world.device)
+        for batch in batches:
+            self._loss(self.module, batch, total)
+        self.module.train()
+        return mean_loss(*self._world.all_sum(total).tolist())
+
+    @torch.no_grad()
+    def _weight_norm(self) -> float:
+        self.optimizer.synchronize()
+        norms = [torch.linalg.vector_norm(weight, dtype=torch.float32) for weight in self.module.parameters()]
+        return float(torch.stack(norms).norm())
+
+
+def mean_loss(numerator: float, denominator: float) -> float:
+    return numerator / max(denominator, 1)

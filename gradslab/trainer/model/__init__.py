@@ -1,0 +1,1 @@
+"""The GPT and Llama model."""

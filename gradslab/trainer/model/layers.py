@@ -1,0 +1,152 @@
+"""The parts of a transformer block."""
+
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gradslab.trainer.config.schema import ModelConfig
+from gradslab.trainer.model.precision import WideLinear
+
+Rotation = tuple[Tensor, Tensor]
+
+
+def linear(inputs: int, outputs: int, bias: bool, widen: bool) -> nn.Linear:
+    """Stock where it can be: LocalDDP writes a stock layer's gradient straight into its buffer."""
+    return (WideLinear if widen else nn.Linear)(inputs, outputs, bias)
+
+
+class Norm(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
+        self.weight = nn.Parameter(torch.empty(config.hidden_size))
+        centred = config.normalization == "LayerNorm"
+        self.bias = nn.Parameter(torch.empty(config.hidden_size)) if centred else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = self.weight + 1 if self.offset else self.weight
+        if self.bias is None:
+            return F.rms_norm(x, gain.shape, gain, self.epsilon)
+        return F.layer_norm(x, gain.shape, gain, self.bias, self.epsilon)
+
+
+def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
+    exponents = (
+        torch.arange(0, config.rotary_size, 2, dtype=torch.float32, device=device) / config.rotary_size
+    )
+    frequencies = 1.0 / config.rotary_base**exponents
+    if (scaling := config.rope_scaling) is None:
+        return frequencies
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+
+
+def rope_rotation(config: ModelConfig, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    """Cosines and signed sines for (batch or 1, length) positions. The angles are always fp32."""
+    angles = positions[:, None, :, None] * rope_frequencies(config, positions.device)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    size = cos.shape[-1]
+    if size < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :size], rotation), x[..., size:]], -1)
+    return torch.addcmul(x * cos, x.roll(size // 2, -1), sin)
+
+
+class KeyValueCache:
+    """One layer's keys and values so far, for generation."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self._stored: list[Tensor] = []
+
+    def extend(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        batch, heads, length, size = keys.shape
+        self._stored = self._stored or [keys.new_empty(batch, heads, self.capacity, size) for _ in range(2)]
+        for stored, new in zip(self._stored, (keys, values), strict=True):
+            stored[:, :, self.length : self.length + length] = new
+        self.length += length
+        return [stored[:, :, : self.length] for stored in self._stored]
+
+
+class Attention(nn.Module):
+    """The fused matrix holds all query rows, then the keys', then the values'."""
+
+    def __init__(self, config: ModelConfig, widen: bool, recompute: bool) -> None:
+        super().__init__()
+        self.sizes, self.head_size, self.dropout = (
+            config.qkv_sizes,
+            config.head_size,
+            config.attention_dropout,
+        )
+        self.widen, self.recompute = widen, recompute
+        self.qkv = linear(config.hidden_size, sum(self.sizes), config.bias, widen)
+        self.out = linear(self.sizes[0], config.hidden_size, config.bias, widen)
+
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None
+    ) -> Tensor:
+        parts = self.qkv(x).split(self.sizes, -1)
+        queries, keys, values = (part.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for part in parts)
+        if rotation is not None:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        if cache is not None:
+            keys, values = cache.extend(keys, values)
+        redo = self.recompute and self.training
+        attend = partial(checkpoint, self._attend, use_reentrant=False) if redo else self._attend
+        return self.out(attend(queries, keys, values, mask).transpose(1, 2).flatten(2))
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        dtype = queries.dtype
+        if self.widen:
+            queries, keys, values = queries.float(), keys.float(), values.float()
+        mixed = F.scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            attn_mask=mask,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=mask is None,
+            enable_gqa=self.sizes[0] != self.sizes[1],
+        )
+        return mixed.to(dtype)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig, widen: bool) -> None:
+        super().__init__()
+        self.activation = config.activation
+        self.up = linear(config.hidden_size, config.up_size, config.bias, widen)
+        self.down = linear(config.ffn_hidden_size, config.hidden_size, config.bias, widen)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(x)
+        if self.activation == "swiglu":
+            gate, x = x.chunk(2, -1)
+            return self.down(F.silu(gate) * x)
+        return self.down(F.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none"))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, widen: bool, recompute_attention: bool) -> None:
+        super().__init__()
+        self.dropout = config.hidden_dropout
+        self.attention_norm = Norm(config)
+        self.attention = Attention(config, widen, recompute_attention)
+        self.mlp_norm = Norm(config)
+        self.mlp = MLP(config, widen)
+
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None = None
+    ) -> Tensor:
+        mixed = self.attention(self.attention_norm(x), rotation, mask, cache)
+        x = x + F.dropout(mixed, self.dropout, self.training)
+        return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)

@@ -1,0 +1,143 @@
+"""Says what a run is going to be, and whether it fits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from gradslab.trainer.config.flags import Flags
+from gradslab.trainer.config.flags.parser import CORE
+from gradslab.trainer.config.schema import ModelConfig, TrainConfig
+from gradslab.trainer.model.precision import needs_widening
+from gradslab.trainer.plan.estimate import estimate
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def row(label: str, text: str) -> str:
+    return f"{label + ':':<13}{text}"
+
+
+def describe(
+    config: TrainConfig, flags: Flags, tokenizer: str, device: torch.device, local_ranks: int
+) -> str:
+    model, batch, schedule = config.model, config.batch, config.schedule
+    sizes = batch.sizes
+    growth = f", growing from {sizes.at(0)}" if sizes.at(0) != sizes.final else ""
+    memory = estimate(config, device, local_ranks)
+    kinds = ", ".join(f"{kind} {size_text(size)}" for kind, size in memory.items() if size)
+    rows = {
+        "model": (
+            f"{model.parameters:,} parameters: {model.num_layers} layers, hidden size {model.hidden_size},"
+            f" {model.num_heads} heads of {model.head_size}, {model.num_kv_heads} key/value heads"
+            f" ({config.dialect.name} dialect)"
+        ),
+        "layers": _layers(model),
+        "vocabulary": f"{model.vocab_size} ids of {tokenizer} in {model.padded_vocab_size} rows",
+        "batch": (
+            f"{sizes.final} = {batch.micro_batch_size} samples x {batch.ranks} rank(s) x"
+            f" {batch.micro_batches(sizes.final)} micro-batch(es){growth}, of {config.data.seq_length} tokens"
+        ),
+        "schedule": (
+            f"{batch.train_iters:,} iterations, {batch.train_samples * config.data.seq_length:,} tokens;"
+            f" {config.optimizer.optimizer}, rate {schedule.lr:g} to {schedule.min_lr:g}"
+            f" ({schedule.decay_style}), warm-up {schedule.warmup_samples / sizes.final:g} iterations"
+        ),
+        "execution": ", ".join(_execution(config, device)),
+        "memory": f"{size_text(sum(memory.values()))} per rank: {kinds}",
+        "defaults": " ".join(_defaults(config, flags)),
+    }
+    return "\n".join(row(label, text) for label, text in rows.items() if text)
+
+
+def _layers(model: ModelConfig) -> str:
+    positions = [f"{model.max_positions} learned positions"] * model.position_table
+    if model.rotary_size:
+        scaled = f", scaled by {model.rope_scaling.factor:g}" if model.rope_scaling else ""
+        positions.append(f"rope (base {model.rotary_base:g}, {model.rotary_size} dimensions{scaled})")
+    activation = {"gelu": "GELU (erf)", "gelu_tanh": "GELU (tanh)", "swiglu": "SwiGLU"}[model.activation]
+    return (
+        f"{model.normalization}, {' and '.join(positions) or 'no positions'}, {activation} of width"
+        f" {model.ffn_hidden_size}, {'biases' if model.bias else 'no biases'},"
+        f" {'tied' if model.tied else 'untied'} output, dropout {model.hidden_dropout:g}"
+        f" (attention {model.attention_dropout:g})"
+    )
+
+
+def _execution(config: TrainConfig, device: torch.device) -> Iterator[str]:
+    compute, parallel = config.compute, config.parallel
+    yield f"{compute.dtype} on {device.type}"
+    if needs_widening(compute.dtype, device):
+        yield f"matrix products in fp32 (this CPU has no native {compute.dtype})"
+    if compute.dtype != "fp32":
+        yield f"{'fp32' if parallel.fp32_gradients else compute.dtype} gradients"
+    yield f"--DDP-impl {parallel.ddp_impl}"
+    if parallel.ddp_impl == "local":
+        yield "contiguous buffers" if parallel.contiguous else "no buffers"
+    if config.batch.ranks > 1:
+        yield "sharded optimizer" if parallel.shard else "replicated optimizer"
+        yield "reduction overlapped" if parallel.overlap_grad_reduce else "reduction after backward"
+    if parallel.compression:
+        yield f"{parallel.compression} on the wire"
+    if compute.recompute_granularity:
+        yield f"{compute.recompute_granularity} recomputation"
+    if compute.compile:
+        yield "compiled"
+
+
+def _defaults(config: TrainConfig, flags: Flags) -> Iterator[str]:
+    """The flags that were left out and that a Megatron script would have set."""
+    shape = ("num_layers", "hidden_size", "num_attention_heads")
+    given = {*flags.given, *(shape if flags.init_from_hf or flags.use_checkpoint_args else ())}
+    values = {flag.key: getattr(flags, flag.key) for flag in CORE if flag.announce}
+    values |= {"micro_batch_size": config.batch.micro_batch_size}
+    values |= {"global_batch_size": config.batch.sizes.final}
+    values |= {"max_position_embeddings": config.model.max_positions}
+    values |= {} if flags.train_samples else {"train_iters": config.batch.train_iters}
+    return (f"--{key.replace('_', '-')} {value}" for key, value in values.items() if key not in given)
+
+
+def _savings(config: TrainConfig) -> Iterator[tuple[str, TrainConfig]]:
+    batch, compute, parallel = config.batch, config.compute, config.parallel
+    redo = replace(compute, recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
+    yield "--micro-batch-size 1", replace(config, batch=replace(batch, micro_batch_size=1))
+    yield "--recompute-granularity full", replace(config, compute=redo)
+    yield "--attention-dropout 0", replace(config, model=replace(config.model, attention_dropout=0))
+    sharded = replace(parallel, ddp_impl="local", contiguous=True, shard=True)
+    if not parallel.shard:
+        yield "--DDP-impl local --use-distributed-optimizer", replace(config, parallel=sharded)
+    if compute.dtype != "fp16":
+        narrow = replace(config, compute=replace(compute, dtype="bf16"))
+        narrow = replace(narrow, parallel=replace(parallel, fp32_gradients=True))
+        yield (
+            "--bf16 --reuse-fp32-param",
+            replace(narrow, optimizer=replace(config.optimizer, reuse_fp32_param=True)),
+        )
+    more = replace(config, parallel=sharded, batch=replace(batch, ranks=8 * batch.ranks))
+    yield f"{8 * batch.ranks} ranks on more hosts, sharing the optimizer", more
+
+
+def shortage(config: TrainConfig, device: torch.device, local_ranks: int, free: int) -> str | None:
+    """Why the run cannot fit in `free` bytes a rank, and what would help. None if it fits."""
+    memory = estimate(config, device, local_ranks)
+    need = sum(memory.values())
+    if need <= free:
+        return None
+    saved = {
+        edit: need - sum(estimate(less, device, local_ranks).values()) for edit, less in _savings(config)
+    }
+    ranked = sorted(saved.items(), key=lambda item: -item[1])
+    advice = [f"{edit} saves {size_text(size)}" for edit, size in ranked if size > need / 100]
+    state = need - memory["activations"]
+    if state > free:
+        advice.append(
+            f"a smaller --num-layers or --hidden-size: all but activations takes {size_text(state)}"
+        )
+    return (
+        f"The run does not fit: each rank needs about {size_text(need)} of {device.type} memory, and"
+        f" {size_text(free)} is free for it. Each of these would help:\n  "
+        + "\n  ".join(advice or ["a shorter --seq-length"])
+        + "\n--dry-run shows the need of any set of flags, and --no-memory-check starts regardless."
+    )

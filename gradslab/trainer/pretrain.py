@@ -1,0 +1,131 @@
+"""One rank's run, from parsed flags to an exit status."""
+
+import logging
+import os
+import sys
+from contextlib import ExitStack, closing, suppress
+
+import torch
+
+from gradslab import World, check_save_directory, init, monitor_for, pick_device
+from gradslab.data import Tokenizer
+from gradslab.errors import CheckpointError, GradslabError, ReplicaError, UsageError
+from gradslab.trainer import resume
+from gradslab.trainer.agreement import AgreedError, together
+from gradslab.trainer.config.flags import Flags
+from gradslab.trainer.config.resolve import resolve
+from gradslab.trainer.logs.console import Console
+from gradslab.trainer.loop.stopping import StopRequests
+from gradslab.trainer.loop.trainer import Trainer
+from gradslab.trainer.model.sampling import Sampling, generate_text
+from gradslab.trainer.plan import summary
+from gradslab.trainer.plan.memory import free_per_rank
+from gradslab.trainer.plan.prediction import describe_prediction
+from gradslab.trainer.record import describe_run
+from gradslab.trainer.startup import build_trainer, settle_config
+
+
+def dry_run(flags: Flags) -> None:
+    """Describes the run without starting ranks or allocating its model."""
+    # A GPU job can be planned on a host that has none.
+    absent = flags.device == "cuda" and not torch.cuda.is_available()
+    console, device = Console(speaks=True), torch.device("cuda") if absent else pick_device(flags.device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or flags.nproc_per_node or 1)
+    hosts = flags.hosts or max(1, int(os.environ.get("WORLD_SIZE", 1)) // local_ranks)
+    origin = resume.find_origin(flags, None, "", console.notice)[1] if flags.use_checkpoint_args else None
+    config, tokenizer = resolve(flags, hosts * local_ranks, console.notice, origin.record if origin else None)
+    console.say(summary.describe(config, flags, tokenizer.name, device, local_ranks))
+    if flags.given.keys() & {"hosts", "bandwidth_gbit", "latency_ms", "device_tflops"}:
+        if absent and not flags.device_tflops:
+            raise UsageError("This host has no cuda device to time. Give its speed with --device-tflops.")
+        link = flags.given.get("bandwidth_gbit", 10), flags.given.get("latency_ms", 0.1)
+        console.say(describe_prediction(config, device, hosts, *link, flags.device_tflops))
+    if absent:
+        console.say("This host has no cuda device. Compare the memory per rank with your device's.")
+        return
+    free = free_per_rank(device, local_ranks, started=False)
+    fits = f"The run fits: {summary.size_text(free)} is free for each rank."
+    console.say(summary.shortage(config, device, local_ranks, free) or fits)
+
+
+def run_rank(flags: Flags, command: str, started: float) -> int:
+    timeout = flags.distributed_timeout_seconds or 60 * flags.distributed_timeout_minutes
+    world = init(flags.device, flags.distributed_backend, timeout, exit_on_failure=True)
+    # The last rank speaks, as in Megatron.
+    console = Console(speaks=world.rank == world.size - 1)
+    with closing(world), ExitStack() as opened:
+        opened.callback(console.close_bar)
+        try:
+            _run(flags, command, started, world, console, opened)
+        except (AgreedError, CheckpointError, ReplicaError) as error:
+            console.close_bar()
+            return _report_once(error, world)
+        except UsageError as error:
+            raise UsageError(f"On rank {world.rank}: {error}" if world.size > 1 else str(error)) from error
+        except torch.OutOfMemoryError as error:
+            raise GradslabError(
+                f"Rank {world.rank} ran out of memory. Lower --micro-batch-size, or add"
+                f" --recompute-granularity full; --dry-run shows the need.\n{error}"
+            ) from error
+        except RuntimeError as error:
+            monitor = monitor_for(None)
+            explanation = monitor.explain(error) if monitor else None
+            if explanation is None:
+                raise
+            raise explanation from error
+    return 0
+
+
+def _report_once(error: GradslabError, world: World) -> int:
+    """One message a host. The ranks leave together, or the launcher might kill the one that prints it."""
+    if world.local_rank == world.local_size - 1:
+        print(f"gradslab: error: {error}", file=sys.stderr, flush=True)
+    with suppress(RuntimeError):
+        world.barrier()
+    return error.status if isinstance(error, AgreedError) else 1
+
+
+def _run(
+    flags: Flags, command: str, started: float, world: World, console: Console, opened: ExitStack
+) -> None:
+    for notice in world.notices:
+        console.notice(notice)
+    if world.rank == 0 and world.local_size < world.size:
+        print(f"Rank {world.size - 1}, the last one, prints the log.", flush=True)
+    with together(world):
+        if flags.save and not flags.skip_train:
+            check_save_directory(flags.save)
+    with together(world):
+        flags, origin = resume.find_origin(flags, world, command, console.notice)
+    if origin is None and flags.exit_on_missing_checkpoint and flags.load:
+        console.say(f"Stopped for --exit-on-missing-checkpoint: {flags.load} has no checkpoint.")
+        return
+    config, tokenizer = settle_config(flags, origin, world, console)
+    record = describe_run(config, flags.micro_batch_size, command)
+    trainer = build_trainer(config, tokenizer, origin, record, world, console, opened)
+    # The trainer explains a skipped step itself, with the iteration.
+    library_log = logging.getLogger("gradslab")
+    opened.callback(library_log.setLevel, library_log.level)
+    library_log.setLevel(logging.ERROR)
+    with StopRequests(config.checkpoint, started) as requests:
+        try:
+            complete = config.batch.skip_train or trainer.train(requests)
+        except AgreedError:
+            trainer.finish_saving()
+            raise
+        if complete:
+            trainer.evaluate("valid", final=True)
+            trainer.evaluate("test", final=True)
+        if complete and config.log.sample_tokens:
+            _print_sample(trainer, tokenizer)
+        trainer.reporter.end(trainer.progress.iteration)
+
+
+def _print_sample(trainer: Trainer, tokenizer: Tokenizer) -> None:
+    log, sampling = trainer.config.log, Sampling(seed=trainer.config.data.seed)
+    trainer.replica.optimizer.synchronize()
+    # Compiled blocks would be compiled again for each length of the cache.
+    with together(trainer.world), torch.compiler.set_stance("force_eager"):
+        module = trainer.replica.module
+        text = generate_text(module, tokenizer, log.sample_prompt, log.sample_tokens, sampling, False)
+    trainer.console.say(f"A sample of {log.sample_tokens} generated tokens:\n\n{text}\n")

@@ -1,0 +1,119 @@
+"""Everything between the flags and the first iteration. The ranks pass or fail each stage together."""
+
+import os
+import shutil
+import socket
+import warnings
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+from gradslab import World
+from gradslab.data import Tokenizer
+from gradslab.errors import UsageError
+from gradslab.trainer.agreement import together
+from gradslab.trainer.config.flags import Flags
+from gradslab.trainer.config.resolve import resolve
+from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.conversion.importing import load_weights
+from gradslab.trainer.logs.console import Console
+from gradslab.trainer.logs.profiling import Profiler
+from gradslab.trainer.logs.reporter import Reporter
+from gradslab.trainer.loop.feed import Feed
+from gradslab.trainer.loop.replica import Replica
+from gradslab.trainer.loop.trainer import Trainer
+from gradslab.trainer.model.gpt import GPT, build_model, initialize
+from gradslab.trainer.plan import summary
+from gradslab.trainer.plan.estimate import estimate
+from gradslab.trainer.plan.memory import free_per_rank
+from gradslab.trainer.record import Progress
+from gradslab.trainer.resume import Origin, reconcile, reshuffle_notice
+
+
+def settle_config(
+    flags: Flags, origin: Origin | None, world: World, console: Console
+) -> tuple[TrainConfig, Tokenizer]:
+    """Resolves the run, prints it, and refuses it if it cannot fit."""
+    with together(world):
+        config, tokenizer = resolve(flags, world.size, console.notice, origin.record if origin else None)
+        config = reconcile(config, origin, console.notice) if origin else config
+    console.say(summary.describe(config, flags, tokenizer.name, world.device, world.local_size))
+    with together(world):
+        if flags.compile and world.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "c++")):
+            raise UsageError("On a CPU, --compile needs a C++ compiler. Install g++, or remove the flag.")
+        if flags.memory_check:
+            free = free_per_rank(world.device, world.local_size, started=True)
+            if shortage := summary.shortage(config, world.device, world.local_size, free):
+                raise UsageError(shortage)
+    return config, tokenizer
+
+
+def build_trainer(
+    config: TrainConfig,
+    tokenizer: Tokenizer,
+    origin: Origin | None,
+    record: dict[str, Any],
+    world: World,
+    console: Console,
+    opened: ExitStack,
+) -> Trainer:
+    progress = origin.progress(config) if origin else Progress()
+    with together(world):
+        feed = Feed(config, tokenizer, progress, world.rank, world.device, console.notice)
+        if not config.batch.skip_train:
+            feed.check_training_set()
+        profiler = Profiler(config.log, world.rank, world.size, console)
+        reporter = opened.enter_context(closing(Reporter(config, world.device, console)))
+        module = _initial_model(config, world, loaded_later=origin is not None)
+    with together(world):
+        hosts = _check_same_data(world, feed)
+        replica = _replicate(module, config, world, console)
+        if origin and origin.loads_optimizer(config):
+            replica.rehearse()
+        if origin:
+            origin.load(replica, config, console.notice)
+    if origin:
+        what = "Loaded the weights of" if origin.weights_only else "Resumed from"
+        console.say(f"{what} {origin.checkpoint.path}; the next iteration is {progress.iteration + 1}.")
+        if notice := reshuffle_notice(origin, feed.fingerprint, progress):
+            console.notice(notice)
+    memory = estimate(config, world.device, world.local_size)
+    reporter.start(progress.iteration, hosts, replica.collective, memory)
+    return Trainer(config, world, replica, feed, progress, record, console, reporter, profiler)
+
+
+def _initial_model(config: TrainConfig, world: World, loaded_later: bool) -> GPT:
+    torch.manual_seed(config.data.seed + 10 * world.rank * config.parallel.data_parallel_random_init)
+    module = build_model(config.model, config.compute, world.device)
+    if loaded_later:
+        for parameter in module.parameters():
+            parameter.detach().zero_()
+    elif config.init_from_hf:
+        load_weights(module, config.init_from_hf)
+    else:
+        initialize(module)
+    return module
+
+
+def _replicate(module: GPT, config: TrainConfig, world: World, console: Console) -> Replica:
+    # Every rank warns of a fallback, and once is enough.
+    with warnings.catch_warnings(record=True) as caught:
+        replica = Replica(module, config, world)
+    for warning in caught:
+        console.notice(str(warning.message))
+    console.say(summary.row("collective", replica.describe()))
+    console.say(summary.row("optimizer", replica.optimizer.describe()))
+    return replica
+
+
+def _check_same_data(world: World, feed: Feed) -> int:
+    """Hosts with their own disks can hold different data. Returns the number of hosts."""
+    reports = world.all_gather_json([socket.gethostname(), feed.fingerprint, world.local_rank])
+    for rank, (host, fingerprint, _) in enumerate(reports):
+        if fingerprint != reports[0][1]:
+            raise UsageError(
+                f"Rank {rank} on {host} has other training samples than rank 0. Give every host the same data"
+                " files and the same flags."
+            )
+    return sum(local_rank == 0 for *_, local_rank in reports)

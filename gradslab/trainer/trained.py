@@ -1,0 +1,56 @@
+"""Loads a run's model and tokenizer in one process, for generation and export."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from gradslab.data import Tokenizer, build_tokenizer
+from gradslab.errors import UsageError
+from gradslab.trainer.config.flags import Flags
+from gradslab.trainer.config.resolve import resolve_tokenizer
+from gradslab.trainer.config.schema import ComputeConfig, ModelConfig
+from gradslab.trainer.model.gpt import GPT, build_model
+from gradslab.trainer.record import read_checkpoint, read_record
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: GPT
+    tokenizer: Tokenizer
+    iteration: int
+    dtype: str
+    """The precision that it was trained in."""
+
+
+def load_trained(
+    flags: Flags,
+    device: torch.device,
+    dtype: Literal["fp32"] | None,
+    accept: Callable[[ModelConfig], object] = id,
+) -> Trained:
+    """`dtype` None keeps the run's. `accept` may refuse the model before its weights are read."""
+    if not flags.load:
+        raise UsageError("Give the run's checkpoint folder with --load.")
+    checkpoint = read_checkpoint(flags.load, iteration=flags.ckpt_step)
+    if checkpoint is None:
+        raise UsageError(
+            f"--load {flags.load} has no checkpoint. Give the folder that the run had as --save."
+        )
+    for notice in checkpoint.notices:
+        print(f"notice: {notice}", file=sys.stderr)
+    record = read_record(checkpoint)
+    config = ModelConfig.from_json(record["model"])
+    accept(config)
+    tokenizer = build_tokenizer(resolve_tokenizer(flags, record["tokenizer"]))
+    if tokenizer.vocab_size > config.padded_vocab_size:
+        raise UsageError(
+            f"The tokenizer has {tokenizer.vocab_size} ids, but the model has {config.padded_vocab_size}"
+            " embedding rows. Give the tokenizer that it was trained with."
+        )
+    model = build_model(config, ComputeConfig(dtype or record["dtype"]), device)
+    step = None if checkpoint.release else checkpoint.iteration
+    read_checkpoint(flags.load, model, iteration=step, load_rng=False)
+    return Trained(model.eval(), tokenizer, checkpoint.iteration, record["dtype"])

@@ -1,0 +1,121 @@
+import csv
+import re
+import shlex
+
+import pytest
+
+from gradslab import UsageError
+from gradslab.trainer.config.flags import manual, parse
+from gradslab.trainer.config.flags.parser import CORE, TRAINER_FLAGS, hint_notice
+from tests.trainer.harness import FIXTURES, ROOT, words
+
+BY_NAME = {name: flag for flag in TRAINER_FLAGS for name in flag.names}
+
+
+def refusal(line):
+    with pytest.raises(UsageError) as raised:
+        parse(words(line))
+    return str(raised.value)
+
+
+def test_every_flag_of_the_public_scripts_is_known_in_its_class():
+    rows = list(csv.DictReader((FIXTURES / "script_flags.tsv").read_text().splitlines(), delimiter="\t"))
+    assert len(rows) > 200
+    reclassed = {row["flag"]: BY_NAME[row["flag"]].kind for row in rows}.items() - {
+        (row["flag"], row["class"]) for row in rows
+    }
+    built_anyway = words(
+        "--no-bias-gelu-fusion --activations-checkpoint-method --wandb-project --wandb-exp-name",
+        "--wandb-save-dir --profile-with-stack --profile-with-memory",
+    )
+    assert dict(reclassed) == {**dict.fromkeys(built_anyway, "core"), "--data-impl": "refuse"}
+
+
+def test_every_core_setting_is_read_somewhere():
+    folders = ROOT / "gradslab/trainer", ROOT / "gradslab/data"
+    sources = [path for folder in folders for path in folder.rglob("*.py") if path.parent.name != "flags"]
+    text = "\n".join(path.read_text() for path in sources)
+    by_stem = re.compile(r"(lr_\w+)_(iters|samples|tokens)")
+    keys = {by_stem.sub(r"\1", flag.key) for flag in CORE}
+    assert [key for key in sorted(keys) if not re.search(rf'[."]{key}\b', text)] == []
+
+
+def test_flags_that_share_a_setting_share_its_default():
+    defaults = {flag.key: flag.default for flag in CORE}
+    assert [flag.name for flag in CORE if flag.default != defaults[flag.key]] == []
+
+
+def test_the_flags_page_is_current():
+    assert (ROOT / "docs/flags.md").read_text() == manual.render()
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "value"),
+    [
+        ("--no-contigous-buffers-in-local-ddp", "contiguous", False),
+        ("--no-contiguous-buffers-in-local-ddp --use-contiguous-buffers-in-ddp", "contiguous", True),
+        ("--layernorm-epsilon=1e-6", "norm_epsilon", 1e-6),
+        ("--normalization rmsnorm", "normalization", "RMSNorm"),
+        ("--position-embedding-type absolute", "position_embedding_type", "learned_absolute"),
+        ("--initial-loss-scale 4096.0", "initial_loss_scale", 4096),
+        ("--optimizer fused_adam", "optimizer", "adam"),
+        ("--override-lr-scheduler", "override_schedule", True),
+        ("--checkpoint-activations", "recompute_granularity", "full"),
+        ("--local_rank=3", "local_rank", 3),
+        ("--train-iters 5 --train-iters 1e3", "train_iters", 1000),
+    ],
+)
+def test_old_and_new_spellings(line, key, value):
+    assert getattr(parse(words(line)), key) == value
+
+
+def test_all_refusals_come_at_once_with_their_edits():
+    message = refusal(
+        "--tensor-model-parallel-size 8 --context-parallel-algo ulysses --deepspeed --num-layer 3"
+        " --fp8-format hybrid --fp8-amax-history-len 1024 --data-impl lazy --lr abc --seed 0"
+    )
+    assert message.startswith("8 flags need an edit")
+    assert (
+        "--tensor-model-parallel-size 8 is not supported. Set it to 1, or add --data-parallel-only" in message
+    )
+    assert "--num-layer is not a flag. Did you mean --num-layers?" in message
+    assert all(name in message for name in ("--deepspeed ", "--fp8-amax-history-len", "--data-impl lazy"))
+
+
+def test_neutral_values_pass_and_hints_make_one_notice():
+    flags = parse(
+        words(
+            "--tensor-model-parallel-size 1 --zero-stage=0 --num-experts 1 --moe-router-topk 2",
+            "--fp8-amax-compute-algo max --data-impl mmap --use-flash-attn --num-workers 4",
+            "--ckpt-format torch",
+        )
+    )
+    assert "--use-flash-attn --num-workers --ckpt-format --data-impl." in hint_notice(flags)
+    assert "own format" in hint_notice(flags)
+    assert hint_notice(parse([])) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("--rampup-batch-size 1 x 3", "--rampup-batch-size: expected a whole number"),
+        ("--num-layers 0", "--num-layers: expected a whole number above 0, not '0'"),
+        ("--hidden-size 1.5", "whole number"),
+        ("--lr nan", "--lr: expected a number"),
+        ("--hidden-dropout 1", "below 1"),
+        ("--seed 0", "from 1"),
+        ("--save ''", "is a shell variable unset?"),
+        ("--load --bf16", "--load: expected one argument"),
+        ("--position-embedding-type alibi", "use one of learned_absolute, rope"),
+        ("--dataloader-type external", "use one of single, cyclic"),
+        ("--bf16 true", "'true' belongs to no flag"),
+        ("--ddp-impl local", "Did you mean --DDP-impl?"),
+        ("--micro_batch_size=4", "Did you mean --micro-batch-size?"),
+        ("--node_rank 0", "--node_rank is torchrun's"),
+        ("--encoding gbk", "belongs to gradslab preprocess"),
+        (shlex.quote(__file__), "Put --data-path before it"),
+        ("--batch-size 4", "Use --micro-batch-size"),
+    ],
+)
+def test_a_wrong_flag_is_named(line, says):
+    assert says in refusal(line)

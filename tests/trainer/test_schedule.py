@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from tests.trainer.harness import FIXTURES, resolved
+
+GOLDEN = json.loads((FIXTURES / "lr.json").read_text())
+
+
+def flags_of(case):
+    size, warmup = GOLDEN["global_batch_size"], case["lr_warmup_steps"]
+    yield f"--global-batch-size {size} --train-iters {GOLDEN['train_iters']}"
+    yield f"--lr {case['max_lr']} --min-lr {case['min_lr']} --lr-warmup-init {case['init_lr']}"
+    yield f"--lr-decay-style {case['lr_decay_style']} --lr-decay-iters {case['lr_decay_steps'] // size}"
+    if warmup % size:
+        yield f"--lr-warmup-fraction {GOLDEN['lr_warmup_fraction_case']}"
+    else:
+        yield f"--lr-warmup-iters {warmup // size}"
+    if case["wsd_decay_steps"]:
+        yield f"--lr-wsd-decay-iters {case['wsd_decay_steps'] // size}"
+        yield f"--lr-wsd-decay-style {case['lr_wsd_decay_style']}"
+    if case["wd_incr_style"] == "constant":
+        yield f"--weight-decay {case['end_wd']}"
+    else:
+        yield f"--weight-decay-incr-style {case['wd_incr_style']}"
+        yield f"--start-weight-decay {case['start_wd']} --end-weight-decay {case['end_wd']}"
+
+
+@pytest.mark.parametrize("case", GOLDEN["cases"])
+def test_megatrons_rates_from_the_command_line(case):
+    schedule = resolved(*flags_of(case["params"])).schedule
+    samples = [update * GOLDEN["global_batch_size"] for update in range(GOLDEN["train_iters"] + 1)]
+    assert [schedule.rate(t) for t in samples] == pytest.approx(case["lr"], rel=1e-12, abs=0)
+    assert [schedule.weight_decay(t) for t in samples] == pytest.approx(
+        case["weight_decay"], rel=1e-12, abs=0
+    )
+
+
+def test_token_flags_read_the_lagging_clock():
+    schedule = resolved("--lr 1 --seq-length 10 --lr-warmup-tokens 400 --lr-decay-tokens 1400").schedule
+    assert [schedule.rate(999, lagged) for lagged in (0, 10, 40, 90, 141)] == [0, 0.25, 1, 0.5, 0]
+
+
+def sizes_of_run(line):
+    batch, consumed, sizes = resolved("--micro-batch-size 1", line).batch, 0, []
+    for _ in range(batch.train_iters):
+        sizes.append(batch.sizes.at(consumed))
+        consumed += sizes[-1]
+    return sizes
+
+
+def test_ramp_up():
+    line = "--rampup-batch-size 2 2 12 --global-batch-size 6 --train-samples 31"
+    assert sizes_of_run(line) == [2, 2, 2, 4, 4, 6, 6]
+    assert sizes_of_run(f"{line} --train-samples 7") == [2, 2, 2]
+
+
+def test_sizes_by_token_thresholds():
+    line = "--step-batch-size-schedule '0:2 0.5K:3 1K:8' --seq-length 100 --train-samples 21"
+    assert sizes_of_run(line) == [2, 2, 2, 3, 3, 8, 8]
