@@ -15,15 +15,15 @@ import gradslab
 from gradslab.bench.contenders import BUILDERS
 from gradslab.bench.models import Text, build_model
 from gradslab.bench.workloads import WORKLOADS
-from gradslab.optim.weights import Weights
-from gradslab.reducer.backward import Backward
-from gradslab.reducer.buffered import BufferedGradients
-from gradslab.reducer.engine import Reducer
-from gradslab.reducer.meeting import Meetings
-from gradslab.reducer.rounds import Rounds
-from gradslab.reducer.steps import StepWatch
-from gradslab.reducer.structure import Structure
-from gradslab.reducer.traffic import Traffic
+from gradslab.ddp.backward import Backward
+from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.handle import Reducer
+from gradslab.ddp.params import Weights
+from gradslab.ddp.queue import Traffic
+from gradslab.ddp.reducer import Rounds
+from gradslab.ddp.status import Meetings
+from gradslab.ddp.step_guard import StepWatch
+from gradslab.ddp.structure import Structure
 
 # Time counts for the innermost of these, so the None entries take the reduction itself out of a round.
 PARTS = {

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
         save_checkpoint,
     )
     from gradslab.comm.protocol import Collective, Work
-    from gradslab.ddp import (
+    from gradslab.ddp.handle import Reducer, attach, detach
+    from gradslab.ddp.hooks import GradBucket
+    from gradslab.ddp.stats import StepStats
+    from gradslab.ddp.wrappers import (
         DistributedDataParallel,
         DistributedDataParallelBase,
         LocalDDP,
@@ -31,9 +34,6 @@ if TYPE_CHECKING:
     from gradslab.optim.distributed import DistributedOptimizer
     from gradslab.optim.loss_scale import LossScale
     from gradslab.optim.updater import StepOutcome
-    from gradslab.reducer.engine import Reducer, attach, detach
-    from gradslab.reducer.hooks import GradBucket
-    from gradslab.reducer.stats import StepStats
     from gradslab.runtime import World, init, pick_device
     from gradslab.scale_model import Prediction, predict_step
     from gradslab.tokens import token_mean_scale
@@ -56,9 +56,9 @@ _NAMES_BY_MODULE = {
     "optim.distributed": ["DistributedOptimizer"],
     "optim.loss_scale": ["LossScale"],
     "optim.updater": ["StepOutcome"],
-    "reducer.engine": ["Reducer", "attach", "detach"],
-    "reducer.hooks": ["GradBucket"],
-    "reducer.stats": ["StepStats"],
+    "ddp.handle": ["Reducer", "attach", "detach"],
+    "ddp.hooks": ["GradBucket"],
+    "ddp.stats": ["StepStats"],
     "runtime": ["World", "init", "pick_device"],
     "scale_model": ["Prediction", "predict_step"],
     "tokens": ["token_mean_scale"],

@@ -13,8 +13,8 @@ from gradslab.comm.choose import choose_collective, describe_collective
 from gradslab.comm.control import control_for
 from gradslab.comm.protocol import Collective, Solo
 from gradslab.comm.worker import Worker
+from gradslab.ddp.options import Options
 from gradslab.errors import UsageError
-from gradslab.reducer.options import Options
 from gradslab.runtime import resolve_group
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from gradslab.bench.hosts import INTERFACE, HostsUnavailable, two_hosts
 from gradslab.cli import main
-from gradslab.comm import memory
+from gradslab.comm.shm import memory
 from tests.ranks import Job
 
 FLAGS = shlex.split(

@@ -12,9 +12,9 @@ from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.pieces import Piece, check_storable
 from gradslab.checkpoint.storage import read_whole
 from gradslab.checkpoint.values import Encoder, decode
-from gradslab.ddp import unwrap_model
+from gradslab.ddp.handle import reducer_of
+from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import UsageError
-from gradslab.reducer.engine import reducer_of
 
 
 def some(names: Iterable[str]) -> str:

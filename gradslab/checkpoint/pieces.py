@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gradslab.errors import UsageError
-from gradslab.layout import round_up
-from gradslab.tensors import dtype_name, flatten, memory_order
+from gradslab.tensors import dtype_name, flatten, memory_order, round_up
 
 DTYPES = {
     dtype_name(dtype): dtype

@@ -24,7 +24,7 @@ from gradslab.checkpoint.pieces import Piece, Staging, share_out
 from gradslab.checkpoint.team import Team
 from gradslab.checkpoint.values import Encoder
 from gradslab.errors import CheckpointError, CommunicationError, GradslabError, UsageError
-from gradslab.layout import round_up
+from gradslab.tensors import round_up
 
 _PURPOSE = "Cannot save the checkpoint"
 _pending: list["SaveHandle"] = []

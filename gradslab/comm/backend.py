@@ -7,7 +7,7 @@ import torch
 
 from gradslab.comm.channel import Channel
 from gradslab.comm.protocol import TwoPhaseCollective, Work
-from gradslab.layout import round_up
+from gradslab.tensors import round_up
 
 
 class _BackendWork(Work):

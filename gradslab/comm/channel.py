@@ -14,9 +14,8 @@ import torch.distributed as dist
 from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.errors import UsageError
-from gradslab.layout import round_up
 from gradslab.runtime import backend_name
-from gradslab.tensors import as_bytes
+from gradslab.tensors import as_bytes, round_up
 
 Transfer = tuple[torch.Tensor, int]
 """A tensor, and the rank that it goes to or comes from."""

@@ -12,10 +12,10 @@ from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import CODECS
 from gradslab.comm.control import Control
 from gradslab.comm.hierarchical import HierarchicalCollective
-from gradslab.comm.mesh import SharedMemoryUnavailable
 from gradslab.comm.protocol import Collective
 from gradslab.comm.ring import RingCollective
-from gradslab.comm.shm import ShmCollective
+from gradslab.comm.shm.collective import ShmCollective
+from gradslab.comm.shm.sockets import SharedMemoryUnavailable
 from gradslab.errors import UsageError
 
 COLLECTIVES = ("auto", "backend", "ring", "shm", "hierarchical")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch.nn import functional
 
-from gradslab.layout import round_up
+from gradslab.tensors import round_up
 
 BLOCK = 256
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradslab import _torch
-from gradslab.comm.mesh import Mesh, SharedMemoryUnavailable, host_key
+from gradslab.comm.shm.sockets import Mesh, SharedMemoryUnavailable, host_key
 from gradslab.errors import CommunicationError
 from gradslab.runtime import all_gather_json, gather_json_through, wait_for_peers
 

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import torch
 
+from gradslab.comm.algorithms import Part, Wire, chunked
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import Codec
 from gradslab.comm.control import Control
 from gradslab.comm.protocol import TwoPhaseCollective, Work
-from gradslab.comm.shm import Copies, HostMemory, in_chunks, sum_into
-from gradslab.comm.wire import Part, Wire, chunked
+from gradslab.comm.shm.collective import Copies, HostMemory, in_chunks, sum_into
 from gradslab.comm.worker import Worker
 
 

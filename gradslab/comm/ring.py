@@ -4,10 +4,10 @@ import itertools
 
 import torch
 
+from gradslab.comm.algorithms import Part, Wire, chunked
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import Codec
 from gradslab.comm.protocol import TwoPhaseCollective, Work
-from gradslab.comm.wire import Part, Wire, chunked
 from gradslab.comm.worker import Worker
 
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from gradslab import UsageError, attach, unwrap_model
+from gradslab.ddp.handle import reducer_of
 from gradslab.optional import require
-from gradslab.reducer.engine import reducer_of
 
 AcceleratorT = TypeVar("AcceleratorT")
 

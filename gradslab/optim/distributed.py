@@ -12,19 +12,19 @@ from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradslab import _torch
-from gradslab.ddp import unwrap_model
+from gradslab.ddp import consistency as replicas
+from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.handle import Reducer, reducer_of
+from gradslab.ddp.optimizer_json import plain_settings
+from gradslab.ddp.params import Weights
+from gradslab.ddp.structure import named_parameters
+from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.optim import state as conversions
-from gradslab.optim.kernel import Kernel, OptimizerFactory, settings_of
+from gradslab.optim.inner import Kernel, OptimizerFactory, settings_of
 from gradslab.optim.loss_scale import LossScale, Scaler
-from gradslab.optim.pieces import Pieces, ShardedPieces, State
+from gradslab.optim.segments import Pieces, ShardedPieces, State
 from gradslab.optim.updater import StepOutcome, Updater
-from gradslab.optim.weights import Weights
-from gradslab.reducer import replicas
-from gradslab.reducer.buffered import BufferedGradients
-from gradslab.reducer.engine import Reducer, reducer_of
-from gradslab.reducer.optimizer_json import plain_settings
-from gradslab.reducer.structure import named_parameters
 from gradslab.runtime import resolve_group
 from gradslab.shards import Extent, NamedState
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from gradslab.ddp.handle import Reducer
+from gradslab.ddp.status import Place
+from gradslab.ddp.store import Bucket
 from gradslab.errors import UsageError
-from gradslab.optim.pieces import Pieces, State
-from gradslab.reducer.engine import Reducer
-from gradslab.reducer.gradients import Bucket
-from gradslab.reducer.meeting import Place
+from gradslab.optim.segments import Pieces, State
 from gradslab.shards import SCALAR_KEYS, Extent, Shard
 from gradslab.tensors import dtype_name, flatten, shaped_like
 

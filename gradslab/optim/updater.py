@@ -11,20 +11,20 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.ddp import consistency as replicas
+from gradslab.ddp import norms
+from gradslab.ddp.handle import Reducer
+from gradslab.ddp.nonfinite import Blame
+from gradslab.ddp.optimizer_json import apply_settings, plain_settings
+from gradslab.ddp.params import Weights
+from gradslab.ddp.reducer import Findings
+from gradslab.ddp.stand_in import ShardedGradient
+from gradslab.ddp.status import Place, name_ranks
 from gradslab.errors import UsageError
-from gradslab.optim import norms
-from gradslab.optim.blame import Blame
-from gradslab.optim.kernel import Kernel
+from gradslab.optim.inner import Kernel
 from gradslab.optim.loss_scale import Scaler
 from gradslab.optim.masters import Remainder
-from gradslab.optim.pieces import Piece, Pieces
-from gradslab.optim.weights import Weights
-from gradslab.reducer import replicas
-from gradslab.reducer.engine import Reducer
-from gradslab.reducer.guard import ShardedGradient
-from gradslab.reducer.meeting import Place, name_ranks
-from gradslab.reducer.optimizer_json import apply_settings, plain_settings
-from gradslab.reducer.rounds import Findings
+from gradslab.optim.segments import Piece, Pieces
 from gradslab.weak import weakly
 
 _log = logging.getLogger("gradslab")

@@ -1,1 +1,1 @@
-"""The engine behind LocalDDP and attach: hooks, readiness, launch order and finish."""
+"""Released import paths, which programs and pickled modules name. The code is in `gradslab.ddp`."""

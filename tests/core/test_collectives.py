@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 
 from gradslab import DistributedOptimizer
+from gradslab.comm import algorithms as wire
 from gradslab.comm import control as control_module
-from gradslab.comm import mesh, shm, wire
 from gradslab.comm.channel import Channel
 from gradslab.comm.choose import bucket_mb_for_link, choose_collective
 from gradslab.comm.codecs import CODECS
 from gradslab.comm.control import control_for
+from gradslab.comm.shm import collective as shm
+from gradslab.comm.shm import sockets as mesh
 from tests.core.support import (
     Stack,
     assert_same_gradients,

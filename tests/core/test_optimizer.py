@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from gradslab import DistributedOptimizer, ReplicaError, UsageError
-from gradslab.optim.pending import PendingParameter
+from gradslab.ddp.pending import PendingParameter
 from tests.core.support import (
     SHARDED,
     Stack,

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab import DistributedOptimizer, attach, token_mean_scale
-from gradslab.reducer import fusion
+from gradslab.ddp import fusion
 from tests.core.loops import LOOPS, accumulated, autocast, frozen_and_unfrozen, plain, unused_on_all_ranks
 from tests.core.support import (
     CONFIGURATIONS,

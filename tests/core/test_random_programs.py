@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradslab import DistributedOptimizer
-from gradslab.reducer import fusion
+from gradslab.ddp import fusion
 from tests.core.support import assert_same_gradients, batch, loss_of, rank, ranks, set_mean_gradients, wrap
 from tests.ranks import run_ranks
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from gradslab import DistributedOptimizer
-from gradslab.comm import wire
-from gradslab.reducer import structure
+from gradslab.comm import algorithms as wire
+from gradslab.ddp import structure
 from tests.core.support import assert_same_gradients, loss_of, rank, ranks, set_mean_gradients, wrap
 from tests.core.test_collectives import assert_identical_everywhere, build, pretend_hosts, values
 from tests.ranks import run_ranks

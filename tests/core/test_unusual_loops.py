@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab import DistributedOptimizer, LocalDDP, ReplicaError, UsageError, torchDDP
-from gradslab.reducer import fusion
+from gradslab.ddp import fusion
 from tests.core.support import (
     Stack,
     assert_same_gradients,

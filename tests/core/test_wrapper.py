@@ -23,11 +23,10 @@ from gradslab import (
     MemoryBuffer,
     UsageError,
     attach,
-    layout,
     torchDDP,
     unwrap_model,
 )
-from gradslab.reducer import fusion
+from gradslab.ddp import fusion, layout
 from tests.core.support import (
     Stack,
     assert_same_gradients,

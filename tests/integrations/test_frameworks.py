@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gradslab
-from gradslab.reducer.engine import reducer_of
+from gradslab.ddp.handle import reducer_of
 from tests.core.support import Stack, assert_same_weights, batch, loss_of, rank, set_mean_gradients
 from tests.ranks import run_ranks
 

@@ -4,7 +4,7 @@ import math
 import re
 
 from gradslab.errors import UsageError
-from gradslab.layout import round_up
+from gradslab.tensors import round_up
 from gradslab.trainer.config.dialects import DIALECTS
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import model_parallel_sizes

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from gradslab.errors import UsageError
-from gradslab.layout import round_up
+from gradslab.tensors import round_up
 from gradslab.trainer.config.dialects import ASCENDSPEED_08, DIALECTS, MEGATRON_2306
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import model_parallel_sizes

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from gradslab import _torch
-from gradslab.reducer.backward import Backward
+from gradslab.ddp.backward import Backward
 from gradslab.weak import weakly
 
 SMALLEST_FUSED = 1 << 17

@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 import torch
 
-from gradslab.comm.mesh import Mesh, peer_late, peer_lost
 from gradslab.comm.protocol import Work
+from gradslab.comm.shm.sockets import Mesh, peer_late, peer_lost
 
 _COUNTS = struct.Struct("<qq")
 """How many operations a rank has offered, and of how many it has done its share."""

@@ -15,11 +15,11 @@ from torch.utils.hooks import RemovableHandle
 from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
+from gradslab.ddp.handle import Reducer, reducer_of
+from gradslab.ddp.hooks import GradReadyHook
+from gradslab.ddp.options import Options
+from gradslab.ddp.stats import StepStats
 from gradslab.errors import UsageError
-from gradslab.reducer.engine import Reducer, reducer_of
-from gradslab.reducer.hooks import GradReadyHook
-from gradslab.reducer.options import Options
-from gradslab.reducer.stats import StepStats
 from gradslab.runtime import group_for_wrapping
 
 

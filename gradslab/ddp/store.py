@@ -14,9 +14,10 @@ from operator import attrgetter, is_not
 import torch
 from torch import nn
 
-from gradslab import _torch, layout
+from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
+from gradslab.ddp import layout
 from gradslab.tensors import shaped_like
 
 _LAST_BUCKET_BYTES = 1 << 20

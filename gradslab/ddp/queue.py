@@ -12,9 +12,9 @@ import torch
 from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.comm.protocol import Collective, Work
+from gradslab.ddp.hooks import CommHook, GradBucket
+from gradslab.ddp.store import Bucket, Gradients
 from gradslab.errors import UsageError
-from gradslab.reducer.gradients import Bucket, Gradients
-from gradslab.reducer.hooks import CommHook, GradBucket
 
 
 class _HookWork(Work):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradslab.tensors import round_up
+
 ALIGNMENT = 16
 """Slots and shards start at multiples of this many elements.
 
@@ -37,10 +39,6 @@ class Span:
         ends = [slot.start for slot in self.slots[1:]] + [self.stop]
         gaps = (range(slot.stop, end) for slot, end in zip(self.slots, ends, strict=True))
         return [position - self.start for gap in gaps for position in gap]
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def overlap(slot: Slot, shard: tuple[int, int]) -> tuple[int, int]:

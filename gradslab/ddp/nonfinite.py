@@ -1,7 +1,7 @@
 """Finds the ranks whose own gradients were not finite, after the sum has spread that to all."""
 
-from gradslab.reducer.buffered import BufferedGradients
-from gradslab.reducer.engine import Reducer
+from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.handle import Reducer
 
 
 class Blame:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradslab import layout
-from gradslab.optim.kernel import Kernel
+from gradslab.ddp import layout
+from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.params import Weights
+from gradslab.ddp.store import Bucket
+from gradslab.optim.inner import Kernel
 from gradslab.optim.masters import Master, Remainder
-from gradslab.optim.weights import Weights
-from gradslab.reducer.buffered import BufferedGradients
-from gradslab.reducer.gradients import Bucket
 from gradslab.shards import MASTER, Extent, Shard
 from gradslab.tensors import dense_strides, flatten, memory_order
 

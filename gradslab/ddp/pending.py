@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gradslab import _torch
-from gradslab.reducer.guard import operation_name
+from gradslab.ddp.stand_in import operation_name
 
 _NEEDS_NO_VALUES = frozenset(
     {

@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from gradslab import _torch
-from gradslab.comm.memory import CommonBlock
-from gradslab.comm.mesh import SharedMemoryUnavailable
 from gradslab.comm.protocol import Work
-from gradslab.comm.shm import ShmCollective
+from gradslab.comm.shm.collective import ShmCollective
+from gradslab.comm.shm.memory import CommonBlock
+from gradslab.comm.shm.sockets import SharedMemoryUnavailable
+from gradslab.ddp import pending
+from gradslab.ddp.handle import Reducer
+from gradslab.ddp.hooks import ModuleHook
+from gradslab.ddp.status import Place
+from gradslab.ddp.store import Bucket
 from gradslab.errors import CommunicationError, UsageError
-from gradslab.optim import pending
-from gradslab.reducer.engine import Reducer
-from gradslab.reducer.gradients import Bucket
-from gradslab.reducer.hooks import ModuleHook
-from gradslab.reducer.meeting import Place
 from gradslab.tensors import dense_strides, shaped_like
 
 

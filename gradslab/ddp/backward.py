@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.ddp.consistency import sparse_message
+from gradslab.ddp.hooks import GradReadyHook, ModuleHook
+from gradslab.ddp.queue import Traffic
+from gradslab.ddp.reducer import Findings, Rounds
+from gradslab.ddp.status import Place
+from gradslab.ddp.store import Gradients, indices_of
+from gradslab.ddp.structure import Structure
 from gradslab.errors import GradslabError, ReplicaError
-from gradslab.reducer.gradients import Gradients, indices_of
-from gradslab.reducer.hooks import GradReadyHook, ModuleHook
-from gradslab.reducer.meeting import Place
-from gradslab.reducer.replicas import sparse_message
-from gradslab.reducer.rounds import Findings, Rounds
-from gradslab.reducer.structure import Structure
-from gradslab.reducer.traffic import Traffic
 
 _COUNTED, _WRITTEN_OFF = 1, 2
 _requires_grad = attrgetter("requires_grad")

@@ -8,11 +8,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradslab import _torch
+from gradslab.ddp.reducer import Findings, Rounds
+from gradslab.ddp.stand_in import ShardedGradient
+from gradslab.ddp.status import Place
+from gradslab.ddp.store import Gradients
 from gradslab.errors import UsageError
-from gradslab.reducer.gradients import Gradients
-from gradslab.reducer.guard import ShardedGradient
-from gradslab.reducer.meeting import Place
-from gradslab.reducer.rounds import Findings, Rounds
 
 _watches: "weakref.WeakSet[StepWatch]" = weakref.WeakSet()
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from gradslab import _torch
 from gradslab.comm.control import Control
+from gradslab.ddp.options import Options
+from gradslab.ddp.status import by_rank, name_ranks
+from gradslab.ddp.structure import describe
 from gradslab.errors import ReplicaError, UsageError
-from gradslab.reducer.meeting import by_rank, name_ranks
-from gradslab.reducer.options import Options
-from gradslab.reducer.structure import describe
 from gradslab.tensors import as_bytes
 
 _CHECKSUM_ROW = 1 << 10

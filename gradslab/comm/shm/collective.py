@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from gradslab.comm.control import Control
-from gradslab.comm.memory import CommonBlock, share_one_each
-from gradslab.comm.mesh import SharedMemoryUnavailable
 from gradslab.comm.protocol import TwoPhaseCollective, Work
-from gradslab.comm.relay import Relay
+from gradslab.comm.shm.memory import CommonBlock, share_one_each
+from gradslab.comm.shm.scheduler import Relay
+from gradslab.comm.shm.sockets import SharedMemoryUnavailable
 from gradslab.comm.worker import Worker
 
 Copies = list[torch.Tensor]

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from gradslab.comm.mesh import GatherJson, Mesh, agree_on_success
+from gradslab.comm.shm.sockets import GatherJson, Mesh, agree_on_success
 
 _PAGE_PRESENT, _PAGE_SWAPPED, _PAGE_OF_FILE = 1 << 63, 1 << 62, 1 << 61
 

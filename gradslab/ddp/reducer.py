@@ -13,12 +13,12 @@ import torch
 
 from gradslab.comm.channel import Channel
 from gradslab.comm.protocol import Collective
+from gradslab.ddp.queue import Flight, Traffic
+from gradslab.ddp.stats import Readings
+from gradslab.ddp.status import Meetings, Place, Report, by_rank, name_ranks
+from gradslab.ddp.store import Bucket, Gradients
+from gradslab.ddp.structure import Structure, describe
 from gradslab.errors import ReplicaError
-from gradslab.reducer.gradients import Bucket, Gradients
-from gradslab.reducer.meeting import Meetings, Place, Report, by_rank, name_ranks
-from gradslab.reducer.stats import Readings
-from gradslab.reducer.structure import Structure, describe
-from gradslab.reducer.traffic import Flight, Traffic
 
 _RECOVER = "To go on, call zero_grad_buffer() on every rank and skip the batch."
 _PATIENCE_AFTER_EXCEPTION = timedelta(seconds=30)

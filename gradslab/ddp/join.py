@@ -10,14 +10,14 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from gradslab import _torch
 from gradslab.comm.channel import Channel
+from gradslab.ddp.backward import Backward
+from gradslab.ddp.optimizer_json import describe_optimizer, rebuild_state
+from gradslab.ddp.reducer import Rounds
+from gradslab.ddp.stand_in import ShardedGradient
+from gradslab.ddp.status import Meetings, Place, Report
+from gradslab.ddp.step_guard import StepWatch
+from gradslab.ddp.store import Gradients
 from gradslab.errors import ReplicaError, UsageError
-from gradslab.reducer.backward import Backward
-from gradslab.reducer.gradients import Gradients
-from gradslab.reducer.guard import ShardedGradient
-from gradslab.reducer.meeting import Meetings, Place, Report
-from gradslab.reducer.optimizer_json import describe_optimizer, rebuild_state
-from gradslab.reducer.rounds import Rounds
-from gradslab.reducer.steps import StepWatch
 from gradslab.weak import weakly
 
 

@@ -5,11 +5,12 @@ from functools import partial
 import torch
 from torch import nn
 
-from gradslab import _torch, layout
+from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
-from gradslab.reducer.gradients import Bucket, Gradients
-from gradslab.reducer.guard import ShardedGradient
+from gradslab.ddp import layout
+from gradslab.ddp.stand_in import ShardedGradient
+from gradslab.ddp.store import Bucket, Gradients
 from gradslab.tensors import shaped_like
 from gradslab.weak import weakly
 

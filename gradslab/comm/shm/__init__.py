@@ -1,0 +1,1 @@
+"""Shared memory among the CPU ranks of one host."""

@@ -1,0 +1,57 @@
+"""What users' hooks get, and the holders that tie gradslab's own hooks to a module."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradslab.ddp.store import Bucket, Gradients
+
+
+class GradBucket:
+    """What a communication hook gets. It has the methods of `torch.distributed.GradBucket`."""
+
+    def __init__(self, gradients: Gradients, bucket: Bucket, flat: torch.Tensor) -> None:
+        self._gradients, self._bucket, self._flat = gradients, bucket, flat
+
+    def index(self) -> int:
+        return self._bucket.index
+
+    def is_last(self) -> bool:
+        return self._bucket is self._gradients.buckets[-1]
+
+    def buffer(self) -> torch.Tensor:
+        """This rank's gradients, flat, padded with zeros and not yet divided by the rank count."""
+        return self._flat
+
+    def set_buffer(self, buffer: torch.Tensor) -> None:
+        self._flat = buffer
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [self._gradients.parameters[index] for index in self._bucket.members]
+
+    def gradients(self) -> list[torch.Tensor]:
+        return self._gradients.places(self._bucket, self._flat)
+
+
+CommHook = Callable[[GradBucket], Any]
+GradReadyHook = Callable[[str, nn.Parameter], Any]
+
+
+def do_nothing(*args: Any) -> None:
+    """Stands for a hook in a copied or unpickled module."""
+
+
+class ModuleHook:
+    """A callable kept on a module. A copy of the module gets `in_copies`, so that it shares no engine."""
+
+    def __init__(self, call: Callable[..., Any], in_copies: Callable[..., Any] = do_nothing) -> None:
+        self._call, self._in_copies = call, in_copies
+
+    def __call__(self, *args: Any) -> Any:
+        return self._call(*args)
+
+    def __reduce__(self) -> Any:
+        return partial, (self._in_copies,)

@@ -1,0 +1,55 @@
+"""LocalDDP's options, checked."""
+
+import math
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from typing import Any
+
+from gradslab.comm.choose import COLLECTIVES
+from gradslab.comm.codecs import CODECS
+from gradslab.comm.protocol import Collective
+from gradslab.errors import UsageError
+from gradslab.runtime import as_timeout
+
+
+@dataclass(frozen=True)
+class Options:
+    accumulate_allreduce_grads_in_fp32: bool = False
+    use_contiguous_buffers: bool = True
+    bucket_cap_mb: float | None = None
+    overlap_grad_reduce: bool = True
+    sync: str = "backward"
+    collective: str | Collective = "auto"
+    compression: str | None = None
+    timeout: float | timedelta | None = None
+    broadcast_buffers: bool = True
+    fuse_grad_accumulation: bool = True
+
+    def check(self) -> None:
+        for name in (field.name for field in fields(self) if field.type is bool):
+            if getattr(self, name) not in (True, False):
+                raise UsageError(
+                    f"{name} is {getattr(self, name)!r}. Give True or False, and pass torch's arguments, "
+                    "such as device_ids, by keyword."
+                )
+        _check_choice("sync", self.sync, ("backward", "manual"))
+        _check_choice("compression", self.compression, (None, *CODECS))
+        if not isinstance(self.collective, Collective):
+            _check_choice("collective", self.collective, COLLECTIVES)
+        elif self.compression:
+            raise UsageError("compression needs a built-in collective. Name one, or compress in your own.")
+        cap = self.bucket_cap_mb
+        if cap is not None and not (isinstance(cap, int | float) and 0 < cap < math.inf):
+            raise UsageError(f"bucket_cap_mb is {cap!r}. Give a positive number of MiB, or None.")
+        if self.timeout is not None:
+            as_timeout(self.timeout)
+
+    def shared(self) -> dict[str, Any]:
+        """What must be equal on all ranks."""
+        values = {name: value for name, value in vars(self).items() if name != "timeout"}
+        return values | {"collective": getattr(self.collective, "name", self.collective)}
+
+
+def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} is {value!r}. Use one of: {', '.join(map(repr, choices))}.")
