@@ -16,12 +16,12 @@ from gradslab.bench.contenders import BUILDERS
 from gradslab.bench.models import Text, build_model
 from gradslab.bench.workloads import WORKLOADS
 from gradslab.ddp.backward import Backward
-from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.handle import Reducer
-from gradslab.ddp.params import Weights
-from gradslab.ddp.queue import Traffic
-from gradslab.ddp.reducer import Rounds
-from gradslab.ddp.status import Meetings
+from gradslab.ddp.params import ParamBuffer
+from gradslab.ddp.queue import BucketQueue
+from gradslab.ddp.reducer import BucketReducer
+from gradslab.ddp.status import StatusExchange
 from gradslab.ddp.step_guard import StepWatch
 from gradslab.ddp.structure import Structure
 
@@ -29,15 +29,15 @@ from gradslab.ddp.structure import Structure
 PARTS = {
     "checks": [
         (Backward, "_begin _commit _before_gradient _finish"),
-        (Rounds, "run"),
+        (BucketReducer, "run"),
         (Structure, "problem"),
-        (BufferedGradients, "fingerprint"),
-        (Meetings, "meet"),
+        (FlatStore, "fingerprint"),
+        (StatusExchange, "meet"),
         (StepWatch, "check"),
     ],
-    "edits of shared weights": [(Weights, "edited")],
-    "stats()": [(Rounds, "_record"), (Reducer, "stats")],
-    None: [(Traffic, "send land")],
+    "edits of shared weights": [(ParamBuffer, "edited")],
+    "stats()": [(BucketReducer, "_record"), (Reducer, "stats")],
+    None: [(BucketQueue, "send land")],
 }
 
 

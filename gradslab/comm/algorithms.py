@@ -28,7 +28,7 @@ def _wait(handles: Sequence[Any]) -> None:
         handle.wait()
 
 
-class Wire:
+class RingAlgorithms:
     """Algorithms among `members`, some or all of a channel's ranks. Part k belongs to member k."""
 
     def __init__(self, channel: Channel, members: Sequence[int], codec: Codec | None) -> None:
@@ -50,14 +50,14 @@ class Wire:
             for chunk in (chunk for part in parts for chunk in part):
                 chunk.mul_(scale)
             scale = 1.0
-        self._circle(parts, scale, range((len(parts) - 1) * (2 if gather else 1)), tag)
+        self._ring_steps(parts, scale, range((len(parts) - 1) * (2 if gather else 1)), tag)
 
     def reduce_sparse(
         self, parts: list[Part], scale: float, residuals: list[Part] | None, gather: bool, tag: int
     ) -> None:
         """As `reduce`, after the members have agreed on the blocks that any of them has values in."""
         in_use = [blocks_in_use(part) for part in parts]
-        self._circle([chunked(flags) for flags in in_use], 1.0, range(2 * len(parts) - 2), tag)
+        self._ring_steps([chunked(flags) for flags in in_use], 1.0, range(2 * len(parts) - 2), tag)
         if sum(int(flags.count_nonzero()) for flags in in_use) > _WORTH_PACKING * sum(map(len, in_use)):
             self.reduce(parts, scale, residuals, gather, tag)
             return
@@ -68,7 +68,7 @@ class Wire:
             packed.put_back()
 
     def gather(self, parts: list[Part], tag: int) -> None:
-        self._circle(parts, 1.0, range(len(parts) - 1, 2 * len(parts) - 2), tag)
+        self._ring_steps(parts, 1.0, range(len(parts) - 1, 2 * len(parts) - 2), tag)
 
     def _swap(
         self, sends: list[Transfer], receives: list[Transfer], tag: int, leaving: list[Any]
@@ -79,7 +79,7 @@ class Wire:
         leaving.extend(sent)
         return arriving
 
-    def _circle(self, parts: list[Part], scale: float, steps: range, tag: int) -> None:
+    def _ring_steps(self, parts: list[Part], scale: float, steps: range, tag: int) -> None:
         """The ring: n - 1 steps that add, then n - 1 that copy. A chunk moves on as soon as it is in."""
         count, me = len(parts), self._me
         after, before = self._members[(me + 1) % count], self._members[me - 1]

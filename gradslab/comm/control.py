@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradslab import _torch
-from gradslab.comm.shm.sockets import Mesh, SharedMemoryUnavailable, host_key
+from gradslab.comm.shm.sockets import LocalSockets, SharedMemoryUnavailable, host_key
 from gradslab.errors import CommunicationError
 from gradslab.runtime import all_gather_json, gather_json_through, wait_for_peers
 
@@ -39,7 +39,7 @@ class Control:
         """Their hooks in the running Join context."""
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
-        self._mesh: Mesh | None = None
+        self._sockets: LocalSockets | None = None
         if self.size > 1:
             self._token = all_gather_json(secrets.token_hex(8), group)[0]
             self._gloo = self.new_gloo(self.timeout)
@@ -52,9 +52,9 @@ class Control:
         self.hosts = list(ranks_by_key.values())
         if len(self.hosts) == 1:
             try:
-                self._mesh = self.new_mesh(self.timeout)
+                self._sockets = self.new_sockets(self.timeout)
             except SharedMemoryUnavailable:
-                self._mesh = None  # gloo does the same job, a little later
+                self._sockets = None  # gloo does the same job, a little later
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -74,9 +74,9 @@ class Control:
         gloo.set_timeout(timeout)
         return gloo
 
-    def new_mesh(self, timeout: timedelta) -> Mesh:
+    def new_sockets(self, timeout: timedelta) -> LocalSockets:
         members = next(host for host in self.hosts if self.rank in host)
-        return Mesh(self.gather_json, self.rank, members, timeout.total_seconds())
+        return LocalSockets(self.gather_json, self.rank, members, timeout.total_seconds())
 
     def wait(self, call: Callable[[], T]) -> T:
         """Run a call that blocks on other ranks. After one failure, every later call fails at once."""
@@ -102,10 +102,10 @@ class Control:
         """Each rank's ROW_LENGTH numbers. The length is fixed, so ranks out of step can still talk."""
         if self.size == 1:
             return [tuple(values)]
-        message, mesh = _ROW.pack(*values), self._mesh
-        if mesh is not None:
-            mesh.set_timeout(timeout.total_seconds())
-            return [_ROW.unpack(row) for row in self.wait(lambda: mesh.all_gather(message))]
+        message, sockets = _ROW.pack(*values), self._sockets
+        if sockets is not None:
+            sockets.set_timeout(timeout.total_seconds())
+            return [_ROW.unpack(row) for row in self.wait(lambda: sockets.all_gather(message))]
         row = torch.frombuffer(bytearray(message), dtype=torch.int32)
         return list(_ROW.iter_unpack(self.wait(lambda: self._gather(row, timeout)).numpy().tobytes()))
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import torch
 
-from gradslab.comm.algorithms import Part, Wire, chunked
+from gradslab.comm.algorithms import Part, RingAlgorithms, chunked
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import Codec
 from gradslab.comm.control import Control
@@ -21,16 +21,16 @@ class HierarchicalCollective(TwoPhaseCollective):
     def __init__(self, control: Control, channel: Channel, codec: Codec | None, timeout: timedelta) -> None:
         self._hosts, self._rank = control.hosts, control.rank
         self._memory = HostMemory(control, timeout)
-        self._mesh = self._memory.mesh
+        self._sockets = self._memory.sockets
         leaders = [host[0] for host in control.hosts]
-        self._wire = Wire(channel, leaders, codec) if control.rank in leaders else None
+        self._ring = RingAlgorithms(channel, leaders, codec) if control.rank in leaders else None
         self._worker = Worker(channel.device)
         self.lossy = codec is not None
         self.wants_residual = codec is not None and codec.uses_residual
 
     @property
     def bytes_sent(self) -> int:  # type: ignore[override]
-        return self._wire.bytes_sent if self._wire else 0
+        return self._ring.bytes_sent if self._ring else 0
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return self._memory.allocate(numel, dtype)
@@ -39,10 +39,10 @@ class HierarchicalCollective(TwoPhaseCollective):
         return [chunked(*(shards[rank] for rank in host)) for host in self._hosts]
 
     def _fetch(self, shards: list[Copies]) -> None:
-        self._mesh.barrier()
-        if self._wire is None:
+        self._sockets.barrier()
+        if self._ring is None:
             for copies in shards:
-                copies[self._mesh.position].copy_(copies[0])
+                copies[self._sockets.position].copy_(copies[0])
 
     def _reduce(
         self,
@@ -52,20 +52,20 @@ class HierarchicalCollective(TwoPhaseCollective):
         gather: bool,
         sparse: bool = False,
     ) -> Work:
-        me, local_ranks = self._mesh.position, len(self._mesh.members)
+        me, local_ranks = self._sockets.position, len(self._sockets.members)
         # fp16 is scaled early, since its sum could overflow where the mean does not.
         early, late = (scale, 1.0) if tensor.dtype == torch.float16 else (1.0, scale)
 
         def reduce(shards: list[Copies], start: int) -> None:
             for copies in shards:
                 sum_into(in_chunks([copy.tensor_split(local_ranks)[me] for copy in copies]), [0], early)
-            self._mesh.barrier()
-            if self._wire is not None:
+            self._sockets.barrier()
+            if self._ring is not None:
                 leading, residuals = [copies[0] for copies in shards], None
                 if residual is not None:
                     pairs = zip(residual.tensor_split(len(shards)), leading, strict=True)
                     residuals = self._by_host([whole[start : start + len(shard)] for whole, shard in pairs])
-                across = self._wire.reduce_sparse if sparse else self._wire.reduce
+                across = self._ring.reduce_sparse if sparse else self._ring.reduce
                 across(self._by_host(leading), late, residuals, gather, tag=0)
             self._fetch(shards if gather else [shards[self._rank]])
 
@@ -78,10 +78,10 @@ class HierarchicalCollective(TwoPhaseCollective):
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def gather(shards: list[Copies], start: int) -> None:
-            if self._wire is not None:
-                for position, rank in enumerate(self._mesh.members[1:], 1):
+            if self._ring is not None:
+                for position, rank in enumerate(self._sockets.members[1:], 1):
                     shards[rank][0].copy_(shards[rank][position])
-                self._wire.gather(self._by_host([copies[0] for copies in shards]), tag=0)
+                self._ring.gather(self._by_host([copies[0] for copies in shards]), tag=0)
             self._fetch(shards)
 
         return self._worker.submit(lambda: self._memory.between_barriers(tensor, gather), before_exit=True)

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from gradslab.comm.algorithms import Part, Wire, chunked
+from gradslab.comm.algorithms import Part, RingAlgorithms, chunked
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import Codec
 from gradslab.comm.protocol import TwoPhaseCollective, Work
@@ -16,7 +16,7 @@ class RingCollective(TwoPhaseCollective):
 
     def __init__(self, channel: Channel, codec: Codec | None = None) -> None:
         self._ranks = channel.size
-        self._wire = Wire(channel, range(channel.size), codec)
+        self._ring = RingAlgorithms(channel, range(channel.size), codec)
         # A second operation keeps the link busy while the first one ends. Only gloo can tell them apart.
         self._worker = Worker(channel.device, threads=2 if channel.is_gloo else 1)
         self._tags = itertools.cycle(range(1 << 12))
@@ -25,7 +25,7 @@ class RingCollective(TwoPhaseCollective):
 
     @property
     def bytes_sent(self) -> int:  # type: ignore[override]
-        return self._wire.bytes_sent
+        return self._ring.bytes_sent
 
     def _parts(self, tensor: torch.Tensor) -> list[Part]:
         return [chunked(shard) for shard in tensor.tensor_split(self._ranks)]
@@ -40,7 +40,7 @@ class RingCollective(TwoPhaseCollective):
     ) -> Work:
         tag, parts = next(self._tags), self._parts(tensor)
         residuals = None if residual is None else self._parts(residual)
-        reduce = self._wire.reduce_sparse if sparse else self._wire.reduce
+        reduce = self._ring.reduce_sparse if sparse else self._ring.reduce
         return self._worker.submit(lambda: reduce(parts, scale, residuals, gather, tag))
 
     def reduce_sparse(
@@ -51,7 +51,7 @@ class RingCollective(TwoPhaseCollective):
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         tag, parts = next(self._tags), self._parts(tensor)
-        return self._worker.submit(lambda: self._wire.gather(parts, tag), before_exit=True)
+        return self._worker.submit(lambda: self._ring.gather(parts, tag), before_exit=True)
 
     def close(self) -> None:
         self._worker.close()

@@ -15,10 +15,10 @@ from torch import nn
 from gradslab import _torch
 from gradslab.ddp.consistency import sparse_message
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook
-from gradslab.ddp.queue import Traffic
-from gradslab.ddp.reducer import Findings, Rounds
-from gradslab.ddp.status import Place
-from gradslab.ddp.store import Gradients, indices_of
+from gradslab.ddp.queue import BucketQueue
+from gradslab.ddp.reducer import BucketReducer, LocalStatus
+from gradslab.ddp.status import SyncPoint
+from gradslab.ddp.store import GradStore, indices_of
 from gradslab.ddp.structure import Structure
 from gradslab.errors import GradslabError, ReplicaError
 
@@ -27,7 +27,7 @@ _requires_grad = attrgetter("requires_grad")
 _following: "weakref.WeakSet[Backward]" = weakref.WeakSet()
 
 
-class _Pass(Findings):
+class _Pass(LocalStatus):
     """One backward pass, with those nested in it."""
 
     def __init__(self, syncs: bool, parameters: int) -> None:
@@ -75,9 +75,9 @@ class Backward:
     def __init__(
         self,
         order: int,
-        gradients: Gradients,
-        traffic: Traffic,
-        rounds: Rounds,
+        gradients: GradStore,
+        traffic: BucketQueue,
+        rounds: BucketReducer,
         structure: Structure,
         overlap: bool,
     ) -> None:
@@ -262,7 +262,7 @@ class Backward:
             self._absent_last_time = indices_of(current.awaited) if any(current.awaited) else []
         frozen = not any(map(_requires_grad, self._gradients.parameters))
         if current.problem or self._traffic.flights or (current.reduces and not frozen):
-            self._rounds.run(Place.BACKWARD, current)
+            self._rounds.run(SyncPoint.BACKWARD, current)
 
     def end_after_exception(self, current: _Pass) -> None:
         """Nothing may stay in flight while the user's handler clears the gradients."""

@@ -1,4 +1,4 @@
-"""Gradients that are views of one flat buffer for each dtype."""
+"""GradStore that are views of one flat buffer for each dtype."""
 
 from functools import partial
 
@@ -10,12 +10,12 @@ from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
 from gradslab.ddp import layout
 from gradslab.ddp.stand_in import ShardedGradient
-from gradslab.ddp.store import Bucket, Gradients
+from gradslab.ddp.store import Bucket, GradStore
 from gradslab.tensors import shaped_like
 from gradslab.weak import weakly
 
 
-class BufferedGradients(Gradients):
+class FlatStore(GradStore):
     def __init__(
         self, named: dict[str, nn.Parameter], collective: Collective, ranks: int, widen: bool
     ) -> None:

@@ -24,17 +24,17 @@ from gradslab.comm.control import control_for
 from gradslab.comm.protocol import Collective, Solo
 from gradslab.ddp import consistency as replicas
 from gradslab.ddp.backward import Backward
-from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.fusion import fuse
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook
 from gradslab.ddp.join import Joining
 from gradslab.ddp.options import Options
-from gradslab.ddp.queue import Traffic
-from gradslab.ddp.reducer import Rounds
+from gradslab.ddp.queue import BucketQueue
+from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.stats import StepStats
-from gradslab.ddp.status import Meetings, Place
+from gradslab.ddp.status import StatusExchange, SyncPoint
 from gradslab.ddp.step_guard import StepWatch
-from gradslab.ddp.store import Gradients, indices_of
+from gradslab.ddp.store import GradStore, indices_of
 from gradslab.ddp.structure import Structure, lookup_tables, named_parameters
 from gradslab.errors import UsageError
 from gradslab.runtime import as_timeout, group_device, group_for_wrapping
@@ -125,7 +125,7 @@ class Reducer(Joinable):
 
     def _assemble(self) -> None:
         options, control, named = self.options, self.control, named_parameters(self.module)
-        store = BufferedGradients if options.use_contiguous_buffers else Gradients
+        store = FlatStore if options.use_contiguous_buffers else GradStore
         widen = options.accumulate_allreduce_grads_in_fp32
         self.gradients = gradients = store(named, self.collective, control.size, widen)
         masks = control.gather_json(bytes(p.requires_grad for p in named.values()).hex())
@@ -135,13 +135,13 @@ class Reducer(Joinable):
             control, self.collective, self.device, size
         )
         cap_bytes = int(self.bucket_cap_mb * MIB)
-        gradients.adopt(trainable, cap_bytes)
-        self.meetings = Meetings(control, self._timeout)
+        gradients.add_buckets(trainable, cap_bytes)
+        self.meetings = StatusExchange(control, self._timeout)
         tables = control.gather_json(lookup_tables(self.module, gradients.parameters))[0]
-        self.traffic = Traffic(gradients, self.collective, control, self.device, set(tables))
+        self.traffic = BucketQueue(gradients, self.collective, control, self.device, set(tables))
         self.structure = Structure(self.module, named, gradients.buffer_moved)
         buffer_channel = self._channel if options.broadcast_buffers else None
-        self.rounds = Rounds(
+        self.rounds = BucketReducer(
             gradients, self.traffic, self.meetings, self.structure, self.collective, buffer_channel, cap_bytes
         )
         order = self.meetings.model
@@ -199,7 +199,7 @@ class Reducer(Joinable):
         """Clear the gradients: every `.grad` becomes None and every `main_grad` zero."""
         self.check_attached()
         self.gradients.zero()
-        self.rounds.spoiled, self.rounds.clearing_recovers = None, True
+        self.rounds.error, self.rounds.clearing_recovers = None, True
 
     def allreduce_gradients(self) -> None:
         """Average the gradients, unless that has been done and they have not changed since."""
@@ -210,7 +210,7 @@ class Reducer(Joinable):
             self.prepare_for_gradients()
             if edited:
                 self.gradients.mark_all_dirty()
-            self.rounds.run(Place.ALLREDUCE)
+            self.rounds.run(SyncPoint.ALLREDUCE)
 
     def prepare_for_gradients(self) -> None:
         for callback in list(self.backward.before_pass):
@@ -240,7 +240,7 @@ class Reducer(Joinable):
     def check_replicas(self) -> None:
         """Raise on every rank, naming the first parameter and the ranks, if the weights differ."""
         self.check_attached()
-        self.meetings.meet(Place.CHECK)
+        self.meetings.meet(SyncPoint.CHECK)
         replicas.check_same_weights(self.control, self.module)
 
     def stats(self) -> StepStats:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradslab.ddp.store import Bucket, Gradients
+from gradslab.ddp.store import Bucket, GradStore
 
 
 class GradBucket:
     """What a communication hook gets. It has the methods of `torch.distributed.GradBucket`."""
 
-    def __init__(self, gradients: Gradients, bucket: Bucket, flat: torch.Tensor) -> None:
+    def __init__(self, gradients: GradStore, bucket: Bucket, flat: torch.Tensor) -> None:
         self._gradients, self._bucket, self._flat = gradients, bucket, flat
 
     def index(self) -> int:

@@ -12,11 +12,11 @@ from gradslab import _torch
 from gradslab.comm.channel import Channel
 from gradslab.ddp.backward import Backward
 from gradslab.ddp.optimizer_json import describe_optimizer, rebuild_state
-from gradslab.ddp.reducer import Rounds
+from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.stand_in import ShardedGradient
-from gradslab.ddp.status import Meetings, Place, Report
+from gradslab.ddp.status import RankStatus, StatusExchange, SyncPoint
 from gradslab.ddp.step_guard import StepWatch
-from gradslab.ddp.store import Gradients
+from gradslab.ddp.store import GradStore
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.weak import weakly
 
@@ -28,11 +28,11 @@ class Joining(JoinHook):
         self,
         joinable: Joinable,
         module: nn.Module,
-        gradients: Gradients,
-        rounds: Rounds,
+        gradients: GradStore,
+        rounds: BucketReducer,
         backward: Backward,
         watch: StepWatch,
-        meetings: Meetings,
+        meetings: StatusExchange,
         channel: Channel,
         replays: "weakref.WeakValueDictionary[int, Any]",
         divide_by_all: bool,
@@ -110,7 +110,7 @@ class Joining(JoinHook):
                 gradients.after_write(index)
         return earlier
 
-    def _around_round(self, run: Callable[[], list[Report]]) -> list[Report]:
+    def _around_round(self, run: Callable[[], list[RankStatus]]) -> list[RankStatus]:
         call, earlier = self._describe_earlier()
         active = self.announce(call)
         if len(active) == self._control.size:
@@ -122,7 +122,7 @@ class Joining(JoinHook):
 
     def _shadow_round(self, call: dict[str, Any], active: list[int]) -> None:
         earlier = self._receive_earlier(call, active[0])
-        self._rounds.run(Place.JOINED)
+        self._rounds.run(SyncPoint.JOINED)
         self._rescale(earlier, len(active))
 
     def _rescale(self, earlier: dict[int, torch.Tensor], active: int) -> None:

@@ -1,10 +1,10 @@
 """Finds the ranks whose own gradients were not finite, after the sum has spread that to all."""
 
-from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.handle import Reducer
 
 
-class Blame:
+class NonFiniteTracker:
     """Evidence is a list of (reduction, bucket, owner of the shard); owner -1 is this rank's own gradient."""
 
     def __init__(self, reducer: Reducer) -> None:
@@ -22,7 +22,7 @@ class Blame:
         if (
             self._looked_at != traffic.landings
             and traffic.keeps_local_values
-            and isinstance(gradients, BufferedGradients)
+            and isinstance(gradients, FlatStore)
         ):
             present = gradients.present()
             for bucket in gradients.buckets:
@@ -32,7 +32,7 @@ class Blame:
                     self._evidence += [(traffic.landings, bucket.index, owner) for owner in bad]
         self._looked_at = traffic.landings
 
-    def culprits(self) -> tuple[int, ...]:
+    def nonfinite_ranks(self) -> tuple[int, ...]:
         """Called by all ranks together."""
         self.look_at_shards()
         own = [(landing, 0, -1) for landing, total in self._traffic.local_sums or () if not total.isfinite()]

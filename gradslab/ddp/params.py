@@ -18,7 +18,7 @@ from gradslab.comm.shm.sockets import SharedMemoryUnavailable
 from gradslab.ddp import pending
 from gradslab.ddp.handle import Reducer
 from gradslab.ddp.hooks import ModuleHook
-from gradslab.ddp.status import Place
+from gradslab.ddp.status import SyncPoint
 from gradslab.ddp.store import Bucket
 from gradslab.errors import CommunicationError, UsageError
 from gradslab.tensors import dense_strides, shaped_like
@@ -37,7 +37,7 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-class Weights:
+class ParamBuffer:
     """One for each model, whatever the number of its optimizers. Built by all ranks together."""
 
     def __init__(self, reducer: Reducer, share: bool | None, overlap: bool) -> None:
@@ -93,7 +93,7 @@ class Weights:
         for bucket in new:
             self._move_in(bucket)
         _return_freed_memory()
-        self._reducer.meetings.meet(Place.UPDATE)
+        self._reducer.meetings.meet(SyncPoint.UPDATE)
         if self._gathered and self._overlap and not self._handles:
             self._hook_modules()
         self._writes = self._write_counts()
@@ -162,7 +162,7 @@ class Weights:
         torch.autograd.graph.increment_version([self._parameters[index] for index in self._homes])
         self._writes = self._write_counts()
         if self._blocks:
-            self._reducer.meetings.meet(Place.UPDATE)
+            self._reducer.meetings.meet(SyncPoint.UPDATE)
         if not self.overlaps:
             self.synchronize()
         for bucket in self._arriving:

@@ -13,7 +13,7 @@ from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.comm.protocol import Collective, Work
 from gradslab.ddp.hooks import CommHook, GradBucket
-from gradslab.ddp.store import Bucket, Gradients
+from gradslab.ddp.store import Bucket, GradStore
 from gradslab.errors import UsageError
 
 
@@ -38,7 +38,7 @@ class _HookWork(Work):
 
 
 @dataclass
-class Flight:
+class BucketWork:
     bucket: Bucket
     flat: torch.Tensor
     work: Work
@@ -47,10 +47,10 @@ class Flight:
     done_at: float = 0.0
 
 
-class Traffic:
+class BucketQueue:
     def __init__(
         self,
-        gradients: Gradients,
+        gradients: GradStore,
         collective: Collective,
         control: Control,
         device: torch.device,
@@ -61,7 +61,7 @@ class Traffic:
         self._accelerator = None if device.type == "cpu" else device
         self._streams: set[torch.Stream] = set()
         self._gradients, self._collective, self._control = gradients, collective, control
-        self.flights: list[Flight] = []
+        self.flights: list[BucketWork] = []
         self.ready_at: dict[int, float] = {}
         self.comm_hooks: OrderedDict[int, CommHook] = OrderedDict()
         self.residuals: dict[int, torch.Tensor] = {}
@@ -98,7 +98,7 @@ class Traffic:
             flat = self._gradients.pack(bucket)
             now = time.perf_counter()
             work = self._start(bucket, flat)
-        self.flights.append(Flight(bucket, flat, work, self.ready_at.pop(bucket.index, now), now))
+        self.flights.append(BucketWork(bucket, flat, work, self.ready_at.pop(bucket.index, now), now))
 
     @property
     def keeps_local_values(self) -> bool:
@@ -127,7 +127,7 @@ class Traffic:
         sizes = (slot.stop - slot.start for slot in bucket.span.slots if slot.parameter in self._tables)
         return 2 * sum(sizes) > bucket.numel
 
-    def land(self, present: bytes) -> list[Flight]:
+    def land(self, present: bytes) -> list[BucketWork]:
         """Wait for everything in flight, and show the results."""
         flights, self.flights = self.flights, []
         self.landings += bool(flights)

@@ -13,10 +13,10 @@ import torch
 
 from gradslab.comm.channel import Channel
 from gradslab.comm.protocol import Collective
-from gradslab.ddp.queue import Flight, Traffic
+from gradslab.ddp.queue import BucketQueue, BucketWork
 from gradslab.ddp.stats import Readings
-from gradslab.ddp.status import Meetings, Place, Report, by_rank, name_ranks
-from gradslab.ddp.store import Bucket, Gradients
+from gradslab.ddp.status import RankStatus, StatusExchange, SyncPoint, by_rank, name_ranks
+from gradslab.ddp.store import Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
 from gradslab.errors import ReplicaError
 
@@ -26,7 +26,7 @@ _PATIENCE_AFTER_EXCEPTION = timedelta(seconds=30)
 
 
 @dataclass
-class Findings:
+class LocalStatus:
     """What this rank brings to a round."""
 
     started_at: float = field(default_factory=time.perf_counter)
@@ -37,12 +37,12 @@ class Findings:
     """Parameters whose gradient came again after their bucket left, with what `.grad` held until then."""
 
 
-class Rounds:
+class BucketReducer:
     def __init__(
         self,
-        gradients: Gradients,
-        traffic: Traffic,
-        meetings: Meetings,
+        gradients: GradStore,
+        traffic: BucketQueue,
+        meetings: StatusExchange,
         structure: Structure,
         collective: Collective,
         buffer_channel: Channel | None,
@@ -56,10 +56,10 @@ class Rounds:
         """Whether an optimizer has stepped since the last round."""
         self.unreduced = False
         """Whether backward has added anything since the last round."""
-        self.spoiled: ReplicaError | None = None
+        self.error: ReplicaError | None = None
         self.clearing_recovers = True
         self.shard_squares: dict[Bucket, float | None] = {}
-        self.around: Callable[[Callable[[], list[Report]]], list[Report]] | None = None
+        self.around: Callable[[Callable[[], list[RankStatus]]], list[RankStatus]] | None = None
         """Set inside a Join context, to bring the joined ranks into each round."""
         self.readings: Readings | None = None
         self._bytes_before = collective.bytes_sent
@@ -71,45 +71,45 @@ class Rounds:
 
     def check_usable(self) -> None:
         """After a refusal the gradients are undefined, until they have been cleared."""
-        if self.spoiled is not None:
+        if self.error is not None:
             if not self.clearing_recovers or any(self._gradients.present()):
                 raise ReplicaError(
-                    f"An earlier error left the gradients undefined. {_RECOVER} It was: {self.spoiled}"
+                    f"An earlier error left the gradients undefined. {_RECOVER} It was: {self.error}"
                 )
-            self.spoiled = None
+            self.error = None
 
-    def run(self, place: Place, findings: Findings | None = None) -> list[Report]:
-        found = findings or Findings(problem=self._structure.problem())
+    def run(self, place: SyncPoint, findings: LocalStatus | None = None) -> list[RankStatus]:
+        found = findings or LocalStatus(problem=self._structure.problem())
         try:
             with torch.no_grad():
-                if self.around is None or place == Place.JOINED:
+                if self.around is None or place == SyncPoint.JOINED:
                     return self._run(place, found)
                 return self.around(lambda: self._run(place, found))
         except ReplicaError as error:
-            self.spoiled = ReplicaError(str(error))
+            self.error = ReplicaError(str(error))
             self._gradients.carried = bytearray(len(self._gradients.carried))
             raise
         finally:
             self.count += 1
             self.stepped = self.unreduced = False
 
-    def _run(self, place: Place, found: Findings) -> list[Report]:
+    def _run(self, place: SyncPoint, found: LocalStatus) -> list[RankStatus]:
         gradients, traffic = self._gradients, self._traffic
         ended_at = time.perf_counter()
         if found.problem is None:
-            if place != Place.BACKWARD:
+            if place != SyncPoint.BACKWARD:
                 gradients.repair_views()
             gradients.find_assigned(except_for=found.late)
             # With no backward since the last step, what is in `.grad` was written by hand.
-            by_hand = place not in (Place.BACKWARD, Place.JOINED) and (self.stepped or not self.count)
-            if (by_hand and gradients.edited()) or (place == Place.BACKWARD and traffic.may_block):
+            by_hand = place not in (SyncPoint.BACKWARD, SyncPoint.JOINED) and (self.stepped or not self.count)
+            if (by_hand and gradients.edited()) or (place == SyncPoint.BACKWARD and traffic.may_block):
                 gradients.mark_all_dirty()
             traffic.send_until(max((b.index + 1 for b in gradients.buckets if b.dirty), default=0))
         present = bytearray(gradients.present())
         for index, earlier in found.late.items():
             present[index] |= earlier is not None
         buffers = self._structure.buffers() if self._buffer_channel else []
-        strays = any(present[index] for index in gradients.homeless)
+        strays = any(present[index] for index in gradients.unbucketed)
         reports = self._meetings.meet(
             place,
             _PATIENCE_AFTER_EXCEPTION if found.threw else None,
@@ -132,9 +132,9 @@ class Rounds:
                 self.abandon(sent)
                 raise
         flights = self._finish(sent, bytes(present), late, found)
-        if flights or place == Place.BACKWARD:
+        if flights or place == SyncPoint.BACKWARD:
             if self._buffer_channel and buffers and not found.threw:
-                source = next(rank for rank, report in enumerate(reports) if report.place != Place.JOINED)
+                source = next(rank for rank, report in enumerate(reports) if report.place != SyncPoint.JOINED)
                 self._buffer_channel.broadcast(buffers, source)
             self._record(flights, reports, found.started_at, ended_at)
             gradients.stamp()
@@ -142,7 +142,7 @@ class Rounds:
         return reports
 
     def _record(
-        self, flights: list[Flight], reports: list[Report], started_at: float, ended_at: float
+        self, flights: list[BucketWork], reports: list[RankStatus], started_at: float, ended_at: float
     ) -> None:
         before, self._bytes_before = self._bytes_before, self._collective.bytes_sent
         self.readings = Readings(
@@ -155,7 +155,7 @@ class Rounds:
         )
         self.shard_squares = {flight.bucket: flight.work.sum_of_squares for flight in flights}
 
-    def _finish(self, sent: int, present: bytes, late: list[int], found: Findings) -> list[Flight]:
+    def _finish(self, sent: int, present: bytes, late: list[int], found: LocalStatus) -> list[BucketWork]:
         gradients, traffic = self._gradients, self._traffic
         extra = {index: gradients.parameters[index].grad for index in found.late}
         for index, earlier in found.late.items():
@@ -166,8 +166,10 @@ class Rounds:
             if gradient is not None:
                 gradients.add(index, gradient)
         again = {bucket.index: bucket for index in late if (bucket := gradients.bucket_of[index])}
-        unfrozen = [index for index in gradients.homeless if present[index]]
-        for bucket in [again[index] for index in sorted(again)] + gradients.adopt(unfrozen, self._cap_bytes):
+        unfrozen = [index for index in gradients.unbucketed if present[index]]
+        for bucket in [again[index] for index in sorted(again)] + gradients.add_buckets(
+            unfrozen, self._cap_bytes
+        ):
             traffic.send(bucket)
         return flights + traffic.land(present)
 
@@ -179,9 +181,9 @@ class Rounds:
                 parameter.grad = None
             self._traffic.send_until(sent)
             self._traffic.land(bytes(len(gradients.parameters)))
-            self.spoiled = self.spoiled or ReplicaError("The ranks were out of step.")
+            self.error = self.error or ReplicaError("The ranks were out of step.")
 
-    def _check_modes(self, reports: list[Report]) -> None:
+    def _check_modes(self, reports: list[RankStatus]) -> None:
         if len({report.mode for report in reports}) > 1:
             modes = [
                 ("a sharded optimizer" if r.mode % 2 else "no sharding")
@@ -194,7 +196,7 @@ class Rounds:
             )
 
     def _compare_details(
-        self, reports: list[Report], found: Findings, present: bytearray, buffers: list[torch.Tensor]
+        self, reports: list[RankStatus], found: LocalStatus, present: bytearray, buffers: list[torch.Tensor]
     ) -> tuple[bytearray, list[int]]:
         """The parameters that any rank has a gradient for, and those that came late on any."""
         gradients = self._gradients
@@ -221,17 +223,19 @@ class Rounds:
         ]
 
 
-def _uneventful(reports: list[Report]) -> bool:
-    states = {(r.place == Place.STOCK_OPTIMIZER, r.stepped, r.present, r.carried, r.buffers) for r in reports}
+def _uneventful(reports: list[RankStatus]) -> bool:
+    states = {
+        (r.place == SyncPoint.STOCK_OPTIMIZER, r.stepped, r.present, r.carried, r.buffers) for r in reports
+    }
     return len(states) == 1 and not any(report.unusual for report in reports)
 
 
-def _find_refusal(reports: list[Report], details: list[dict[str, Any]], names: list[str]) -> str | None:
+def _find_refusal(reports: list[RankStatus], details: list[dict[str, Any]], names: list[str]) -> str | None:
     if problem := next((detail["problem"] for detail in details if detail["problem"]), None):
         ranks = [rank for rank, detail in enumerate(details) if detail["problem"] == problem]
         return problem if len(ranks) == len(details) else f"On {name_ranks(ranks)}: {problem}"
-    active = [rank for rank, report in enumerate(reports) if report.place != Place.JOINED]
-    ahead = [rank for rank in active if reports[rank].place == Place.STOCK_OPTIMIZER]
+    active = [rank for rank, report in enumerate(reports) if report.place != SyncPoint.JOINED]
+    ahead = [rank for rank in active if reports[rank].place == SyncPoint.STOCK_OPTIMIZER]
     if len(ahead) in (0, len(active)):
         ahead = [rank for rank in active if reports[rank].stepped]
     if 0 < len(ahead) < len(active):

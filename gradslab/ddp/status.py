@@ -10,7 +10,7 @@ from gradslab.comm.control import Control
 from gradslab.errors import ReplicaError
 
 
-class Place(IntEnum):
+class SyncPoint(IntEnum):
     """Where a rank is. Ranks at the places before NORM take part in the same reduction."""
 
     BACKWARD = 0
@@ -25,19 +25,19 @@ class Place(IntEnum):
 
 
 _WORDS = {
-    Place.BACKWARD: "backward",
-    Place.ALLREDUCE: "allreduce_gradients()",
-    Place.DISTRIBUTED_OPTIMIZER: "the optimizer",
-    Place.STOCK_OPTIMIZER: "optimizer.step()",
-    Place.JOINED: "Join",
-    Place.NORM: "the gradient norm",
-    Place.UPDATE: "the weight update",
-    Place.GATHER: "a gather of gradients or state",
-    Place.CHECK: "check_replicas()",
+    SyncPoint.BACKWARD: "backward",
+    SyncPoint.ALLREDUCE: "allreduce_gradients()",
+    SyncPoint.DISTRIBUTED_OPTIMIZER: "the optimizer",
+    SyncPoint.STOCK_OPTIMIZER: "optimizer.step()",
+    SyncPoint.JOINED: "Join",
+    SyncPoint.NORM: "the gradient norm",
+    SyncPoint.UPDATE: "the weight update",
+    SyncPoint.GATHER: "a gather of gradients or state",
+    SyncPoint.CHECK: "check_replicas()",
 }
 
 
-class Report(NamedTuple):
+class RankStatus(NamedTuple):
     model: int
     place: int
     busy_s: float = 0.0
@@ -72,7 +72,7 @@ def by_rank(values: Iterable[str]) -> str:
     return "; ".join(f"{name_ranks(group)}: {value}" for value, group in ranks.items())
 
 
-class Meetings:
+class StatusExchange:
     """One model's meetings. A group's models share a line, so a mix-up is seen, not waited out."""
 
     def __init__(self, control: Control, timeout: timedelta) -> None:
@@ -80,24 +80,24 @@ class Meetings:
         self._timeout = timeout
         self._left_at = time.perf_counter()
 
-    def meet(self, place: Place, timeout: timedelta | None = None, **fields: float) -> list[Report]:
+    def meet(self, place: SyncPoint, timeout: timedelta | None = None, **fields: float) -> list[RankStatus]:
         """Every rank's report. Raises on all if they are not at the same thing."""
-        own = Report(self.model, place, time.perf_counter() - self._left_at, **fields)  # type: ignore[arg-type]
+        own = RankStatus(self.model, place, time.perf_counter() - self._left_at, **fields)  # type: ignore[arg-type]
         rows = self.control.gather_row(own, min(timeout or self._timeout, self._timeout))
         self._left_at = time.perf_counter()
-        reports = [Report._make(row) for row in rows]
-        if len({(report.model, max(report.place, Place.JOINED)) for report in reports}) > 1:
+        reports = [RankStatus._make(row) for row in rows]
+        if len({(report.model, max(report.place, SyncPoint.JOINED)) for report in reports}) > 1:
             self._raise_out_of_step(reports)
         return reports
 
-    def _raise_out_of_step(self, reports: list[Report]) -> None:
+    def _raise_out_of_step(self, reports: list[RankStatus]) -> None:
         models = dict(self.control.models)
         counts = self.control.gather_json({str(serial): model.in_flight for serial, model in models.items()})
         for serial in sorted(models):
             models[serial].abandon(max(row.get(str(serial), 0) for row in counts))
         serials = sorted({report.model for report in reports})
         places = [
-            _WORDS[Place(int(report.place))]
+            _WORDS[SyncPoint(int(report.place))]
             + (f" of wrapped model {serials.index(report.model) + 1}" if len(serials) > 1 else "")
             for report in reports
         ]

@@ -8,17 +8,17 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradslab import _torch
-from gradslab.ddp.reducer import Findings, Rounds
+from gradslab.ddp.reducer import BucketReducer, LocalStatus
 from gradslab.ddp.stand_in import ShardedGradient
-from gradslab.ddp.status import Place
-from gradslab.ddp.store import Gradients
+from gradslab.ddp.status import SyncPoint
+from gradslab.ddp.store import GradStore
 from gradslab.errors import UsageError
 
 _watches: "weakref.WeakSet[StepWatch]" = weakref.WeakSet()
 
 
 class StepWatch:
-    def __init__(self, order: int, gradients: Gradients, rounds: Rounds, ranks: int) -> None:
+    def __init__(self, order: int, gradients: GradStore, rounds: BucketReducer, ranks: int) -> None:
         self.order, self._gradients, self._rounds, self._ranks = order, gradients, rounds, ranks
         self._index_of = {id(parameter): index for index, parameter in enumerate(gradients.parameters)}
         self._widens = any(gradients.dtype_of(i) != p.dtype for i, p in enumerate(gradients.parameters))
@@ -51,9 +51,9 @@ class StepWatch:
                     f"optimizer.step() would use this rank's own gradient of {name}, which has not been "
                     "averaged. Run the last backward outside no_sync(), or call model.allreduce_gradients()."
                 )
-                rounds.run(Place.STOCK_OPTIMIZER, Findings(problem=problem))
+                rounds.run(SyncPoint.STOCK_OPTIMIZER, LocalStatus(problem=problem))
             elif not rounds.unreduced and (idle or any(map(gradients.is_assigned, held))):
-                rounds.run(Place.STOCK_OPTIMIZER)
+                rounds.run(SyncPoint.STOCK_OPTIMIZER)
         rounds.stepped = True
         self.optimizers[optimizer] = rounds.count
 

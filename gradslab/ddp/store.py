@@ -39,7 +39,7 @@ class Bucket:
         return self.span.stop - self.span.start
 
 
-class Gradients:
+class GradStore:
     """Per-parameter gradients, coalesced for each transfer. Parameters are known by their index."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Gradients:
         self.names, self.parameters = list(named), list(named.values())
         self.buckets: list[Bucket] = []
         self.bucket_of: list[Bucket | None] = [None] * len(named)
-        self.homeless = list(range(len(named)))
+        self.unbucketed = list(range(len(named)))
         """Parameters with no bucket: they have been frozen since wrapping."""
         self.carried = bytearray(len(named))
         """1 where the last reduction's result has not been seen cleared."""
@@ -61,7 +61,7 @@ class Gradients:
         dtype = self.parameters[index].dtype
         return torch.float32 if self._widen and dtype.itemsize < 4 else dtype
 
-    def adopt(self, indices: Sequence[int], cap_bytes: int) -> list[Bucket]:
+    def add_buckets(self, indices: Sequence[int], cap_bytes: int) -> list[Bucket]:
         """Give parameters buckets, after the existing ones. Called by all ranks together."""
         added = []
         for dtype in dict.fromkeys(map(self.dtype_of, indices)):
@@ -84,7 +84,7 @@ class Gradients:
             for slot in bucket.span.slots:
                 self.bucket_of[slot.parameter] = bucket
                 self._settle_in(bucket, slot)
-        self.homeless = [i for i in self.homeless if self.bucket_of[i] is None]
+        self.unbucketed = [i for i in self.unbucketed if self.bucket_of[i] is None]
         return added
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> MemoryBuffer | None:

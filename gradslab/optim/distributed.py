@@ -13,17 +13,17 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradslab import _torch
 from gradslab.ddp import consistency as replicas
-from gradslab.ddp.flat_store import BufferedGradients
+from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.handle import Reducer, reducer_of
 from gradslab.ddp.optimizer_json import plain_settings
-from gradslab.ddp.params import Weights
+from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.structure import named_parameters
 from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.optim import state as conversions
-from gradslab.optim.inner import Kernel, OptimizerFactory, settings_of
+from gradslab.optim.inner import InnerOptimizer, OptimizerFactory, settings_of
 from gradslab.optim.loss_scale import LossScale, Scaler
-from gradslab.optim.segments import Pieces, ShardedPieces, State
+from gradslab.optim.segments import Segments, ShardedSegments, State
 from gradslab.optim.updater import StepOutcome, Updater
 from gradslab.runtime import resolve_group
 from gradslab.shards import Extent, NamedState
@@ -79,25 +79,20 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
                 raise
             problem = str(error)
         self._weights = None
-        self._pieces: Pieces
+        self._pieces: Segments
         if reducer is not None:
             replicas.raise_together(reducer.control, problem or reducer.structure.problem())
             self._check_same_everywhere(
                 reducer, [kernel.name, shard, loss_scale, share_weights, skip_nonfinite]
             )
-        if (
-            shard
-            and reducer
-            and reducer.control.size > 1
-            and isinstance(reducer.gradients, BufferedGradients)
-        ):
-            self._weights = reducer.weights = reducer.weights or Weights(
+        if shard and reducer and reducer.control.size > 1 and isinstance(reducer.gradients, FlatStore):
+            self._weights = reducer.weights = reducer.weights or ParamBuffer(
                 reducer, share_weights, overlap_param_gather
             )
             reducer.gradients.shard(reducer.control.rank)
-            self._pieces = ShardedPieces(reducer.gradients, self._weights, kernel, reuse_fp32_param)
+            self._pieces = ShardedSegments(reducer.gradients, self._weights, kernel, reuse_fp32_param)
         else:
-            self._pieces = Pieces(self._parameters, kernel, reuse_fp32_param)
+            self._pieces = Segments(self._parameters, kernel, reuse_fp32_param)
         self._pieces.group_of = self._group_of
         self._updater = Updater(
             self._parameters, self._pieces, kernel, self._scaler, reducer, self._weights, skip_nonfinite
@@ -105,7 +100,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._updater.groups = self.param_groups
         Joinable.__init__(self)
 
-    def _check(self, module: nn.Module, params: Any, shard: bool, defaults: dict[str, Any]) -> Kernel:
+    def _check(self, module: nn.Module, params: Any, shard: bool, defaults: dict[str, Any]) -> InnerOptimizer:
         reducer = self._reducer
         if not (params is None or isinstance(params, Iterable)) or torch.is_tensor(params):
             raise UsageError(
@@ -125,7 +120,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         real = not any(parameter.is_complex() for parameter in self._parameters)
         if shard and not real:
             raise UsageError("Complex parameters cannot be sharded. Pass shard=False.")
-        kernel = Kernel(self.optimizer_class, defaults, self._parameters[0].device, fuse=real)
+        kernel = InnerOptimizer(self.optimizer_class, defaults, self._parameters[0].device, fuse=real)
         if shard:
             kernel.check_elementwise()
         super().__init__(

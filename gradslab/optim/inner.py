@@ -29,7 +29,7 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-class Kernel:
+class InnerOptimizer:
     def __init__(
         self, factory: OptimizerFactory, defaults: dict[str, Any], device: torch.device, fuse: bool
     ) -> None:

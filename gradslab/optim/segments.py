@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from gradslab.ddp import layout
-from gradslab.ddp.flat_store import BufferedGradients
-from gradslab.ddp.params import Weights
+from gradslab.ddp.flat_store import FlatStore
+from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.store import Bucket
-from gradslab.optim.inner import Kernel
+from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.masters import Master, Remainder
 from gradslab.shards import MASTER, Extent, Shard
 from gradslab.tensors import dense_strides, flatten, memory_order
@@ -23,7 +23,7 @@ State = dict[str, Any]
 
 
 @dataclass(eq=False)
-class Piece:
+class ParamSegment:
     """One whole parameter; or this rank's part of neighbours in a bucket that are updated alike."""
 
     members: dict[int, slice]
@@ -46,14 +46,16 @@ def _at_least_1d(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dim() else tensor.view(1)
 
 
-class Pieces:
+class Segments:
     """Whole parameters: nothing is sharded."""
 
-    def __init__(self, parameters: list[nn.Parameter], kernel: Kernel, reuse_fp32_param: bool) -> None:
+    def __init__(
+        self, parameters: list[nn.Parameter], kernel: InnerOptimizer, reuse_fp32_param: bool
+    ) -> None:
         self._parameters, self._kernel, self._reuse = parameters, kernel, reuse_fp32_param
         self.group_of: dict[int, int] = {}
         """Every parameter of the optimizer."""
-        self.pieces: list[Piece] = []
+        self.pieces: list[ParamSegment] = []
         self._placed: set[int] = set()
         self._waiting: dict[int, State] = {}
         """Loaded state of parameters that have no piece yet."""
@@ -61,10 +63,10 @@ class Pieces:
     def extent(self, index: int) -> Extent:
         return Extent.whole(self._parameters[index])
 
-    def gradient(self, piece: Piece) -> torch.Tensor:
+    def gradient(self, piece: ParamSegment) -> torch.Tensor:
         return _at_least_1d(self._parameters[next(iter(piece.members))].grad)  # type: ignore[arg-type]
 
-    def active(self, present: bytes) -> list[Piece]:
+    def active(self, present: bytes) -> list[ParamSegment]:
         """The pieces of the parameters that have gradients."""
         if len(self._placed) < len(self.group_of):
             self._place([i for i in self.group_of if present[i] and i not in self._placed], present)
@@ -82,16 +84,16 @@ class Pieces:
                 ]
         return found
 
-    def refresh(self, piece: Piece) -> None:
+    def refresh(self, piece: ParamSegment) -> None:
         """Follow `parameter.data = ...`."""
         piece.weight = piece.seen = _at_least_1d(self._parameters[next(iter(piece.members))].detach())
 
-    def _cut(self, indices: list[int], likeness: Mapping[int, Any]) -> Iterable[Piece]:
+    def _cut(self, indices: list[int], likeness: Mapping[int, Any]) -> Iterable[ParamSegment]:
         for index in indices:
             weight = _at_least_1d(self._parameters[index].detach())
-            yield Piece({index: slice(0, weight.numel())}, self.group_of[index], weight, weight)
+            yield ParamSegment({index: slice(0, weight.numel())}, self.group_of[index], weight, weight)
 
-    def _place(self, indices: list[int], present: bytes) -> list[Piece]:
+    def _place(self, indices: list[int], present: bytes) -> list[ParamSegment]:
         states = {index: self._waiting.pop(index, {}) for index in indices}
         likeness = {i: (self.group_of[i], present[i], _scalars(state)) for i, state in states.items()}
         pieces = list(self._cut(indices, likeness))
@@ -101,7 +103,7 @@ class Pieces:
         self.pieces += pieces
         return pieces
 
-    def _fill(self, piece: Piece, states: dict[int, State]) -> None:
+    def _fill(self, piece: ParamSegment, states: dict[int, State]) -> None:
         weight = piece.seen
         working = torch.float32 if weight.itemsize < 4 else weight.dtype
 
@@ -129,7 +131,7 @@ class Pieces:
         if state:
             self._kernel.state[piece.handle] = state
 
-    def _state_of(self, piece: Piece) -> dict[int, State]:
+    def _state_of(self, piece: ParamSegment) -> dict[int, State]:
         self.refresh(piece)
         held = dict(self._kernel.state.get(piece.handle, {}))
         if piece.master is not None:
@@ -167,9 +169,9 @@ class Pieces:
         return True
 
 
-class ShardedPieces(Pieces):
+class ShardedSegments(Segments):
     def __init__(
-        self, gradients: BufferedGradients, weights: Weights, kernel: Kernel, reuse_fp32_param: bool
+        self, gradients: FlatStore, weights: ParamBuffer, kernel: InnerOptimizer, reuse_fp32_param: bool
     ) -> None:
         super().__init__(gradients.parameters, kernel, reuse_fp32_param)
         self._gradients, self._weights = gradients, weights
@@ -193,13 +195,13 @@ class ShardedPieces(Pieces):
         offset = bucket.span.start + part.start - self._gradients.slots[index].start
         return Extent(offset, part.stop - part.start, whole.shape, whole.dim_order)
 
-    def gradient(self, piece: Piece) -> torch.Tensor:
+    def gradient(self, piece: ParamSegment) -> torch.Tensor:
         return piece.gradient  # type: ignore[return-value]
 
-    def refresh(self, piece: Piece) -> None:
+    def refresh(self, piece: ParamSegment) -> None:
         pass
 
-    def _cut(self, indices: list[int], likeness: Mapping[int, Any]) -> Iterable[Piece]:
+    def _cut(self, indices: list[int], likeness: Mapping[int, Any]) -> Iterable[ParamSegment]:
         for bucket in dict.fromkeys(filter(None, map(self._gradients.bucket_of.__getitem__, indices))):
             parts = {index: self._range(bucket, index) for index in bucket.members}
             held = [index for index, part in parts.items() if part.stop > part.start]
@@ -207,7 +209,7 @@ class ShardedPieces(Pieces):
                 if kind is not None:
                     yield self._piece(bucket, {index: parts[index] for index in run})
 
-    def _piece(self, bucket: Bucket, parts: dict[int, slice]) -> Piece:
+    def _piece(self, bucket: Bucket, parts: dict[int, slice]) -> ParamSegment:
         first, *_ = parts
         start, stop = (
             parts[first].start,
@@ -216,7 +218,7 @@ class ShardedPieces(Pieces):
         flats = self._weights.written[bucket], self._weights.seen[bucket], self._gradients.flat(bucket)
         weight, seen, gradient = (flat[start:stop] for flat in flats)
         members = {index: slice(part.start - start, part.stop - start) for index, part in parts.items()}
-        return Piece(members, self.group_of[first], weight, seen, bucket, gradient)
+        return ParamSegment(members, self.group_of[first], weight, seen, bucket, gradient)
 
 
 def _scalars(state: State) -> list[tuple[str, Any]]:

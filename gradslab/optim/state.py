@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from gradslab.ddp.handle import Reducer
-from gradslab.ddp.status import Place
+from gradslab.ddp.status import SyncPoint
 from gradslab.ddp.store import Bucket
 from gradslab.errors import UsageError
-from gradslab.optim.segments import Pieces, State
+from gradslab.optim.segments import Segments, State
 from gradslab.shards import SCALAR_KEYS, Extent, Shard
 from gradslab.tensors import dtype_name, flatten, shaped_like
 
@@ -117,9 +117,9 @@ def other_shard_error(name: str) -> UsageError:
     )
 
 
-def gather_states(reducer: Reducer, pieces: Pieces) -> dict[int, dict[str, Any]]:
+def gather_states(reducer: Reducer, pieces: Segments) -> dict[int, dict[str, Any]]:
     """Whole state tensors on every rank's CPU, one bucket at a time. Called by all ranks together."""
-    reducer.meetings.meet(Place.GATHER)
+    reducer.meetings.meet(SyncPoint.GATHER)
     gradients, states = reducer.gradients, pieces.state()
 
     def describe(value: Any) -> dict[str, Any]:

@@ -14,17 +14,17 @@ from gradslab import _torch
 from gradslab.ddp import consistency as replicas
 from gradslab.ddp import norms
 from gradslab.ddp.handle import Reducer
-from gradslab.ddp.nonfinite import Blame
+from gradslab.ddp.nonfinite import NonFiniteTracker
 from gradslab.ddp.optimizer_json import apply_settings, plain_settings
-from gradslab.ddp.params import Weights
-from gradslab.ddp.reducer import Findings
+from gradslab.ddp.params import ParamBuffer
+from gradslab.ddp.reducer import LocalStatus
 from gradslab.ddp.stand_in import ShardedGradient
-from gradslab.ddp.status import Place, name_ranks
+from gradslab.ddp.status import SyncPoint, name_ranks
 from gradslab.errors import UsageError
-from gradslab.optim.inner import Kernel
+from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.loss_scale import Scaler
 from gradslab.optim.masters import Remainder
-from gradslab.optim.segments import Piece, Pieces
+from gradslab.optim.segments import ParamSegment, Segments
 from gradslab.weak import weakly
 
 _log = logging.getLogger("gradslab")
@@ -43,11 +43,11 @@ class Updater:
     def __init__(
         self,
         parameters: list[nn.Parameter],
-        pieces: Pieces,
-        kernel: Kernel,
+        pieces: Segments,
+        kernel: InnerOptimizer,
         scaler: Scaler,
         reducer: Reducer | None,
-        weights: Weights | None,
+        weights: ParamBuffer | None,
         skip_nonfinite: bool,
     ) -> None:
         self._parameters, self._pieces, self._kernel, self._scaler = parameters, pieces, kernel, scaler
@@ -60,7 +60,9 @@ class Updater:
         """Still to be applied to sharded gradients. The stock kernel does it in passing."""
         self._present = b""
         self._measured: tuple[Any, float] | None = None
-        self._blame = Blame(reducer) if reducer and self._skips and reducer.control.size > 1 else None
+        self._blame = (
+            NonFiniteTracker(reducer) if reducer and self._skips and reducer.control.size > 1 else None
+        )
         if reducer is not None:
             self._serial = reducer.control.next_serial()
             reducer.replays[self._serial] = self
@@ -96,15 +98,15 @@ class Updater:
             )
         self.synchronize()
         while True:
-            found = Findings(problem=reducer.structure.problem())
+            found = LocalStatus(problem=reducer.structure.problem())
             found.weights_edited = (
                 before_update and not found.problem and weights is not None and weights.edited()
             )
-            reports = reducer.rounds.run(Place.DISTRIBUTED_OPTIMIZER, found)
+            reports = reducer.rounds.run(SyncPoint.DISTRIBUTED_OPTIMIZER, found)
             # A rank with fewer backward passes than the others takes part in theirs from here.
-            if all(report.place >= Place.DISTRIBUTED_OPTIMIZER for report in reports):
+            if all(report.place >= SyncPoint.DISTRIBUTED_OPTIMIZER for report in reports):
                 break
-        if len({r.weights_edited for r in reports}) > 1 and all(r.place != Place.JOINED for r in reports):
+        if len({r.weights_edited for r in reports}) > 1 and all(r.place != SyncPoint.JOINED for r in reports):
             replicas.check_same_weights(reducer.control, reducer.module)
 
     def synchronize(self) -> None:
@@ -173,7 +175,9 @@ class Updater:
         """Each shard's value; with whole gradients one value, the same on all ranks."""
         if self._reducer is None:
             return [value]
-        reports = self._reducer.meetings.meet(Place.NORM, measure=value, scale_was_read=self.scale_was_read)
+        reports = self._reducer.meetings.meet(
+            SyncPoint.NORM, measure=value, scale_was_read=self.scale_was_read
+        )
         self.scale_was_read = any(report.scale_was_read for report in reports)
         values = [report.measure for report in reports]
         return values if self._weights else [next((v for v in values if not math.isfinite(v)), values[0])]
@@ -216,7 +220,7 @@ class Updater:
     def _gather_gradients(self) -> None:
         reducer: Any = self._reducer
         if self._weights is not None:
-            reducer.meetings.meet(Place.GATHER)
+            reducer.meetings.meet(SyncPoint.GATHER)
             reducer.prepare_for_gradients()
             works = [
                 reducer.collective.all_gather(reducer.gradients.flat(b)) for b in reducer.gradients.buckets
@@ -245,7 +249,7 @@ class Updater:
 
     def _culprits(self) -> tuple[int, ...]:
         if self._blame is not None:
-            return self._blame.culprits()
+            return self._blame.nonfinite_ranks()
         alone = self._reducer is not None or not torch.distributed.is_initialized()
         return (0,) if alone else ()
 
@@ -259,7 +263,7 @@ class Updater:
             self._step_pieces(pieces, factor)
             weights.end_update()
             return
-        by_bucket: dict[Any, list[Piece]] = {}
+        by_bucket: dict[Any, list[ParamSegment]] = {}
         for piece in pieces:
             by_bucket.setdefault(piece.bucket, []).append(piece)
         # In the order that forward needs them; each is on its way while the next is updated.
@@ -269,7 +273,7 @@ class Updater:
                 weights.publish(bucket)
         weights.end_update()
 
-    def _step_pieces(self, pieces: list[Piece], factor: float) -> None:
+    def _step_pieces(self, pieces: list[ParamSegment], factor: float) -> None:
         # A remainder's fp32 value exists only during its own step.
         for _, run in groupby(
             pieces, key=lambda piece: piece if isinstance(piece.master, Remainder) else None

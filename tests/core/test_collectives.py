@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from gradslab import DistributedOptimizer
-from gradslab.comm import algorithms as wire
+from gradslab.comm import algorithms
 from gradslab.comm import control as control_module
 from gradslab.comm.channel import Channel
 from gradslab.comm.choose import bucket_mb_for_link, choose_collective
 from gradslab.comm.codecs import CODECS
 from gradslab.comm.control import control_for
 from gradslab.comm.shm import collective as shm
-from gradslab.comm.shm import sockets as mesh
+from gradslab.comm.shm import sockets
 from tests.core.support import (
     Stack,
     assert_same_gradients,
@@ -56,7 +56,7 @@ def assert_identical_everywhere(tensor):
 def check_operations(names, hosts=None):
     if hosts:
         pretend_hosts(hosts)
-    wire.CHUNK_ELEMENTS, shm._CHUNK_BYTES, shm._STAGING_BYTES = 100, 400, 1024
+    algorithms.CHUNK_ELEMENTS, shm._CHUNK_BYTES, shm._STAGING_BYTES = 100, 400, 1024
     for name in names:
         collective = build(name)
         assert collective.name == (name if name != "auto" else "hierarchical")
@@ -113,7 +113,7 @@ def test_codecs_at_any_magnitude(name, error, size):
 
 def check_compression(hosts):
     pretend_hosts(hosts)
-    wire.CHUNK_ELEMENTS = 512
+    algorithms.CHUNK_ELEMENTS = 512
     mean = sum(values(r, 3001) for r in range(ranks())) / ranks()
     for name in CODECS:
         collective, total = build("auto", name), 0
@@ -183,17 +183,17 @@ def test_all_ranks_fall_back_when_one_has_no_shared_memory():
 
 def check_stranger():
     control, strangers = control_for(dist.group.WORLD), []
-    connect = mesh.Mesh._connect
+    connect = sockets.LocalSockets._connect
 
     def connect_after_a_stranger(self, cards):
         if rank() == 1:
             strangers.append(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             strangers[0].connect(cards[0]["name"])
-            strangers[0].send(mesh._GREETING.pack(b"a wrong secret..", 1))
+            strangers[0].send(sockets._GREETING.pack(b"a wrong secret..", 1))
         connect(self, cards)
 
-    mesh.Mesh._connect = connect_after_a_stranger
-    assert control.new_mesh(TIMEOUT).all_gather(bytes([rank()])) == [b"\0", b"\1"]
+    sockets.LocalSockets._connect = connect_after_a_stranger
+    assert control.new_sockets(TIMEOUT).all_gather(bytes([rank()])) == [b"\0", b"\1"]
     assert [stranger.recv(10) for stranger in strangers] == [b""] * rank()
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradslab import DistributedOptimizer
-from gradslab.comm import algorithms as wire
+from gradslab.comm import algorithms
 from gradslab.ddp import structure
 from tests.core.support import assert_same_gradients, loss_of, rank, ranks, set_mean_gradients, wrap
 from tests.core.test_collectives import assert_identical_everywhere, build, pretend_hosts, values
@@ -25,7 +25,7 @@ def scattered(length, share, dtype=torch.float32):
 
 def check_same_bits_as_dense(hosts):
     pretend_hosts(hosts)
-    wire.CHUNK_ELEMENTS = 1024
+    algorithms.CHUNK_ELEMENTS = 1024
     for name in (None, "bf16", "fp16"):
         collective = build("auto", name)
         shapes = itertools.product((1, 255, 20011), (0, 0.02, 1), (torch.float32, torch.float16))

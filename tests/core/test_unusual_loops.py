@@ -182,7 +182,7 @@ model = gradslab.LocalDDP(torch.nn.Linear(64, 64), collective="ring")
 optimizer = gradslab.DistributedOptimizer(model, torch.optim.SGD, lr=1)
 model(torch.ones(64)).sum().backward()
 if world.rank == 0:  # a slow link
-    wire, gather = model.collective._wire, model.collective._wire.gather
+    wire, gather = model.collective._ring, model.collective._ring.gather
     wire.gather = lambda *args: time.sleep(3) or gather(*args)
 before = model.module.bias.clone()
 optimizer.step()

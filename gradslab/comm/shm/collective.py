@@ -10,7 +10,7 @@ import torch
 from gradslab.comm.control import Control
 from gradslab.comm.protocol import TwoPhaseCollective, Work
 from gradslab.comm.shm.memory import CommonBlock, share_one_each
-from gradslab.comm.shm.scheduler import Relay
+from gradslab.comm.shm.scheduler import ShmScheduler
 from gradslab.comm.shm.sockets import SharedMemoryUnavailable
 from gradslab.comm.worker import Worker
 
@@ -57,34 +57,34 @@ class HostMemory:
 
     def __init__(self, control: Control, timeout: timedelta) -> None:
         self._control = control
-        self.mesh = control.new_mesh(timeout)
-        self._staging = share_one_each(control.gather_json, self.mesh, _STAGING_BYTES)
+        self.sockets = control.new_sockets(timeout)
+        self._staging = share_one_each(control.gather_json, self.sockets, _STAGING_BYTES)
         self._regions: list[Copies] = []
 
     def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         try:
-            region = share_one_each(self._control.gather_json, self.mesh, max(numel, 1) * dtype.itemsize)
+            region = share_one_each(self._control.gather_json, self.sockets, max(numel, 1) * dtype.itemsize)
         except SharedMemoryUnavailable as reason:
             warnings.warn(f"No shared memory for a buffer ({reason}): copying it in and out.", stacklevel=2)
             return torch.zeros(numel, dtype=dtype, device="cpu")
         self._regions.append(region)
-        return region[self.mesh.position].view(dtype)[:numel]
+        return region[self.sockets.position].view(dtype)[:numel]
 
     def copies_of(self, tensor: torch.Tensor) -> Copies | None:
         for region in self._regions:
-            start = tensor.data_ptr() - region[self.mesh.position].data_ptr()
+            start = tensor.data_ptr() - region[self.sockets.position].data_ptr()
             if 0 <= start <= region[0].numel() - tensor.nbytes:
                 return [block[start : start + tensor.nbytes].view(tensor.dtype) for block in region]
         return None
 
     def between_barriers(self, tensor: torch.Tensor, action: Action, lend_own: bool = True) -> float | None:
         """Run `action` while each local rank lends its `tensor`: with `lend_own`, its own shard too."""
-        ranks, me = self._control.size, self.mesh.position
+        ranks, me = self._control.size, self.sockets.position
 
         def guarded(shards: list[Copies], start: int) -> float | None:
-            self.mesh.barrier()
+            self.sockets.barrier()
             result = action(shards, start)
-            self.mesh.barrier()
+            self.sockets.barrier()
             return result
 
         if (copies := self.copies_of(tensor)) is not None:
@@ -107,7 +107,7 @@ class HostMemory:
         return None
 
     def close(self) -> None:
-        self.mesh.close()
+        self.sockets.close()
         self._regions, self._staging = [], []
 
 
@@ -118,8 +118,8 @@ class ShmCollective(TwoPhaseCollective):
     def __init__(self, control: Control, timeout: timedelta) -> None:
         self._control, self._rank = control, control.rank
         self._memory = HostMemory(control, timeout)
-        self._relay_mesh = control.new_mesh(timeout)
-        self._relay = Relay(self._relay_mesh)
+        self._scheduler_sockets = control.new_sockets(timeout)
+        self._scheduler = ShmScheduler(self._scheduler_sockets)
         self._own_chunks: dict[tuple[int, int, torch.dtype], Chunks] = {}
         self._worker = Worker(torch.device("cpu"))
 
@@ -128,7 +128,7 @@ class ShmCollective(TwoPhaseCollective):
 
     def common_block(self, size: int) -> CommonBlock:
         """Memory that the host holds once. No operation may be in flight."""
-        return CommonBlock(self._control.gather_json, self._memory.mesh, size)
+        return CommonBlock(self._control.gather_json, self._memory.sockets, size)
 
     def _count(self, tensor: torch.Tensor, passes: int) -> None:
         self.bytes_sent += passes * tensor.nbytes * (self._control.size - 1) // self._control.size
@@ -150,7 +150,7 @@ class ShmCollective(TwoPhaseCollective):
             if (copies := self._memory.copies_of(tensor)) is None:
                 return self._submit(tensor, lambda shards, _: sum_into(in_chunks(shards[me]), targets, scale))
             self._own_chunks[key] = in_chunks([copy.tensor_split(ranks)[me] for copy in copies])
-        return self._relay.offer(partial(sum_into, self._own_chunks[key], targets, scale, not gather))
+        return self._scheduler.offer(partial(sum_into, self._own_chunks[key], targets, scale, not gather))
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def fetch(shards: list[Copies], start: int) -> None:
@@ -163,6 +163,6 @@ class ShmCollective(TwoPhaseCollective):
 
     def close(self) -> None:
         self._worker.close()
-        self._relay_mesh.close()
+        self._scheduler_sockets.close()
         self._own_chunks.clear()
         self._memory.close()

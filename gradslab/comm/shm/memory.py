@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from gradslab.comm.shm.sockets import GatherJson, Mesh, agree_on_success
+from gradslab.comm.shm.sockets import GatherJson, LocalSockets, agree_on_success
 
 _PAGE_PRESENT, _PAGE_SWAPPED, _PAGE_OF_FILE = 1 << 63, 1 << 62, 1 << 61
 
 
 @contextmanager
-def _files_of_members(gather: GatherJson, mesh: Mesh, size: int) -> Iterator[list[int]]:
+def _files_of_members(gather: GatherJson, sockets: LocalSockets, size: int) -> Iterator[list[int]]:
     with ExitStack() as stack:
         own: list[int] = []
 
@@ -24,7 +24,7 @@ def _files_of_members(gather: GatherJson, mesh: Mesh, size: int) -> Iterator[lis
             os.ftruncate(own[0], size)
 
         agree_on_success(gather, create)
-        descriptors = mesh.swap_descriptors(own[0])
+        descriptors = sockets.swap_descriptors(own[0])
         for descriptor in set(descriptors) - set(own):
             stack.callback(os.close, descriptor)
         yield descriptors
@@ -34,10 +34,10 @@ def _as_tensor(mapping: mmap.mmap) -> torch.Tensor:
     return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
-def share_one_each(gather: GatherJson, mesh: Mesh, size: int) -> list[torch.Tensor]:
+def share_one_each(gather: GatherJson, sockets: LocalSockets, size: int) -> list[torch.Tensor]:
     """`size` zeroed bytes for each member, all mapped here. Called by all ranks together."""
     blocks: list[torch.Tensor] = []
-    with _files_of_members(gather, mesh, size) as descriptors:
+    with _files_of_members(gather, sockets, size) as descriptors:
         agree_on_success(gather, lambda: blocks.extend(_as_tensor(mmap.mmap(d, size)) for d in descriptors))
     return blocks
 
@@ -49,10 +49,10 @@ class CommonBlock:
     one, which gives it a copy of that page: an edit there behaves as on memory of its own.
     """
 
-    def __init__(self, gather: GatherJson, mesh: Mesh, size: int) -> None:
-        with _files_of_members(gather, mesh, size) as descriptors:
+    def __init__(self, gather: GatherJson, sockets: LocalSockets, size: int) -> None:
+        with _files_of_members(gather, sockets, size) as descriptors:
             agree_on_success(gather, lambda: self._map(descriptors[0], size))
-        agree_on_success(gather, lambda: self._prove(mesh.position == 0, mesh.barrier))
+        agree_on_success(gather, lambda: self._prove(sockets.position == 0, sockets.barrier))
 
     def _map(self, descriptor: int, size: int) -> None:
         self._private_mapping = mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE)

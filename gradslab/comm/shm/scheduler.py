@@ -14,33 +14,33 @@ from collections.abc import Callable
 import torch
 
 from gradslab.comm.protocol import Work
-from gradslab.comm.shm.sockets import Mesh, peer_late, peer_lost
+from gradslab.comm.shm.sockets import LocalSockets, peer_late, peer_lost
 
 _COUNTS = struct.Struct("<qq")
 """How many operations a rank has offered, and of how many it has done its share."""
 
 
-class _Turn(Work):
-    def __init__(self, relay: "Relay", share: Callable[[], float | None]) -> None:
-        self._relay, self.share = relay, share
+class _ShmWork(Work):
+    def __init__(self, scheduler: "ShmScheduler", share: Callable[[], float | None]) -> None:
+        self._scheduler, self.share = scheduler, share
 
     def wait(self) -> None:
-        self._relay.finish(self)
+        self._scheduler.finish(self)
 
 
-class Relay:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._links = mesh, mesh.links
+class ShmScheduler:
+    def __init__(self, sockets: LocalSockets) -> None:
+        self._sockets, self._links = sockets, sockets.links
         for link in self._links.values():
             link.setblocking(False)
         self._heard = dict.fromkeys(self._links, (0, 0))
         self._told = dict.fromkeys(self._links, (0, 0))
         self._lost: int | None = None
         self._offered = self._done = self._finished = 0
-        self._open: deque[_Turn] = deque()
+        self._open: deque[_ShmWork] = deque()
 
     def offer(self, share: Callable[[], float | None]) -> Work:
-        turn = _Turn(self, share)
+        turn = _ShmWork(self, share)
         self._open.append(turn)
         self._offered += 1
         self._tell()
@@ -84,8 +84,8 @@ class Relay:
             self._open.popleft().finished_at = time.perf_counter()
             self._finished += 1
 
-    def finish(self, turn: _Turn) -> None:
-        deadline = time.monotonic() + self._mesh.timeout_s
+    def finish(self, turn: _ShmWork) -> None:
+        deadline = time.monotonic() + self._sockets.timeout_s
         while True:
             self._tell()
             self._advance()
@@ -98,4 +98,4 @@ class Relay:
             for peer, link in self._links.items():
                 poller.register(link, select.POLLIN | select.POLLOUT * (peer in untold))
             if time.monotonic() > deadline or not poller.poll(1e3 * max(deadline - time.monotonic(), 0)):
-                raise peer_late(min(self._heard, key=self._heard.__getitem__), self._mesh.timeout_s)
+                raise peer_late(min(self._heard, key=self._heard.__getitem__), self._sockets.timeout_s)

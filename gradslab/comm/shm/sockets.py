@@ -53,7 +53,7 @@ def host_key() -> str:
         return socket.gethostname()
 
 
-class Mesh:
+class LocalSockets:
     """Connections from this rank to each of `members`, the ranks of its host. Built by all ranks together."""
 
     def __init__(self, gather: GatherJson, rank: int, members: Sequence[int], timeout_s: float) -> None:
