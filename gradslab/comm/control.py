@@ -5,10 +5,12 @@ import secrets
 import struct
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -18,8 +20,16 @@ from gradslab.errors import CommunicationError
 from gradslab.runtime import all_gather_json, gather_json_through, wait_for_peers
 
 T = TypeVar("T")
-ROW_LENGTH = 13
+ROW_LENGTH = 24
 _ROW = struct.Struct(f"<{ROW_LENGTH}d")
+
+
+class Reduced(NamedTuple):
+    """Each column of the ranks' rows, with the same bits on all. Only `total` is affected by a NaN."""
+
+    low: list[float]
+    high: list[float]
+    total: list[float]
 
 
 class Control:
@@ -37,6 +47,8 @@ class Control:
         """The group's wrapped models, by serial number."""
         self.joining: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """Their hooks in the running Join context."""
+        self._poster = ThreadPoolExecutor(1, "gradslab-control")
+        self._posted: Future[Reduced] | None = None
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
         self._sockets: LocalSockets | None = None
@@ -96,18 +108,38 @@ class Control:
     def gather_json(self, value: Any) -> list[Any]:
         if self.size == 1:
             return [value]
+        self._finish_posted()
         return self.wait(lambda: gather_json_through(self._gather, value))
+
+    def reduce_row(self, values: Sequence[float], timeout: timedelta) -> Reduced:
+        """Exchange up to ROW_LENGTH numbers, after any that were posted."""
+        self._finish_posted()
+        return self._reduce_row(values, timeout)
+
+    def post_row(self, values: Sequence[float], timeout: timedelta) -> Future[Reduced]:
+        """As `reduce_row`, with which it pairs, but in the background. Any thread may call it."""
+        self._posted = self._poster.submit(self._reduce_row, values, timeout)
+        return self._posted
+
+    def _finish_posted(self) -> None:
+        if self._posted is not None:
+            self._posted.result()
+
+    def _reduce_row(self, values: Sequence[float], timeout: timedelta) -> Reduced:
+        rows = np.array(self.gather_row(values, timeout), dtype=np.float64)
+        return Reduced(*(how.reduce(rows).tolist() for how in (np.fmin, np.fmax, np.add)))
 
     def gather_row(self, values: Sequence[float], timeout: timedelta) -> list[tuple[float, ...]]:
         """Each rank's ROW_LENGTH numbers. The length is fixed, so ranks out of step can still talk."""
         if self.size == 1:
             return [tuple(values)]
-        message, sockets = _ROW.pack(*values), self._sockets
+        message, sockets = _ROW.pack(*values, *[0] * (ROW_LENGTH - len(values))), self._sockets
         if sockets is not None:
             sockets.set_timeout(timeout.total_seconds())
-            return [_ROW.unpack(row) for row in self.wait(lambda: sockets.all_gather(message))]
+            return [_ROW.unpack(row)[: len(values)] for row in self.wait(lambda: sockets.all_gather(message))]
         row = torch.frombuffer(bytearray(message), dtype=torch.int32)
-        return list(_ROW.iter_unpack(self.wait(lambda: self._gather(row, timeout)).numpy().tobytes()))
+        rows = self.wait(lambda: self._gather(row, timeout)).numpy().tobytes()
+        return [row[: len(values)] for row in _ROW.iter_unpack(rows)]
 
 
 _controls: "weakref.WeakKeyDictionary[dist.ProcessGroup, Control]" = weakref.WeakKeyDictionary()
