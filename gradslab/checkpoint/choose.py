@@ -7,8 +7,6 @@ from gradslab.checkpoint.manifest import DamageError, Json, Manifest
 from gradslab.checkpoint.team import Team
 from gradslab.errors import CheckpointError, UsageError
 
-PURPOSE = "Cannot load the checkpoint"
-
 
 def _survey(directory: Path, iteration: int | None) -> Json:
     """The folder names to try, best first."""
@@ -67,7 +65,7 @@ class Choice:
         self.manifest: Manifest | None = None
         self.skipped: list[str] = []
         self._team = team
-        survey = team.run_on_first(PURPOSE, lambda: _survey(directory, iteration))
+        survey = team.run_on_first(lambda: _survey(directory, iteration))
         self.notices: list[str] = survey["notices"]
         for name in survey["names"]:
             damage = self._find_damage(directory / name)
@@ -81,7 +79,7 @@ class Choice:
             )
 
     def _find_damage(self, path: Path) -> str | None:
-        damage = self._team.run(PURPOSE, lambda: self._verify_share(path))
+        damage = self._team.run_on_all(lambda: self._verify_share(path))
         if damage[0] is None and (blind := [rank for rank, each in enumerate(damage) if each == ""]):
             raise CheckpointError(
                 f"Rank {blind[0]} does not see {path}. All hosts must share its file system."

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab.checkpoint import folder, rng
-from gradslab.checkpoint.choose import PURPOSE, Choice
+from gradslab.checkpoint.choose import Choice
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
@@ -62,17 +62,17 @@ def load_checkpoint(
     """
     if model is None and optimizer is not None:
         raise UsageError("Optimizer state is stored by parameter name, so pass the model as well.")
-    team = Team(process_group)
+    team = Team(process_group, "Cannot load the checkpoint")
     finish_pending(team)
     choice = Choice(team, folder.as_path(directory), iteration)
     if choice.manifest is None:
         return None
     loading = _Loading(team, choice.manifest)
     loading.warnings += [f"Skipped a checkpoint. {damage}" for damage in choice.skipped]
-    team.run(PURPOSE, lambda: loading.read(model, optimizer))
+    team.run_on_all(lambda: loading.read(model, optimizer))
     if model is not None:
-        team.run(PURPOSE, loading.apply_model)
-        team.run(PURPOSE, loading.apply_optimizer)
+        team.run_on_all(loading.apply_model)
+        team.run_on_all(loading.apply_optimizer)
         if load_rng and not loading.release:
             loading.apply_rng()
     for warning in loading.warnings if team.rank == 0 else ():

@@ -26,7 +26,6 @@ from gradslab.checkpoint.values import Encoder
 from gradslab.errors import CheckpointError, CommunicationError, GradslabError, UsageError
 from gradslab.tensors import round_up
 
-_PURPOSE = "Cannot save the checkpoint"
 _pending: list["SaveHandle"] = []
 _staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDictionary()
 
@@ -81,8 +80,8 @@ class SaveHandle:
     def _settle(self, team: Team) -> None:
         try:
             # A network file system may have shown no rank all of the receipts in time.
-            published = any(team.run(_PURPOSE, self._outcome))
-            if not published and not team.run_on_first(_PURPOSE, self._job.publish_if_last):
+            published = any(team.run_on_all(self._outcome))
+            if not published and not team.run_on_first(self._job.publish_if_last):
                 raise CheckpointError(
                     f"Cannot save {self.path}: its files vanished. Does another job save there?"
                 )
@@ -137,14 +136,14 @@ def save_checkpoint(
     With `asynchronous`, the call returns as soon as the state is copied, and a failure to write is
     raised by the handle's `wait` or by the next save or load.
     """
-    team = Team(process_group)
+    team = Team(process_group, "Cannot save the checkpoint")
     finish_pending(team)
     saving = _Saving(team, asynchronous)
-    plans = team.run(_PURPOSE, lambda: saving.plan(directory, model, optimizer, iteration, keep_last))
+    plans = team.run_on_all(lambda: saving.plan(directory, model, optimizer, iteration, keep_last))
     try:
         _check_agreement(plans)
         # No rank leaves this step before all have copied, which matters where they share the weights.
-        team.run(_PURPOSE, lambda: saving.prepare(plans, extra, rank_extra, save_rng))
+        team.run_on_all(lambda: saving.prepare(plans, extra, rank_extra, save_rng))
     except (UsageError, CheckpointError):
         if team.rank == 0:
             folder.remove(saving.directory / plans[0]["staging"])

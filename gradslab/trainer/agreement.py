@@ -1,10 +1,13 @@
 """Turns a mistake that one or all ranks notice into one message and one exit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from gradslab import World
+from gradslab.agreement import run_on_all_ranks
 from gradslab.errors import CommunicationError, GradslabError, UsageError
+
+T = TypeVar("T")
 
 
 class AgreedError(GradslabError):
@@ -15,17 +18,13 @@ class AgreedError(GradslabError):
         self.status = status
 
 
-@contextmanager
-def together(world: World) -> Iterator[None]:
-    """If the block fails on any rank, it fails on all. A collective in it must itself fail on all or none."""
-    failure = None
+def run_stage(world: World, stage: Callable[[], T]) -> T:
+    """This rank's result of `stage`, or an AgreedError on every rank."""
+    results: list[T] = []
     try:
-        yield
+        run_on_all_ranks(world.all_gather_json, lambda: results.append(stage()))
     except CommunicationError:
         raise
     except GradslabError as error:
-        failure = [str(error), 2 if isinstance(error, UsageError) else 1]
-    failures = {rank: found for rank, found in enumerate(world.all_gather_json(failure)) if found}
-    if failures:
-        rank, (message, status) = next(iter(failures.items()))
-        raise AgreedError(message if len(failures) == world.size else f"On rank {rank}: {message}", status)
+        raise AgreedError(str(error), 2 if isinstance(error, UsageError) else 1) from error
+    return results[0]

@@ -11,7 +11,7 @@ from gradslab import World, check_save_directory, init, monitor_for, pick_device
 from gradslab.data import Tokenizer
 from gradslab.errors import CheckpointError, GradslabError, ReplicaError, UsageError
 from gradslab.trainer import resume
-from gradslab.trainer.agreement import AgreedError, together
+from gradslab.trainer.agreement import AgreedError, run_stage
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.resolve import resolve
 from gradslab.trainer.logs.console import Console
@@ -92,11 +92,9 @@ def _run(
         console.notice(notice)
     if world.rank == 0 and world.local_size < world.size:
         print(f"Rank {world.size - 1}, the last one, prints the log.", flush=True)
-    with together(world):
-        if flags.save and not flags.skip_train:
-            check_save_directory(flags.save)
-    with together(world):
-        flags, origin = resume.find_origin(flags, world, command, console.notice)
+    if flags.save and not flags.skip_train:
+        run_stage(world, lambda: check_save_directory(flags.save))
+    flags, origin = run_stage(world, lambda: resume.find_origin(flags, world, command, console.notice))
     if origin is None and flags.exit_on_missing_checkpoint and flags.load:
         console.say(f"Stopped for --exit-on-missing-checkpoint: {flags.load} has no checkpoint.")
         return
@@ -125,7 +123,7 @@ def _print_sample(trainer: Trainer, tokenizer: Tokenizer) -> None:
     log, sampling = trainer.config.log, Sampling(seed=trainer.config.data.seed)
     trainer.replica.optimizer.synchronize()
     # Compiled blocks would be compiled again for each length of the cache.
-    with together(trainer.world), torch.compiler.set_stance("force_eager"):
-        module = trainer.replica.module
-        text = generate_text(module, tokenizer, log.sample_prompt, log.sample_tokens, sampling, False)
+    with torch.compiler.set_stance("force_eager"):
+        arguments = (trainer.replica.module, tokenizer, log.sample_prompt, log.sample_tokens, sampling, False)
+        text = run_stage(trainer.world, lambda: generate_text(*arguments))
     trainer.console.say(f"A sample of {log.sample_tokens} generated tokens:\n\n{text}\n")

@@ -12,7 +12,7 @@ import torch
 from gradslab import World
 from gradslab.data import Tokenizer
 from gradslab.errors import UsageError
-from gradslab.trainer.agreement import together
+from gradslab.trainer.agreement import run_stage
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.resolve import resolve
 from gradslab.trainer.config.schema import TrainConfig
@@ -35,18 +35,24 @@ def settle_config(
     flags: Flags, origin: Origin | None, world: World, console: Console
 ) -> tuple[TrainConfig, Tokenizer]:
     """Resolves the run, prints it, and refuses it if it cannot fit."""
-    with together(world):
+
+    def resolve_config() -> tuple[TrainConfig, Tokenizer]:
         config, tokenizer = resolve(flags, world.size, console.notice, origin.record if origin else None)
-        config = reconcile(config, origin, console.notice) if origin else config
+        return reconcile(config, origin, console.notice) if origin else config, tokenizer
+
+    config, tokenizer = run_stage(world, resolve_config)
     console.say(summary.describe(config, flags, tokenizer.name, world.device, world.local_size))
-    with together(world):
-        if flags.compile and world.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "c++")):
-            raise UsageError("On a CPU, --compile needs a C++ compiler. Install g++, or remove the flag.")
-        if flags.memory_check:
-            free = free_per_rank(world.device, world.local_size, started=True)
-            if shortage := summary.shortage(config, world.device, world.local_size, free):
-                raise UsageError(shortage)
+    run_stage(world, lambda: _check_host(flags, config, world))
     return config, tokenizer
+
+
+def _check_host(flags: Flags, config: TrainConfig, world: World) -> None:
+    if flags.compile and world.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "c++")):
+        raise UsageError("On a CPU, --compile needs a C++ compiler. Install g++, or remove the flag.")
+    if flags.memory_check:
+        free = free_per_rank(world.device, world.local_size, started=True)
+        if shortage := summary.shortage(config, world.device, world.local_size, free):
+            raise UsageError(shortage)
 
 
 def build_trainer(
@@ -59,20 +65,26 @@ def build_trainer(
     opened: ExitStack,
 ) -> Trainer:
     progress = origin.progress(config) if origin else Progress()
-    with together(world):
+
+    def build_alone() -> tuple[Feed, Profiler, Reporter, GPT]:
         feed = Feed(config, tokenizer, progress, world.rank, world.device, console.notice)
         if not config.batch.skip_train:
             feed.check_training_set()
         profiler = Profiler(config.log, world.rank, world.size, console)
         reporter = opened.enter_context(closing(Reporter(config, world.device, console)))
-        module = _initial_model(config, world, loaded_later=origin is not None)
-    with together(world):
-        hosts = _check_same_data(world, feed)
+        return feed, profiler, reporter, _initial_model(config, world, loaded_later=origin is not None)
+
+    def build_replica() -> Replica:
         replica = _replicate(module, config, world, console)
         if origin and origin.loads_optimizer(config):
             replica.rehearse()
         if origin:
             origin.load(replica, config, console.notice)
+        return replica
+
+    feed, profiler, reporter, module = run_stage(world, build_alone)
+    hosts = run_stage(world, lambda: _check_same_data(world, feed))
+    replica = run_stage(world, build_replica)
     if origin:
         what = "Loaded the weights of" if origin.weights_only else "Resumed from"
         console.say(f"{what} {origin.checkpoint.path}; the next iteration is {progress.iteration + 1}.")

@@ -155,7 +155,7 @@ def fail_on_one_rank(directory):
     save_checkpoint(directory, *pair, iteration=1)
     with pytest.raises(UsageError, match="Rank 1 is saving another iteration"):
         save_checkpoint(directory, *pair, iteration=2 + rank)
-    with pytest.raises(UsageError, match=r"rank_extra is a set.*on rank 1"):
+    with pytest.raises(UsageError, match=r"On rank 1: rank_extra is a set"):
         save_checkpoint(directory, *pair, iteration=2, rank_extra={1} if rank else 1)
     elsewhere = directory / "elsewhere" if rank else directory
     with pytest.raises(CheckpointError, match="all hosts share"):
@@ -164,7 +164,7 @@ def fail_on_one_rank(directory):
         load_checkpoint(elsewhere, *pair)
     if rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
-    with pytest.raises(CheckpointError, match=r"File too large.*on rank 1"):
+    with pytest.raises(CheckpointError, match=r"On rank 1: .*File too large"):
         save_checkpoint(directory, *pair, iteration=2, keep_last=1)
     save_checkpoint(directory, *pair, iteration=2, keep_last=1, asynchronous=True)
     with pytest.raises(CheckpointError, match=r"iter_0000002: File too large"):
