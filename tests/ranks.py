@@ -14,6 +14,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests import simdev
+from tests.simdev import launches
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
@@ -24,6 +27,7 @@ _context.set_forkserver_preload(
         "hypothesis",
         "gradslab.trainer.pretrain",
         "gradslab.optim.distributed",
+        "tests.simdev",
     ]
 )
 
@@ -34,16 +38,26 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def device():
+    """The kind of device that this rank's job was given."""
+    return os.environ.get("TEST_DEVICE", "cpu")
+
+
 def _rank_main(folder, rank, size, environment, start_group, function, args, kwargs):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     for stream, name in ((sys.stdout, "out"), (sys.stderr, "err")):
         os.dup2(os.open(folder / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream.fileno())
         stream.reconfigure(line_buffering=True)
     torch.set_num_threads(1)
+    if device() == "sim":
+        simdev.install()
     if start_group:
         store = dist.FileStore(str(folder / "store"), size)
+        if device() != "cpu":
+            torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
+        backend = dist.Backend.default_device_backend_map[device()]
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90)
+            backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90)
         )
     status = 0
     try:
@@ -65,9 +79,23 @@ def _rank_main(folder, rank, size, environment, start_group, function, args, kwa
 
 
 class Job:
-    """`size` ranks running `function(*args, **kwargs)`, with torchrun's environment. A context manager."""
+    """`size` ranks running `function(*args, **kwargs)`, with torchrun's environment. A context manager.
 
-    def __init__(self, size, function, *args, start_group=True, env=None, **kwargs):
+    For `device="sim"`, `rules` and `check_launches`, see `tests.simdev`.
+    """
+
+    def __init__(
+        self,
+        size,
+        function,
+        *args,
+        start_group=True,
+        env=None,
+        device="cpu",
+        rules="nccl",
+        check_launches=True,
+        **kwargs,
+    ):
         self._temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self._temporary.name)
         environment = {
@@ -77,6 +105,9 @@ class Job:
             "MASTER_PORT": str(free_port()),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            "TEST_DEVICE": device,
+            **(simdev.environment(rules) if device == "sim" else {}),
+            **({launches.FOLDER_VARIABLE: str(self.folder)} if check_launches else {}),
             **(env or {}),
         }
         self.processes = [
@@ -96,7 +127,8 @@ class Job:
         for process in self.processes:
             process.kill()
             process.join()
-        self._temporary.cleanup()
+        with self._temporary:
+            launches.check(self.folder)
 
     def _read(self, name):
         path = self.folder / name
