@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradslab.checkpoint import folder
+from gradslab.checkpoint.chunks import Chunk
 from gradslab.checkpoint.manifest import MANIFEST, Json, combine, data_file, seal
-from gradslab.checkpoint.pieces import Piece
-from gradslab.checkpoint.storage import write_pieces
+from gradslab.checkpoint.storage import write_chunks
 from gradslab.errors import CheckpointError
 
 _CLAIMED = "claimed.receipt"
@@ -26,7 +26,7 @@ class SaveJob:
     keep_last: int | None
     rank: int
     size: int
-    pieces: list[Piece]
+    chunks: list[Chunk]
     receipt: Json
 
     @property
@@ -35,8 +35,8 @@ class SaveJob:
 
     def write(self) -> None:
         with self._reporting():
-            pieces, self.pieces = self.pieces, []
-            totals, self.receipt["pieces"] = write_pieces(self.staging / data_file(self.rank), pieces)
+            chunks, self.chunks = self.chunks, []
+            totals, self.receipt["chunks"] = write_chunks(self.staging / data_file(self.rank), chunks)
             self.receipt["rank"].update(totals)
             draft = self.staging / f"{self.rank}.draft"
             draft.write_text(json.dumps(self.receipt))

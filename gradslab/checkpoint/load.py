@@ -13,10 +13,10 @@ from torch import nn
 
 from gradslab.checkpoint import folder, rng
 from gradslab.checkpoint.choose import Choice
+from gradslab.checkpoint.chunks import raw_bytes
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
-from gradslab.checkpoint.pieces import raw_bytes
 from gradslab.checkpoint.save import finish_pending
 from gradslab.checkpoint.storage import read_one
 from gradslab.checkpoint.team import Team

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradslab.checkpoint.pieces import DTYPES
+from gradslab.checkpoint.chunks import DTYPES
 from gradslab.errors import CheckpointError
 
 VERSION = 1
@@ -38,12 +38,12 @@ def combine(receipts: list[Json]) -> Json:
     """The manifest, from each rank's account of what it wrote. Rank 0's carries the header."""
     tensors: Json = {}
     for rank, receipt in enumerate(receipts):
-        for key, (dtype, shape, dim_order, *chunk) in receipt["pieces"].items():
+        for key, (dtype, shape, dim_order, *place) in receipt["chunks"].items():
             described = {"dtype": dtype, "shape": shape, "dim_order": dim_order}
             entry = tensors.setdefault(key, {**described, "chunks": []})
             if any(entry[field] != value for field, value in described.items()):
                 raise CheckpointError(f"The ranks disagree on the type, shape or layout of {key}.")
-            entry["chunks"].append([*chunk, rank])
+            entry["chunks"].append([*place, rank])
     document = {
         "format": "gradslab",
         "version": VERSION,

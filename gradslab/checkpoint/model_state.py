@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.checkpoint.chunks import Chunk, check_storable
 from gradslab.checkpoint.manifest import Json, Manifest
-from gradslab.checkpoint.pieces import Piece, check_storable
 from gradslab.checkpoint.storage import read_whole
 from gradslab.checkpoint.values import Encoder, decode
 from gradslab.ddp.handle import reducer_of
@@ -51,17 +51,17 @@ class ModelState:
     def signature(self) -> list[Any]:
         return [(name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in self._tensors.items()]
 
-    def parameters(self) -> list[Piece]:
+    def parameters(self) -> list[Chunk]:
         """The same on every rank."""
-        return self._pieces(parameters=True)
+        return self._chunks(parameters=True)
 
-    def buffers(self) -> list[Piece]:
+    def buffers(self) -> list[Chunk]:
         """They may differ between ranks. As in DDP, rank 0's count."""
-        return self._pieces(parameters=False)
+        return self._chunks(parameters=False)
 
-    def _pieces(self, parameters: bool) -> list[Piece]:
+    def _chunks(self, parameters: bool) -> list[Chunk]:
         return [
-            Piece.whole(f"model/{name}", tensor)
+            Chunk.whole(f"model/{name}", tensor)
             for name, tensor in self._tensors.items()
             if self._first_name[name] == name and isinstance(tensor, nn.Parameter) == parameters
         ]

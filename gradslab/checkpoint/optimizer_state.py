@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from gradslab.checkpoint.chunks import Chunk, check_storable
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import some
-from gradslab.checkpoint.pieces import Piece, check_storable
 from gradslab.checkpoint.storage import read_extents
 from gradslab.checkpoint.values import Encoder, decode
 from gradslab.errors import UsageError
@@ -113,10 +113,10 @@ class OptimizerState:
         extents = map(self._extents.__getitem__, self._saved_as)
         return sum(1 << bit for bit, extent in enumerate(extents) if extent.length == math.prod(extent.shape))
 
-    def collect(self, encoder: Encoder, rank: int, replicated: int) -> tuple[list[Piece], list[Piece], Json]:
+    def collect(self, encoder: Encoder, rank: int, replicated: int) -> tuple[list[Chunk], list[Chunk], Json]:
         """The tensors that all ranks hold, those that only this one does, and the values it answers for."""
-        common: list[Piece] = []
-        own: list[Piece] = []
+        common: list[Chunk] = []
+        own: list[Chunk] = []
         values = {}
         for bit, (name, saved_as) in enumerate(self._saved_as.items()):
             extent, entries = self._extents[name], self._state.parameters.get(name, {})
@@ -125,7 +125,7 @@ class OptimizerState:
                 continue
             shards = {key: value for key, value in entries.items() if isinstance(value, Shard)}
             (common if everywhere else own).extend(
-                Piece(_key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data)
+                Chunk(_key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data)
                 for key, shard in shards.items()
             )
             if rank == 0 if everywhere else extent.offset == 0:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradslab.checkpoint.pieces import raw_bytes
+from gradslab.checkpoint.chunks import raw_bytes
 
 
 def capture(device: torch.device) -> dict[str, Any]:

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab.checkpoint import folder, rng
+from gradslab.checkpoint.chunks import Chunk, Staging, share_out
 from gradslab.checkpoint.job import SaveJob
 from gradslab.checkpoint.manifest import Json
 from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
-from gradslab.checkpoint.pieces import Piece, Staging, share_out
 from gradslab.checkpoint.team import Team
 from gradslab.checkpoint.values import Encoder
 from gradslab.errors import CheckpointError, CommunicationError, GradslabError, UsageError
@@ -186,15 +186,15 @@ class _Saving:
                 f"Rank {rank} does not see what rank 0 writes in {self.directory}. "
                 "Save into one folder on a file system that all hosts share."
             )
-        pieces = self._training_state(reduce(operator.and_, (int(plan["whole"], 16) for plan in plans)))
+        chunks = self._training_state(reduce(operator.and_, (int(plan["whole"], 16) for plan in plans)))
         if rank == 0:
             self._receipt["header"] = self._header(extra)
-        pieces += [self._own_values(rank_extra, save_rng), *self._encoder.pieces]
+        chunks += [self._own_values(rank_extra, save_rng), *self._encoder.chunks]
         if self._asynchronous:
-            pieces = _staging.setdefault(self._model.module, Staging()).copy(pieces)
-        self.job = SaveJob(staging, self._iteration, self._keep_last, rank, size, pieces, self._receipt)
+            chunks = _staging.setdefault(self._model.module, Staging()).copy(chunks)
+        self.job = SaveJob(staging, self._iteration, self._keep_last, rank, size, chunks, self._receipt)
 
-    def _training_state(self, replicated: int) -> list[Piece]:
+    def _training_state(self, replicated: int) -> list[Chunk]:
         rank, size = self._team.rank, self._team.size
         common, own = self._model.parameters(), self._model.buffers() if rank == 0 else []
         if self._optimizer is not None:
@@ -210,7 +210,7 @@ class _Saving:
             "optimizer": self._optimizer and self._optimizer.header(self._encoder),
         }
 
-    def _own_values(self, rank_extra: Any, save_rng: bool) -> Piece:
+    def _own_values(self, rank_extra: Any, save_rng: bool) -> Chunk:
         """They go in the rank's data file, so that no other rank has to read them."""
         values = {"rank_extra": rank_extra}
         if self._model.reducer is not None:
@@ -221,4 +221,4 @@ class _Saving:
         text = json.dumps({key: self._encoder.encode(value, key) for key, value in values.items()})
         # Padded, so that the staging memory keeps its layout from one save to the next.
         data = torch.frombuffer(bytearray(text.encode().ljust(round_up(len(text), 256))), dtype=torch.uint8)
-        return Piece.whole(f"rank/{self._team.rank}/values", data)
+        return Chunk.whole(f"rank/{self._team.rank}/values", data)

@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from gradslab.checkpoint.chunks import DTYPES, Chunk, raw_bytes, same_order
 from gradslab.checkpoint.manifest import BLOCK_BYTES, DamageError, Json, Manifest, data_file
-from gradslab.checkpoint.pieces import DTYPES, Piece, raw_bytes, same_order
 from gradslab.shards import Extent
 from gradslab.tensors import dtype_name, flatten, unflatten
 
@@ -66,15 +66,15 @@ class _LocalStorage:
 
 class _SavePlanner(dcp.DefaultSavePlanner):
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        self.pieces: dict[str, Piece] = state_dict
+        self.chunks: dict[str, Chunk] = state_dict
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for key, piece in self.pieces.items():
-            chunk, size = _chunk(piece.start, len(piece.data)), torch.Size([torch.Size(piece.shape).numel()])
-            data = TensorWriteData(chunk, TensorProperties(piece.data.dtype), size)
+        for key, chunk in self.chunks.items():
+            run, size = _chunk(chunk.start, len(chunk.data)), torch.Size([torch.Size(chunk.shape).numel()])
+            data = TensorWriteData(run, TensorProperties(chunk.data.dtype), size)
             items.append(
-                dcp.WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+                dcp.WriteItem(MetadataIndex(key, run.offsets), WriteItemType.SHARD, tensor_data=data)
             )
         return dcp.SavePlan(items)
 
@@ -82,7 +82,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return create_default_global_save_plan(all_plans, rewrite_index_hints=False)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self.pieces[write_item.index.fqn].data.detach().cpu().contiguous()
+        return self.chunks[write_item.index.fqn].data.detach().cpu().contiguous()
 
 
 class _Writer(_LocalStorage, dcp.StorageWriter):
@@ -112,18 +112,18 @@ class _Writer(_LocalStorage, dcp.StorageWriter):
         self.positions = {result.index.fqn: result.storage_data for result in results[0]}
 
 
-def write_pieces(path: Path, pieces: list[Piece]) -> tuple[Json, Json]:
-    """Write one rank's data file, durably. Returns its size and checksum, and where each piece lies."""
+def write_chunks(path: Path, chunks: list[Chunk]) -> tuple[Json, Json]:
+    """Write one rank's data file, durably. Returns its size and checksum, and where each chunk lies."""
     writer = _Writer(path)
     _run_alone(
-        dcp.save, {piece.key: piece for piece in pieces}, storage_writer=writer, planner=_SavePlanner()
+        dcp.save, {chunk.key: chunk for chunk in chunks}, storage_writer=writer, planner=_SavePlanner()
     )
     table = {
-        piece.key: [
-            *(dtype_name(piece.data.dtype), piece.shape, piece.dim_order),
-            *(piece.start, len(piece.data), writer.positions[piece.key]),
+        chunk.key: [
+            *(dtype_name(chunk.data.dtype), chunk.shape, chunk.dim_order),
+            *(chunk.start, len(chunk.data), writer.positions[chunk.key]),
         ]
-        for piece in pieces
+        for chunk in chunks
     }
     return {"bytes": writer.bytes, "crc32": writer.crc32}, table
 

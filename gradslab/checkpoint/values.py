@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradslab.checkpoint.chunks import DTYPES, Chunk, check_storable, raw_bytes
 from gradslab.checkpoint.manifest import Manifest
-from gradslab.checkpoint.pieces import DTYPES, Piece, check_storable, raw_bytes
 from gradslab.checkpoint.storage import read_one
 from gradslab.errors import UsageError
 from gradslab.tensors import dtype_name, flatten
@@ -20,10 +20,10 @@ _INLINE_BYTES = 256
 
 
 class Encoder:
-    """Larger tensors stay out of the JSON. They are collected in `pieces`, with keys under `prefix`."""
+    """Larger tensors stay out of the JSON. They are collected in `chunks`, with keys under `prefix`."""
 
     def __init__(self, prefix: str) -> None:
-        self.pieces: list[Piece] = []
+        self.chunks: list[Chunk] = []
         self._prefix = prefix
 
     def encode(self, value: Any, path: str) -> Any:
@@ -61,8 +61,8 @@ class Encoder:
     def _encode_tensor(self, tensor: torch.Tensor, path: str) -> Any:
         check_storable(path, tensor)
         if tensor.nbytes > _INLINE_BYTES:
-            self.pieces.append(Piece.whole(f"{self._prefix}/{len(self.pieces)}", tensor))
-            return {_TAG: "stored", "value": self.pieces[-1].key}
+            self.chunks.append(Chunk.whole(f"{self._prefix}/{len(self.chunks)}", tensor))
+            return {_TAG: "stored", "value": self.chunks[-1].key}
         data = base64.b64encode(raw_bytes(flatten(tensor, range(tensor.dim())).cpu())).decode()
         return {_TAG: "tensor", "value": [dtype_name(tensor.dtype), list(tensor.shape), data]}
 

@@ -178,8 +178,8 @@ def test_one_ranks_failure_is_raised_on_all(tmp_path):
 
 
 def train_during_save(directory):
-    pair, go, write = build(**SETUPS["shm"]), threading.Event(), job.write_pieces
-    job.write_pieces = lambda *arguments: (go.wait(60), write(*arguments))[1]
+    pair, go, write = build(**SETUPS["shm"]), threading.Event(), job.write_chunks
+    job.write_chunks = lambda *arguments: (go.wait(60), write(*arguments))[1]
     train(*pair, 0, 2)
     expected, extra = state_of(*pair), {"seen": [torch.zeros(1000)]}
     handle = save_checkpoint(directory, *pair, iteration=2, extra=extra, asynchronous=True)

@@ -19,7 +19,7 @@ DTYPES = {
 }
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """Elements `start` to `start + len(data)` of the tensor `key`, counted in `dim_order`."""
 
     key: str
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     data: torch.Tensor
 
     @classmethod
-    def whole(cls, key: str, tensor: torch.Tensor) -> "Piece":
+    def whole(cls, key: str, tensor: torch.Tensor) -> "Chunk":
         check_storable(key, tensor)
         order = memory_order(tensor)
         return cls(key, tuple(tensor.shape), order, 0, flatten(tensor, order))
@@ -57,18 +57,18 @@ def raw_bytes(flat: torch.Tensor) -> memoryview:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def share_out(replicated: list[Piece], rank: int, size: int) -> list[Piece]:
+def share_out(replicated: list[Chunk], rank: int, size: int) -> list[Chunk]:
     """This rank's equal part, by bytes, of whole tensors that every rank holds."""
-    total = sum(piece.data.nbytes for piece in replicated)
+    total = sum(chunk.data.nbytes for chunk in replicated)
     low, high = total * rank // size, total * (rank + 1) // size
     mine, position = [], 0
-    for piece in replicated:
-        count, width = math.prod(piece.shape), piece.data.element_size()
+    for chunk in replicated:
+        count, width = math.prod(chunk.shape), chunk.data.element_size()
         first, last = max(0, (low - position) // width), min(count, (high - position) // width)
         if last - first == count > 0 or count == rank == 0:
-            mine.append(piece)
+            mine.append(chunk)
         elif last > first:
-            mine.append(piece._replace(start=first, data=piece.data[first:last]))
+            mine.append(chunk._replace(start=first, data=chunk.data[first:last]))
         position += count * width
     return mine
 
@@ -91,14 +91,14 @@ class Staging:
         self._slots: list[torch.Tensor] = []
 
     @torch.no_grad()
-    def copy(self, pieces: list[Piece]) -> list[Piece]:
-        devices = {piece.data.device for piece in pieces if not piece.data.is_cpu}
-        layout = [(piece.data.nbytes, piece.data.dtype) for piece in pieces]
+    def copy(self, chunks: list[Chunk]) -> list[Chunk]:
+        devices = {chunk.data.device for chunk in chunks if not chunk.data.is_cpu}
+        layout = [(chunk.data.nbytes, chunk.data.dtype) for chunk in chunks]
         if layout != self._layout:
             self._lay_out(layout, pinned=bool(devices))
         copies = [
-            piece._replace(data=slot.copy_(piece.data, non_blocking=True))
-            for piece, slot in zip(pieces, self._slots, strict=True)
+            chunk._replace(data=slot.copy_(chunk.data, non_blocking=True))
+            for chunk, slot in zip(chunks, self._slots, strict=True)
         ]
         for device in devices:
             torch.accelerator.synchronize(device)
