@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from gradslab.data.documents import Document, ReadOptions, find_files, read_documents
 from gradslab.data.encoding import encode_documents
-from gradslab.data.progress import Progress
+from gradslab.data.progress import ProgressBar
 from gradslab.data.tokenizer import Tokenizer
 from gradslab.data.tokenizer_choice import TOKENIZER_TYPES, TokenizerConfig, build_tokenizer
 from gradslab.data.writer import IndexedWriter, dtype_for
@@ -137,7 +137,7 @@ def _write(args: argparse.Namespace, files: list[Path], tokenizer: Tokenizer) ->
     with ExitStack() as stack:
         for writer in writers:
             stack.enter_context(writer)
-        progress = stack.enter_context(Progress(passes * sum(file.stat().st_size for file in files)))
+        progress = stack.enter_context(ProgressBar(passes * sum(file.stat().st_size for file in files)))
         options = ReadOptions(
             keys, args.encoding, args.input_format, args.skip_missing_text, progress.advance
         )

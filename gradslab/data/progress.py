@@ -8,13 +8,13 @@ from typing import Any
 LOG_SECONDS = 30
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, total_bytes: int) -> None:
         self._total, self._done = total_bytes, 0
         self._started = self._logged = time.monotonic()
         self._bar: Any = None
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressBar":
         if sys.stderr.isatty():
             with suppress(ImportError):
                 from tqdm import tqdm

@@ -8,7 +8,7 @@ import time
 
 from gradslab.errors import CommunicationError
 from gradslab.health import status as rules
-from gradslab.health.progress import Progress, Waiting
+from gradslab.health.activity import Activity, Waiting
 from gradslab.health.sigterm import SigtermDelay
 from gradslab.health.watcher import Watcher
 
@@ -21,9 +21,9 @@ _BROKEN = re.compile(r"connection|broken pipe|socket|pair closure|\b(gloo|nccl|h
 class Monitor:
     """Watches the other ranks of one process group from a background thread. See `start_monitor`."""
 
-    def __init__(self, progress: Progress, watcher: Watcher, timeout_s: float, exit_on_failure: bool) -> None:
+    def __init__(self, progress: Activity, watcher: Watcher, timeout_s: float, exit_on_failure: bool) -> None:
         self.closed = False
-        self._progress = progress
+        self._activity = progress
         self._watcher = watcher
         self._timeout_s = timeout_s
         self._pid = os.getpid()
@@ -33,11 +33,11 @@ class Monitor:
 
     def mark(self, step: int | None = None, phase: str | None = None) -> None:
         """Record where this rank is. None keeps the earlier value."""
-        self._progress.mark(step, phase)
+        self._activity.mark(step, phase)
 
     def waiting(self) -> Waiting:
         """`with monitor.waiting():` where the training thread blocks on its peers. It may be nested."""
-        return self._progress.waiting
+        return self._activity.waiting
 
     def explain(self, error: BaseException) -> CommunicationError | None:
         """The rank that `error` is due to, or None if the peers look healthy. Waits a few seconds at most.
@@ -64,15 +64,15 @@ class Monitor:
         """Like `close`, but an uncaught exception is a failure of this rank, unless a peer caused it."""
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if isinstance(error, Exception) and not hasattr(sys, "ps1") and self._is_open():
-            self._progress.crashing = True
+            self._activity.crashing = True
             if self.explain(error) is None:
-                self._watcher.tell(rules.crashed(self._progress.current(), _describe(error)))
+                self._watcher.tell(rules.crashed(self._activity.current(), _describe(error)))
         self.close()
 
     def forget_in_child(self) -> None:
         """After a fork: the child is no rank, and must not speak for its parent."""
         self.closed = True
-        self._progress.beacon.close()
+        self._activity.beacon.close()
         if self._sigterm is not None:
             self._sigterm.remove()
 
@@ -91,19 +91,19 @@ class Monitor:
             return
         # Ranks that fail like this were waiting. Whoever neither waits nor fails is the one they waited for.
         deadline = time.monotonic() + watcher.settle_s * 1.5
-        with self._progress.waiting:
-            self._progress.timed_out = timed_out
+        with self._activity.waiting:
+            self._activity.timed_out = timed_out
             while not watcher.decided.wait(_NEWS_S) and time.monotonic() < deadline:
                 if watcher.departure is not None:
                     watcher.tell(watcher.departure)
-            self._progress.timed_out = False
+            self._activity.timed_out = False
 
     def _leave(self, error: BaseException | None, patience_s: float) -> None:
         if not self._is_open():
             return
         self.closed = True
         self._watcher.leave(
-            rules.left(self._progress.current(), _describe(error) if error else ""), patience_s
+            rules.left(self._activity.current(), _describe(error) if error else ""), patience_s
         )
         if threading.current_thread() is not self._watcher.thread:
             self._watcher.thread.join(patience_s + 10)
@@ -115,7 +115,7 @@ class Monitor:
         watcher.terminating = True
         if self._is_open():
             if not watcher.decided.wait(_NEWS_S):
-                watcher.tell(rules.terminated(self._progress.current()))
+                watcher.tell(rules.terminated(self._activity.current()))
             watcher.decided.wait(2)
 
 

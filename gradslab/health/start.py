@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from gradslab import _torch
 from gradslab.errors import UsageError
+from gradslab.health.activity import Activity
 from gradslab.health.beacon import BeaconReader
 from gradslab.health.links import Link, neighbours
 from gradslab.health.monitor import Monitor
-from gradslab.health.progress import Progress
 from gradslab.health.status import Status
 from gradslab.health.watcher import Neighbour, Watcher
 
@@ -43,10 +43,10 @@ def start_monitor(
     if running is not None:
         return running
     store = dist.PrefixStore(f"gradslab-health/{_agree_on_token(group)}", group.get_group_store())
-    progress = Progress(dist.get_rank(), _collective_counter(group))
-    reached = [_connect(store, group, peer, progress) for peer in neighbours(group.rank(), group.size())]
-    watcher = Watcher(progress, [each for each in reached if each], group.size(), timeout_s, exit_on_failure)
-    monitor = _monitors[group] = Monitor(progress, watcher, timeout_s, exit_on_failure)
+    activity = Activity(dist.get_rank(), _collective_counter(group))
+    reached = [_connect(store, group, peer, activity) for peer in neighbours(group.rank(), group.size())]
+    watcher = Watcher(activity, [each for each in reached if each], group.size(), timeout_s, exit_on_failure)
+    monitor = _monitors[group] = Monitor(activity, watcher, timeout_s, exit_on_failure)
     weakref.finalize(group, monitor.close).atexit = False  # type: ignore[misc]
     # multiprocessing's forked children skip atexit.
     multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
@@ -82,10 +82,10 @@ def _collective_counter(group: dist.ProcessGroup) -> Callable[[], int]:
     return count
 
 
-def _connect(store: dist.Store, group: dist.ProcessGroup, peer: int, progress: Progress) -> Neighbour | None:
+def _connect(store: dist.Store, group: dist.ProcessGroup, peer: int, activity: Activity) -> Neighbour | None:
     try:
         link = Link(store, group.rank(), peer, _CONNECT_TIMEOUT)
-        answer = link.greet({"status": progress.current(), "beacon": progress.beacon.address})
+        answer = link.greet({"status": activity.current(), "beacon": activity.beacon.address})
     except RuntimeError as error:
         warnings.warn(
             f"The health monitor cannot reach rank {dist.get_global_rank(group, peer)}, so a fault may go "

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 
 from gradslab.health import status as rules
+from gradslab.health.activity import Activity
 from gradslab.health.beacon import BeaconReader
 from gradslab.health.links import Link, Message
-from gradslab.health.progress import Progress
 from gradslab.health.status import Status, Summary, Verdict
 
 STRAGGLER_REPEAT_S = 300.0
@@ -40,7 +40,7 @@ class Watcher:
 
     def __init__(
         self,
-        progress: Progress,
+        activity: Activity,
         neighbours: list[Neighbour],
         size: int,
         timeout_s: float,
@@ -55,12 +55,12 @@ class Watcher:
         self._tick_s = max(0.05, min(0.25, timeout_s / (4 * hops)))
         self._hush_s = min(1.5, timeout_s / 2)
         self.settle_s = 2.0 + hops * self._tick_s / 2
-        self._progress = progress
+        self._activity = activity
         self._neighbours = neighbours
         self._timeout_s = timeout_s
         self._exit_on_failure = exit_on_failure
         self._inbox: queue.SimpleQueue[tuple[Neighbour | None, Message]] = queue.SimpleQueue()
-        self._own = progress.current()
+        self._own = activity.current()
         self._stragglers: dict[int, float] = {}
         self._leaving = False
         self.thread = threading.Thread(target=self._run, name="gradslab-health", daemon=True)
@@ -111,7 +111,7 @@ class Watcher:
         return rules.died(status)
 
     def _tick(self, elapsed_s: float) -> None:
-        self._own = self._progress.sample(elapsed_s)
+        self._own = self._activity.sample(elapsed_s)
         for neighbour in self._present():
             neighbour.silent_s += elapsed_s
             if neighbour.beacon and neighbour.beacon.writer_is_gone() and not neighbour.beacon.said_goodbye():
@@ -166,7 +166,7 @@ class Watcher:
         self.verdict = verdict
         self._post()
         same_end = (verdict.kind == "terminated" and self.terminating) or (
-            verdict.kind == "crashed" and (self._progress.crashing or verdict.rank == self._own.rank)
+            verdict.kind == "crashed" and (self._activity.crashing or verdict.rank == self._own.rank)
         )
         if not same_end:
             _say(f"gradslab, on rank {self._own.rank}: {verdict.text}")
@@ -179,7 +179,7 @@ class Watcher:
 
     def _say_goodbye(self, patience_s: float) -> None:
         self._leaving = True
-        self._progress.beacon.note_goodbye()
+        self._activity.beacon.note_goodbye()
         self._post(bye=True)
         deadline = time.monotonic() + patience_s
         for neighbour in self._present():
@@ -195,7 +195,7 @@ class Watcher:
             if neighbour.beacon is not None:
                 neighbour.beacon.close()
         self._neighbours = []
-        self._progress.beacon.close()
+        self._activity.beacon.close()
 
 
 def _say(line: str) -> None:

@@ -34,7 +34,7 @@ class Waiting:
             self.total_s += time.monotonic() - self.since
 
 
-class Progress:
+class Activity:
     """Create it on the training thread."""
 
     def __init__(self, rank: int, count_collectives: Callable[[], int]) -> None:
