@@ -64,9 +64,9 @@ def _start_ranks(flags: Flags, argv: list[str]) -> int:
     logging.disable(logging.ERROR)
     forwarded = [signal.SIGINT, *([signal.SIGTERM] if flags.exit_signal_handler else [])]
     _forward_to_ranks(forwarded)
-    fatal = [
-        number.name for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM) if number not in forwarded
-    ]
+    # Windows has only the last of these.
+    known = [getattr(signal, name) for name in ("SIGHUP", "SIGQUIT", "SIGTERM") if hasattr(signal, name)]
+    fatal = [number.name for number in known if number not in forwarded]
     arguments = [
         f"--nproc-per-node={flags.nproc_per_node or 1}",
         f"--max-restarts={flags.max_restarts}",

@@ -1,6 +1,5 @@
 """How much memory is free, and how much a run took."""
 
-import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +35,10 @@ def peak_memory(device: torch.device) -> int:
     """Of this rank. On a CPU it is the resident size, which counts shared pages in full."""
     if device.type != "cpu":
         return torch.get_device_module(device).max_memory_allocated(device)
+    if sys.platform == "win32":
+        return require("psutil", "Measuring memory").Process().memory_info().peak_wset
+    import resource  # Windows lacks it.
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
