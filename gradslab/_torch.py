@@ -127,6 +127,16 @@ def default_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
+def store_from_environment(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """As `init_process_group` finds it. torch_npu_run patches this name, not `dist.rendezvous`."""
+    return next(dist.distributed_c10d.rendezvous("env://", rank, size, timeout=timeout))[0]
+
+
+def abort_process_groups() -> None:
+    """Like `destroy_process_group`, without finishing their work or waiting for other ranks."""
+    getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)()
+
+
 def group_timeout(group: dist.ProcessGroup) -> timedelta:
     try:
         return group._get_backend(group._device_types[0]).options._timeout

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ import torch.distributed as dist
 
 from gradslab import _torch
 from gradslab.errors import CommunicationError, GradslabError, UsageError
+from gradslab.groups import backend_name, group_device, set_rank_device
 from gradslab.health import fresh_store, monitor_for, start_monitor
 
 T = TypeVar("T")
 
-_GRACE = timedelta(seconds=3)
-"""The back end's timeout names no rank, so it must come after the monitor's verdict, on a busy host too."""
+_VISIBLE_DEVICES = (
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    *("ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
+)
 
 NETWORK_ADVICE = (
     "Check that every rank was started and is alive, that MASTER_ADDR and MASTER_PORT can be reached from "
@@ -60,18 +64,25 @@ def group_for_wrapping(group: dist.ProcessGroup | None) -> dist.ProcessGroup | N
     return resolved
 
 
-def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
-    """The back end that serves `device` in `group`; empty if none does."""
-    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-    return next((name for kind, _, name in pairs if kind == device.type), "")
+def backend_timeout(timeout: timedelta) -> timedelta:
+    """The back end's timeout names no rank, so it must follow the monitor's verdict, on a busy host too."""
+    return timeout + timedelta(seconds=3)
 
 
-def group_device(group: dist.ProcessGroup) -> torch.device:
-    """Where small messages must live to travel through `group`."""
-    cpu, accelerator = torch.device("cpu"), torch.accelerator.current_accelerator()
-    if accelerator is None or backend_name(group, cpu):
-        return cpu
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+def note_device_progress(
+    group: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None = None
+) -> None:
+    """Lets the monitor tell a stuck device from those that wait for it. It only records an event.
+
+    Every rank calls it once for each reduction: after the work that the reduction needs has been queued, and
+    before the current stream waits for the result. `timeout` is the reduction's, if it has its own.
+    """
+    if device.type == "cpu" or group is None:
+        return
+    # Only counts that cover the same ranks can be compared.
+    monitor = monitor_for(group) or (monitor_for(None) if group.size() == dist.get_world_size() else None)
+    if monitor is not None:
+        monitor.note_reduction(device, timeout.total_seconds() if timeout else None)
 
 
 def wait_for_peers(group: dist.ProcessGroup | None, call: Callable[[], T]) -> T:
@@ -95,12 +106,15 @@ def gather_json_through(gather: Callable[[torch.Tensor], torch.Tensor], value: A
     return [json.loads(row.numpy().tobytes()) for row in rows]
 
 
-def all_gather_json(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
-    """Each rank's JSON value. Nothing is pickled, and only int32 travels."""
+def all_gather_json(
+    value: Any, group: dist.ProcessGroup | None = None, device: torch.device | None = None
+) -> list[Any]:
+    """Each rank's JSON value. Nothing is pickled, and only int32 travels, on `device` if it needs one."""
     members = resolve_group(group)
     if members is None or members.size() == 1:
         return [json.loads(json.dumps(value))]
-    device = group_device(members)
+    device = group_device(members, device)
+    note_device_progress(members, device)
 
     def gather(row: torch.Tensor) -> torch.Tensor:
         rows = torch.empty(members.size() * row.numel(), dtype=row.dtype, device=device)
@@ -127,12 +141,15 @@ class World:
         return all_gather_json(value)
 
     def all_sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Sum an fp32 or int32 tensor over the ranks, in place."""
+        """Sum an fp32 or int32 tensor over the ranks, in place. The host never waits for one on a device."""
         group = resolve_group(None)
         if group is not None and self.size > 1:
-            flat = tensor.reshape(-1).to(group_device(group)).contiguous()
-            wait_for_peers(group, lambda: dist.all_reduce(flat))
-            tensor.copy_(flat.view_as(tensor))
+            device = tensor.device if backend_name(group, tensor.device) else group_device(group, self.device)
+            summed = tensor.to(device).contiguous()
+            note_device_progress(group, device)
+            wait_for_peers(group, lambda: dist.all_reduce(summed))
+            if summed is not tensor:
+                tensor.copy_(summed)
         return tensor
 
     def barrier(self) -> None:
@@ -144,13 +161,28 @@ class World:
             monitor.mark(step, phase)
 
     def close(self) -> None:
-        """Leave the job in good order."""
+        """Leave the job: in good order, or without waiting for any rank if an error is being handled or a
+        peer has failed."""
         if resolve_group(None) is None:
             return
-        if monitor := monitor_for(None):
+        error, monitor = sys.exc_info()[1], monitor_for(None)
+        failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if monitor is not None:
             monitor.close()
-        if self.owns_group:
+            failed = failed or monitor.saw_failure
+        # Destroying a communicator finishes its work and needs the host's other ranks, which may never come.
+        if self.owns_group and failed:
+            _torch.abort_process_groups()
+        elif self.owns_group:
             dist.destroy_process_group()
+
+
+def _local_index(count: int) -> int:
+    """A scheduler or a wrapper script may show each task only its own device."""
+    shown = {os.environ[name] for name in _VISIBLE_DEVICES if name in os.environ}
+    # Under torchrun, a later rank that is shown the first device has the same setting as all the others.
+    shared = shown == {"0"} and "TORCHELASTIC_RUN_ID" in os.environ
+    return 0 if count == 1 and shown and not shared else int(os.environ.get("LOCAL_RANK", 0))
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -168,8 +200,9 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         return torch.device("cpu")
     if accelerator is None or accelerator.type != wanted.type:
         raise UsageError(f"This torch sees no {wanted.type} device. Install a build for it, or use cpu.")
-    index = int(os.environ.get("LOCAL_RANK", 0)) if wanted.index is None else wanted.index
-    if index >= (count := torch.accelerator.device_count()):
+    count = torch.accelerator.device_count()
+    index = _local_index(count) if wanted.index is None else wanted.index
+    if index >= count:
         raise UsageError(
             f"This rank needs {wanted.type}:{index}, but the host has {count} such devices. "
             f"Start at most {count} ranks a host."
@@ -190,10 +223,12 @@ def _start_group(backend: str, timeout: timedelta) -> None:
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if missing:
         raise UsageError(f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the ranks with torchrun.")
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = fresh_store(store, rank, size, timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout + _GRACE)
+        store = fresh_store(_torch.store_from_environment(rank, size, timeout), rank, size, timeout)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=backend_timeout(timeout)
+        )
     except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise CommunicationError(
@@ -224,6 +259,7 @@ def init(
     group = resolve_group(None)
     if group is None:
         return World(0, 1, 0, 1, chosen, None, notices)
+    set_rank_device(group, chosen)
     if group.size() > 1:
         seconds = (limit or _torch.group_timeout(group)).total_seconds()
         wait_for_peers(group, lambda: start_monitor(None, seconds, exit_on_failure))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.errors import UsageError
-from gradslab.runtime import backend_name
+from gradslab.runtime import backend_name, backend_timeout
 from gradslab.tensors import as_bytes, round_up
 
 Transfer = tuple[torch.Tensor, int]
@@ -54,7 +54,7 @@ class Channel:
             self._serial = min(idle)
             return control.idle_groups.pop(self._serial)
         self._serial = control.next_serial()
-        return dist.new_group(timeout=timeout, backend=self.backend)
+        return dist.new_group(timeout=backend_timeout(timeout), backend=self.backend)
 
     def sums(self, dtype: torch.dtype) -> bool:
         """Whether the back end is known to add this type. HCCL lacks float64, and bf16 on older cards."""

@@ -5,9 +5,13 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
 
 from gradslab.health.beacon import Beacon
+from gradslab.health.device_events import DeviceEvents
 from gradslab.health.status import Status, clip
 
 SHARE_WINDOW_S = 10.0
@@ -37,19 +41,24 @@ class Waiting:
 class Activity:
     """Create it on the training thread."""
 
-    def __init__(self, rank: int, count_collectives: Callable[[], int]) -> None:
+    def __init__(
+        self, rank: int, count_collectives: Callable[[], int], device: torch.device, timeout_s: float
+    ) -> None:
         self.beacon = Beacon()
         self.waiting = Waiting()
-        self.timed_out = False
-        self.crashing = False
+        self._timed_out = False
         self._identity = Status(rank, clip(socket.gethostname(), 64), os.getpid())
         self._count_collectives = count_collectives
+        self._device = device
+        self._events = DeviceEvents(timeout_s)
+        self._reductions = 0
         self._thread = threading.get_ident()
         self._step: int | None = None
         self._phase = ""
         self._marks = 0
         self._last_seen: tuple[float, ...] = ()
-        self._idle_s = self._timed_out_s = 0.0
+        self._last_line = ""
+        self._idle_s = self._blocked_s = self._timed_out_s = 0.0
         self._window = (time.monotonic(), 0.0)
         self._share: float | None = None
 
@@ -60,21 +69,48 @@ class Activity:
             self._phase = str(phase)
         self._marks += 1
         self.beacon.write(self._step, self._phase)
+        if self._device.type != "cpu":
+            self._record_event(None)
+
+    def note_reduction(self, device: torch.device, timeout_s: float | None) -> None:
+        self._device = device
+        if self._record_event(timeout_s):
+            self._reductions += 1
+
+    def _record_event(self, timeout_s: float | None) -> bool:
+        return self._events.record(self._device, self._collectives(), self._step, self._phase, timeout_s)
+
+    def _collectives(self) -> int:
+        return self._count_collectives() + self._reductions
+
+    @contextmanager
+    def after_failed_collective(self, timed_out: bool) -> Iterator[None]:
+        """Ranks that fail in one were waiting. Whoever neither waits nor fails is the one they waited for."""
+        with self.waiting:
+            self._timed_out = timed_out
+            try:
+                yield
+            finally:
+                self._timed_out = False
 
     def current(self) -> Status:
-        return self._identity._replace(step=self._step, phase=clip(self._phase, 48))
+        return self._identity._replace(
+            step=self._step, phase=clip(self._phase, 48), collectives=self._collectives()
+        )
 
     def sample(self, elapsed_s: float) -> Status:
-        collectives = self._count_collectives()
-        seen = (self._marks, collectives, self.waiting.since, self.waiting.total_s)
+        status, waiting = self.current(), self.waiting.depth > 0
+        seen = (self._marks, status.collectives, self.waiting.since, self.waiting.total_s)
         self._idle_s = self._idle_s + elapsed_s if seen == self._last_seen else 0.0
-        self._last_seen = seen
-        self._timed_out_s = self._timed_out_s + elapsed_s if self.timed_out else 0.0
-        return self.current()._replace(
-            line=self._line() if self._idle_s >= 0.5 else "",
-            collectives=collectives,
+        line = self._line() if self._idle_s else ""
+        blocked = self._idle_s and (waiting or line == self._last_line)
+        self._blocked_s = self._blocked_s + elapsed_s if blocked else 0.0
+        self._last_seen, self._last_line = seen, line
+        self._timed_out_s = self._timed_out_s + elapsed_s if self._timed_out else 0.0
+        return self._events.add_to(status, self._blocked_s)._replace(
+            line=line,
             idle_s=round(self._idle_s, 3),
-            waiting=self.waiting.depth > 0,
+            waiting=waiting,
             timed_out_s=round(self._timed_out_s, 3),
             waiting_share=self._waiting_share(),
         )

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 Message = dict[str, Any]
 
-MESSAGE_BYTES = 5120
+MESSAGE_BYTES = 8192
 _FOREVER = timedelta(days=3650)
 _TALK, _NEVER_SENT = 0, 1
 

@@ -6,6 +6,8 @@ import sys
 import threading
 import time
 
+import torch
+
 from gradslab.errors import CommunicationError
 from gradslab.health import status as rules
 from gradslab.health.activity import Activity, Waiting
@@ -34,6 +36,16 @@ class Monitor:
     def mark(self, step: int | None = None, phase: str | None = None) -> None:
         """Record where this rank is. None keeps the earlier value."""
         self._activity.mark(step, phase)
+
+    def note_reduction(self, device: torch.device, timeout_s: float | None = None) -> None:
+        """See `runtime.note_device_progress`."""
+        self._activity.note_reduction(device, timeout_s)
+
+    @property
+    def saw_failure(self) -> bool:
+        """Whether a rank is known to have died, frozen, or left after an error."""
+        departure = self._watcher.departure
+        return self._watcher.verdict is not None or (departure is not None and departure.kind == "failed")
 
     def waiting(self) -> Waiting:
         """`with monitor.waiting():` where the training thread blocks on its peers. It may be nested."""
@@ -64,7 +76,7 @@ class Monitor:
         """Like `close`, but an uncaught exception is a failure of this rank, unless a peer caused it."""
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if isinstance(error, Exception) and not hasattr(sys, "ps1") and self._is_open():
-            self._activity.crashing = True
+            self._watcher.expect("crashed")
             if self.explain(error) is None:
                 self._watcher.tell(rules.crashed(self._activity.current(), _describe(error)))
         self.close()
@@ -89,14 +101,11 @@ class Monitor:
         ):
             watcher.decided.wait(_NEWS_S)
             return
-        # Ranks that fail like this were waiting. Whoever neither waits nor fails is the one they waited for.
         deadline = time.monotonic() + watcher.settle_s * 1.5
-        with self._activity.waiting:
-            self._activity.timed_out = timed_out
+        with self._activity.after_failed_collective(timed_out):
             while not watcher.decided.wait(_NEWS_S) and time.monotonic() < deadline:
                 if watcher.departure is not None:
                     watcher.tell(watcher.departure)
-            self._activity.timed_out = False
 
     def _leave(self, error: BaseException | None, patience_s: float) -> None:
         if not self._is_open():
@@ -112,7 +121,7 @@ class Monitor:
 
     def _on_sigterm(self) -> None:
         watcher = self._watcher
-        watcher.terminating = True
+        watcher.expect("terminated")
         if self._is_open():
             if not watcher.decided.wait(_NEWS_S):
                 watcher.tell(rules.terminated(self._activity.current()))

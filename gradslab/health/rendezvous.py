@@ -19,20 +19,24 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
     else:
         # The answer comes under a key that this process made up, so it cannot be an old one.
         lobby.set(f"knock/{rank}", token)
+        lobby.add(f"knocked/{rank}", 1)
         lobby.wait([f"answer/{token}"], timeout)
         token = lobby.get(f"answer/{token}").decode()
-        lobby.set(f"{token}/{rank}", "")
+        lobby.add(f"{token}/{rank}", 1)
     return dist.PrefixStore(token, store)
 
 
 def _admit(lobby: dist.Store, token: str, size: int, timeout: timedelta) -> None:
-    """Answers each rank's latest knock, which may be a dead rank's, until the rank confirms."""
+    """Answers each rank's latest knock, which may be a dead rank's, until the rank confirms.
+
+    It polls counters, because torch_npu_run's store has no `check`.
+    """
     deadline, absent = time.monotonic() + timeout.total_seconds(), list(range(1, size))
-    while absent := [rank for rank in absent if not lobby.check([f"{token}/{rank}"])]:
+    while absent := [rank for rank in absent if not lobby.add(f"{token}/{rank}", 0)]:
         if time.monotonic() > deadline:
             names = ", ".join(f"rank {rank}" for rank in absent[:8]) + (" and more" * (len(absent) > 8))
             raise RuntimeError(f"timed out after {timeout.total_seconds():g} s waiting for {names}")
         for rank in absent:
-            if lobby.check([f"knock/{rank}"]):
+            if lobby.add(f"knocked/{rank}", 0):
                 lobby.set(f"answer/{lobby.get(f'knock/{rank}').decode()}", token)
         time.sleep(0.01)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from gradslab import _torch
 from gradslab.errors import UsageError
+from gradslab.groups import group_device, rank_device
 from gradslab.health.activity import Activity
 from gradslab.health.beacon import BeaconReader
 from gradslab.health.links import Link, neighbours
@@ -43,7 +44,7 @@ def start_monitor(
     if running is not None:
         return running
     store = dist.PrefixStore(f"gradslab-health/{_agree_on_token(group)}", group.get_group_store())
-    activity = Activity(dist.get_rank(), _collective_counter(group))
+    activity = Activity(dist.get_rank(), _collective_counter(group), rank_device(group), timeout_s)
     reached = [_connect(store, group, peer, activity) for peer in neighbours(group.rank(), group.size())]
     watcher = Watcher(activity, [each for each in reached if each], group.size(), timeout_s, exit_on_failure)
     monitor = _monitors[group] = Monitor(activity, watcher, timeout_s, exit_on_failure)
@@ -62,8 +63,7 @@ def monitor_for(group: dist.ProcessGroup | None = None) -> Monitor | None:
 
 def _agree_on_token(group: dist.ProcessGroup) -> int:
     """A store can outlive a restart, and then holds the addresses of ranks that are gone."""
-    on_cpu = "cpu" in dist.get_backend_config(group)
-    device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
+    device = group_device(group)
     token = torch.tensor([secrets.randbits(31) * (group.rank() == 0)], dtype=torch.int32, device=device)
     dist.all_reduce(token, group=group)
     return int(token)

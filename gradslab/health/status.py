@@ -1,11 +1,25 @@
 """What ranks tell each other, and what follows from it. No threads, clocks or sockets."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 STRAGGLER_SHARE = 0.3
 """A rank is a straggler when another spends this much more of its time waiting."""
+
+
+_EVENTS_BETWEEN_COLLECTIVES = 1 << 20
+
+
+def position(collectives: int, events: int) -> int:
+    """Orders the devices' events alike on all ranks: by the collectives before them, then by count."""
+    return collectives * _EVENTS_BETWEEN_COLLECTIVES + min(events, _EVENTS_BETWEEN_COLLECTIVES - 1)
+
+
+def acting_time(timeout_s: float) -> float:
+    """Slightly early, so that the name is out before NCCL's watchdog ends the ranks that wait."""
+    return timeout_s - min(5.0, timeout_s / 20)
 
 
 def clip(text: str, size: int) -> str:
@@ -25,7 +39,7 @@ class Status(NamedTuple):
     line: str = ""
     """Where its training thread stands, once it has been idle for a while."""
     collectives: int = 0
-    """How many it has started on the process group."""
+    """How many it has started on the process group, and reductions on an accelerator."""
     idle_s: float = 0.0
     waiting: bool = False
     timed_out_s: float = 0.0
@@ -33,6 +47,12 @@ class Status(NamedTuple):
     waiting_share: float | None = None
     silent_s: float = 0.0
     """Set by a neighbour that no longer hears from it."""
+    device_reached: int = 0
+    """The position of the last event that its device is known to have completed."""
+    device_awaited: int = 0
+    """That of the next, if the device has stalled before it. Step and phase are then the device's."""
+    device_stalled_s: float = 0.0
+    device_overdue: bool = False
 
     def name(self) -> str:
         return f"rank {self.rank} (host {self.host}, pid {self.pid})"
@@ -51,10 +71,13 @@ class Summary(NamedTuple):
     """The one that is most surely waiting."""
     busiest: Status
     idlest: Status
+    device_behind: Status
+    """Of those whose devices have stalled."""
+    device_ahead: Status
 
     @classmethod
     def of(cls, status: Status) -> "Summary":
-        return cls(status, status, status, status)
+        return cls(*[status] * len(cls._fields))
 
     @classmethod
     def from_json(cls, rows: list[list[Any]]) -> "Summary":
@@ -71,12 +94,14 @@ def _wait(status: Status) -> tuple[float, ...]:
 
 
 def merge(summaries: Iterable[Summary]) -> Summary:
-    laggards, waiters, busiest, idlest = zip(*summaries, strict=True)
+    laggards, waiters, busiest, idlest, behind, ahead = zip(*summaries, strict=True)
     return Summary(
         max(laggards, key=_lag),
         max(waiters, key=_wait),
         min(busiest, key=lambda status: 1.0 if status.waiting_share is None else status.waiting_share),
         max(idlest, key=lambda status: status.waiting_share or 0.0),
+        min(behind, key=lambda status: (status.device_awaited or math.inf, status.rank)),
+        max(ahead, key=lambda status: (status.device_reached, -status.rank)),
     )
 
 
@@ -87,10 +112,13 @@ class Verdict:
     kind: str
     rank: int
     text: str
+    collectives: int = 0
+    """How many that rank had started."""
 
 
 def _verdict(kind: str, status: Status, what: str, remedy: str) -> Verdict:
-    return Verdict(kind, status.rank, f"{status.name()} {what}; last seen {status.place()}. {remedy}")
+    text = f"{status.name()} {what}; last seen {status.place()}. {remedy}"
+    return Verdict(kind, status.rank, text, status.collectives)
 
 
 def died(status: Status) -> Verdict:
@@ -110,7 +138,9 @@ def crashed(status: Status, error: str) -> Verdict:
 
 def left(status: Status, error: str) -> Verdict:
     what = "exited while others still needed it" + (f", after {error}" if error else "")
-    return _verdict("left", status, what, "Read its output; every rank must run the same steps.")
+    return _verdict(
+        "failed" if error else "left", status, what, "Read its output; every rank must run the same steps."
+    )
 
 
 def silent(status: Status) -> Verdict:
@@ -122,6 +152,23 @@ def hung(status: Status) -> Verdict:
     where = f" in {status.line}" if status.line else ""
     what = f"is frozen: the others timed out while it spent {status.idle_s:.0f} s{where}"
     return _verdict("hung", status, what, "If that work is meant to take so long, raise the timeout.")
+
+
+def stuck_device(status: Status) -> Verdict:
+    what = (
+        f"has a stuck device: it has stood for {status.device_stalled_s:.0f} s at work that others finished"
+    )
+    return _verdict(
+        "device", status, what, "Check that device and its driver's log, and the kernels run there."
+    )
+
+
+def stalled_devices(status: Status) -> Verdict:
+    text = (
+        f"The devices have stood still for {status.device_stalled_s:.0f} s {status.place()}, and none is "
+        "seen to be behind the others. Check the links between them, and each host's driver log."
+    )
+    return Verdict("devices", status.rank, text)
 
 
 def waited_s(summary: Summary) -> float:
@@ -138,13 +185,23 @@ def judge(summary: Summary, timeout_s: float, settle_s: float) -> Verdict | None
     """The frozen rank, if there is one. `settle_s` lets news of a timeout reach every rank first."""
     laggard = summary.laggard
     timed_out = summary.waiter.timed_out_s >= settle_s
-    # Slightly early, so that the name is out before NCCL's watchdog ends the ranks that wait.
-    limit_s = timeout_s - min(5.0, timeout_s / 20)
     if laggard.silent_s:
-        return silent(laggard) if timed_out or laggard.silent_s >= limit_s else None
-    if laggard.waiting:
-        return None
-    return hung(laggard) if timed_out or waited_s(summary) >= limit_s else None
+        return silent(laggard) if timed_out or laggard.silent_s >= acting_time(timeout_s) else None
+    host_is_late = not laggard.waiting and (timed_out or waited_s(summary) >= acting_time(timeout_s))
+    behind, ahead = summary.device_behind, summary.device_ahead
+    # Healthy devices stall too, inside the next collective. The stuck one has not got that far.
+    if 0 < behind.device_awaited <= ahead.device_reached:
+        return stuck_device(behind) if behind.device_overdue or host_is_late or timed_out else None
+    if laggard.device_awaited and ahead.device_awaited:
+        # Hosts run ahead by different lengths, which is no fault. Nor is long work outside a collective.
+        in_collective = position(ahead.collectives, 0) > ahead.device_reached
+        return stalled_devices(ahead) if in_collective and ahead.device_overdue else None
+    return hung(laggard) if host_is_late else None
+
+
+def is_missed(departure: Verdict, own: Status, settle_s: float) -> bool:
+    """Whether this rank is held up by one that left after an error. A device's collective would not fail."""
+    return departure.kind == "failed" and own.collectives > departure.collectives and own.idle_s >= settle_s
 
 
 def find_straggler(summary: Summary, patience_s: float) -> tuple[int, str] | None:

@@ -36,7 +36,7 @@ class Neighbour:
 
 
 class Watcher:
-    """Owns the neighbours' state. Other threads only read its findings, `tell` and `leave`."""
+    """Owns the neighbours' state. Other threads only read its findings, `tell`, `expect` and `leave`."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Watcher:
         self.decided = threading.Event()
         self.departure: Verdict | None = None
         """The first rank known to have left in good order. A fault only if a collective then fails."""
-        self.terminating = False
+        self._own_ends: set[str] = set()
         hops = 2 * max(1, int(math.log2(size)))
         self._tick_s = max(0.05, min(0.25, timeout_s / (4 * hops)))
         self._hush_s = min(1.5, timeout_s / 2)
@@ -70,6 +70,10 @@ class Watcher:
 
     def tell(self, verdict: Verdict) -> None:
         self._inbox.put((None, {"verdict": astuple(verdict)}))
+
+    def expect(self, kind: str) -> None:
+        """This rank is ending in that way itself, so the same end of another rank is no news."""
+        self._own_ends.add(kind)
 
     def leave(self, departure: Verdict, patience_s: float) -> None:
         self._inbox.put((None, {"leave": patience_s, "departure": astuple(departure)}))
@@ -123,6 +127,8 @@ class Watcher:
             verdict = rules.judge(summary, self._timeout_s, self.settle_s)
             if verdict is not None:
                 self._decide(verdict)
+            elif self.departure is not None and rules.is_missed(self.departure, self._own, self.settle_s):
+                self._decide(self.departure)
             elif self._own.rank == 0:
                 self._report_straggler(summary)
 
@@ -165,9 +171,7 @@ class Watcher:
             return
         self.verdict = verdict
         self._post()
-        same_end = (verdict.kind == "terminated" and self.terminating) or (
-            verdict.kind == "crashed" and (self._activity.crashing or verdict.rank == self._own.rank)
-        )
+        same_end = verdict.kind in self._own_ends
         if not same_end:
             _say(f"gradslab, on rank {self._own.rank}: {verdict.text}")
         # The neighbours must have the verdict before this rank may go, or they would blame it instead.

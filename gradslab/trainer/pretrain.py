@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 from contextlib import ExitStack, closing, suppress
 
 import torch
@@ -53,36 +54,50 @@ def run_rank(flags: Flags, command: str, started: float) -> int:
     world = init(flags.device, flags.distributed_backend, timeout, exit_on_failure=True)
     # The last rank speaks, as in Megatron.
     console = Console(speaks=world.rank == world.size - 1)
-    with closing(world), ExitStack() as opened:
+    # The world is left first: what else is open may wait for a device that is inside a collective.
+    with ExitStack() as opened, closing(world):
         opened.callback(console.close_bar)
         try:
             _run(flags, command, started, world, console, opened)
-        except (AgreedError, CheckpointError, ReplicaError) as error:
+        except BrokenPipeError:
+            raise
+        except Exception as error:
             console.close_bar()
-            return _report_once(error, world)
-        except UsageError as error:
-            raise UsageError(f"On rank {world.rank}: {error}" if world.size > 1 else str(error)) from error
-        except torch.OutOfMemoryError as error:
-            raise GradslabError(
-                f"Rank {world.rank} ran out of memory. Lower --micro-batch-size, or add"
-                f" --recompute-granularity full; --dry-run shows the need.\n{error}"
-            ) from error
-        except RuntimeError as error:
-            monitor = monitor_for(None)
-            explanation = monitor.explain(error) if monitor else None
-            if explanation is None:
-                raise
-            raise explanation from error
+            status = _report(error, world)
+            world.close()  # While the error is being handled, so that it aborts.
+            return status
     return 0
 
 
-def _report_once(error: GradslabError, world: World) -> int:
-    """One message a host. The ranks leave together, or the launcher might kill the one that prints it."""
-    if world.local_rank == world.local_size - 1:
-        print(f"gradslab: error: {error}", file=sys.stderr, flush=True)
-    with suppress(RuntimeError):
-        world.barrier()
-    return error.status if isinstance(error, AgreedError) else 1
+def _report(error: Exception, world: World) -> int:
+    """Prints the error and returns the exit status. Leaving may take long or get the rank killed."""
+    if isinstance(error, AgreedError | CheckpointError | ReplicaError):
+        # One message a host. The ranks leave together, or the launcher might kill the one that prints it.
+        if world.local_rank == world.local_size - 1:
+            _print_error(str(error))
+        with suppress(RuntimeError):
+            world.barrier()
+        return error.status if isinstance(error, AgreedError) else 1
+    if isinstance(error, UsageError):
+        _print_error(f"On rank {world.rank}: {error}" if world.size > 1 else str(error))
+        return 2
+    monitor = monitor_for(None)
+    if isinstance(error, torch.OutOfMemoryError):
+        _print_error(
+            f"Rank {world.rank} ran out of memory. Lower --micro-batch-size, or add"
+            f" --recompute-granularity full; --dry-run shows the need.\n{error}"
+        )
+    elif isinstance(error, RuntimeError) and monitor and (explanation := monitor.explain(error)):
+        _print_error(str(explanation))
+    elif isinstance(error, GradslabError):
+        _print_error(str(error))
+    else:
+        traceback.print_exception(error)
+    return 1
+
+
+def _print_error(text: str) -> None:
+    print(f"gradslab: error: {text}", file=sys.stderr, flush=True)
 
 
 def _run(

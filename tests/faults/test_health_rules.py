@@ -61,7 +61,22 @@ def test_the_longest_message_fits(character):
         return clip(character * 1000, size)
 
     status = Status(
-        2**31, text(64), 2**31, 2**63, text(48), text(96), 2**63, 1e9 + 0.001, False, 1e9, 0.123, 1e9
+        2**31,
+        text(64),
+        2**31,
+        2**63,
+        text(48),
+        text(96),
+        2**63,
+        1e9 + 0.001,
+        False,
+        1e9,
+        0.123,
+        1e9,
+        2**63,
+        2**63,
+        1e9 + 0.001,
+        False,
     )
     verdicts = [vars(make(status, text(300))) for make in (crashed, left)]
     message = {"status": status, "summary": Summary.of(status), "verdicts": verdicts, "bye": True}
