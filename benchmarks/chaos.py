@@ -20,7 +20,8 @@ import torch
 from gradslab import cli
 from gradslab.checkpoint import load_checkpoint
 from gradslab.checkpoint.manifest import Manifest
-from gradslab.checkpoint.storage import read_whole
+from gradslab.checkpoint.reading import Reads
+from gradslab.checkpoint.team import Team
 from tests.ranks import Job
 
 ITERATIONS = 30
@@ -69,7 +70,10 @@ def saved_tensors(directory):
     document = manifest.document
     keys = [key for key in document["tensors"] if key.startswith(("model/", "optimizer/"))]
     values = [document[key] for key in ("iteration", "optimizer", "optimizer_values")]
-    return read_whole(manifest, keys), [*values, document["extra"]["progress"]]
+    reads = Reads(Team(None, "Cannot read"), manifest)
+    tensors = {key: reads.whole(key) for key in keys}
+    reads.run()
+    return tensors, [*values, document["extra"]["progress"]]
 
 
 def check_equal(directory, unbroken):

@@ -93,6 +93,12 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
 
 
+def state_loaders(module: nn.Module) -> list[Callable[..., Any]]:
+    """The functions that see a state dict before its tensors are copied into this module."""
+    hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
+    return [module.load_state_dict, module._load_from_state_dict, *hooks]
+
+
 def persistent_buffer_names(module: nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 

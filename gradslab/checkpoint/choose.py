@@ -91,8 +91,9 @@ class Choice:
             return ""
         try:
             self.manifest = Manifest.read(path)
-            for rank in range(self._team.rank, self.manifest.world_size, self._team.size):
-                self.manifest.verify(rank)
+            for file in range(self.manifest.world_size):
+                if self.manifest.reader(file, self._team.size) == self._team.rank:
+                    self.manifest.verify(file)
         except DamageError as error:
             return str(error)
         return None

@@ -1,16 +1,13 @@
 """Tensors as flat runs of elements: the only thing that a checkpoint's data files hold."""
 
 import math
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from gradslab.errors import UsageError
-from gradslab.tensors import dtype_name, flatten, memory_order, round_up
+from gradslab.tensors import dtype_name, flatten, memory_order
 
 DTYPES = {
     dtype_name(dtype): dtype
@@ -71,45 +68,3 @@ def share_out(replicated: list[Chunk], rank: int, size: int) -> list[Chunk]:
             mine.append(chunk._replace(start=first, data=chunk.data[first:last]))
         position += count * width
     return mine
-
-
-def _host_bytes(count: int, pinned: bool) -> torch.Tensor:
-    if pinned or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    memory = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # Small pages' faults would cost more than the first copy.
-    return torch.frombuffer(memory, dtype=torch.uint8)
-
-
-class Staging:
-    """Host memory for an asynchronous save's copy. It is reused: fresh pages cost more than the copy."""
-
-    def __init__(self) -> None:
-        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._layout: list[tuple[int, torch.dtype]] = []
-        self._slots: list[torch.Tensor] = []
-
-    @torch.no_grad()
-    def copy(self, chunks: list[Chunk]) -> list[Chunk]:
-        devices = {chunk.data.device for chunk in chunks if not chunk.data.is_cpu}
-        layout = [(chunk.data.nbytes, chunk.data.dtype) for chunk in chunks]
-        if layout != self._layout:
-            self._lay_out(layout, pinned=bool(devices))
-        copies = [
-            chunk._replace(data=slot.copy_(chunk.data, non_blocking=True))
-            for chunk, slot in zip(chunks, self._slots, strict=True)
-        ]
-        for device in devices:
-            torch.accelerator.synchronize(device)
-        return copies
-
-    def _lay_out(self, layout: list[tuple[int, torch.dtype]], pinned: bool) -> None:
-        *starts, end = accumulate((round_up(size, 64) for size, _ in layout), initial=0)
-        self._layout, self._slots = [], []
-        if self._buffer.numel() < end:
-            self._buffer = self._buffer.new_empty(0)
-            self._buffer = _host_bytes(end + (1 << 16), pinned)  # The rank's own small values vary in size.
-        places = zip(starts, layout, strict=True)
-        self._slots = [self._buffer[start : start + size].view(dtype) for start, (size, dtype) in places]
-        self._layout = layout

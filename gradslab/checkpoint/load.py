@@ -3,9 +3,11 @@
 import json
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,11 +19,13 @@ from gradslab.checkpoint.chunks import raw_bytes
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
+from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.save import finish_pending
-from gradslab.checkpoint.storage import read_one
 from gradslab.checkpoint.team import Team
 from gradslab.checkpoint.values import decode
 from gradslab.errors import UsageError
+
+T = TypeVar("T")
 
 
 class CheckpointWarning(UserWarning):
@@ -62,26 +66,28 @@ def load_checkpoint(
     """
     if model is None and optimizer is not None:
         raise UsageError("Optimizer state is stored by parameter name, so pass the model as well.")
-    team = Team(process_group, "Cannot load the checkpoint")
+    team = Team(process_group, "Cannot load the checkpoint", model)
     finish_pending(team)
     choice = Choice(team, folder.as_path(directory), iteration)
     if choice.manifest is None:
         return None
     loading = _Loading(team, choice.manifest)
     loading.warnings += [f"Skipped a checkpoint. {damage}" for damage in choice.skipped]
-    team.run_on_all(lambda: loading.read(model, optimizer))
+    loading.read_values()
     if model is not None:
-        team.run_on_all(loading.apply_model)
-        team.run_on_all(loading.apply_optimizer)
+        loading.check_fit(model, optimizer)
+        loading.load_model()
+        loading.load_optimizer()
+        loading.load_rank_state()
         if load_rng and not loading.release:
-            loading.apply_rng()
+            loading.load_rng()
     for warning in loading.warnings if team.rank == 0 else ():
         warnings.warn(warning, CheckpointWarning, stacklevel=2)
     return loading.result(choice.notices)
 
 
 class _Loading:
-    """Nothing is changed until every rank has found that the checkpoint fits."""
+    """Nothing is changed until every rank has found that the checkpoint fits. All ranks make each call."""
 
     def __init__(self, team: Team, manifest: Manifest) -> None:
         self.release = manifest.path.name == folder.RELEASE
@@ -89,48 +95,81 @@ class _Loading:
         self._notices: list[str] = []
         self._team = team
         self._manifest = manifest
+        self._reads = Reads(team, manifest)
         self._same_size = manifest.world_size == team.size
         self._optimizer: OptimizerState | None = None
 
-    def read(self, model: nn.Module | None, optimizer: torch.optim.Optimizer | None) -> None:
-        manifest = self._manifest
-        owner = self._team.rank if self._same_size else 0
-        self._private: Json = json.loads(bytes(raw_bytes(read_one(manifest, f"rank/{owner}/values"))))
-        self._extra = decode(manifest, manifest.document["extra"])
-        self._rank_extra = decode(manifest, self._private["rank_extra"]) if self._same_size else None
-        if model is None:
-            return
-        if hasattr(optimizer, "synchronize"):
-            optimizer.synchronize()  # type: ignore[union-attr]
-        self._model = ModelState(model)
-        self._weights = self._model.read(manifest)
-        if optimizer is None or self.release:
-            return
-        if manifest.document["optimizer"] is None:
-            self.warnings.append(f"{manifest.path} has no optimizer state, so the optimizer starts afresh.")
+    def _read(self, ask: Callable[[], T]) -> T:
+        """What `ask` returns, once the tensors that it has asked `_reads` for are filled."""
+        results: list[T] = []
+        self._team.run_on_all(lambda: results.append(ask()))
+        self._reads.run()
+        return results[0]
+
+    def read_values(self) -> None:
+        whole, owner = self._reads.whole, self._team.rank if self._same_size else 0
+        text, self._extra = self._read(
+            lambda: (whole(f"rank/{owner}/values"), decode(self._manifest.document["extra"], whole))
+        )
+
+        def ask_for_own() -> Any:
+            self._private: Json = json.loads(bytes(raw_bytes(text)))
+            own = self._private["rank_extra"] if self._same_size else None
+            return decode([own, self._private.get("rng")], whole)
+
+        self._rank_extra, self._rng = self._read(ask_for_own)
+
+    def check_fit(self, model: nn.Module, optimizer: Any) -> None:
+        def check() -> Callable[[], None]:
+            if hasattr(optimizer, "synchronize"):
+                optimizer.synchronize()
+            self._model = ModelState(model)
+            check_ties = self._model.check_fit(self._reads, compare_ties=self._team.rank == 0)
+            if optimizer is not None and not self.release:
+                self._check_optimizer(optimizer)
+            return check_ties
+
+        check_ties = self._read(check)
+        self._team.run_on_first(check_ties)
+
+    def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._manifest.document["optimizer"] is None:
+            self.warnings.append(
+                f"{self._manifest.path} has no optimizer state, so the optimizer starts afresh."
+            )
             return
         self._optimizer = OptimizerState(optimizer, self._model.names_by_id)
-        self._groups = self._optimizer.check_fit(manifest)
+        self._groups = self._optimizer.check_fit(self._reads)
 
-    def apply_model(self) -> None:
-        self._model.load(self._weights)
-        del self._weights
+    def load_model(self) -> None:
+        state = self._read(lambda: self._model.state_to_load(self._reads, self._team.device))
+        self._team.run_on_all(lambda: self._model.load(state))
 
-    def apply_optimizer(self) -> None:
-        if self._optimizer is None:
-            return
-        self._optimizer.load(self._manifest, self._groups)
-        saved, reducer = self._private.get("rank_state", {}), self._model.reducer
-        if reducer is not None and self._same_size:
-            reducer.load_rank_state(decode(self._manifest, saved))
-        elif any(key.startswith("residual") for key in saved):
+    def load_optimizer(self) -> None:
+        optimizer = self._optimizer
+        state = self._read(lambda: optimizer.state_to_load(self._reads, self._groups) if optimizer else None)
+        self._team.run_on_all(lambda: optimizer.load(state) if optimizer and state else None)
+
+    def load_rank_state(self) -> None:
+        """The reducer's own state, which belongs with the optimizer's."""
+        saved = self._private.get("rank_state", {}) if self._optimizer else {}
+        reducer = self._model.reducer if self._optimizer and self._same_size else None
+        if reducer is None and any(key.startswith("residual") for key in saved):
             self._notices.append("The compression's error feedback does not fit this run, and starts afresh.")
 
-    def apply_rng(self) -> None:
-        if "rng" not in self._private:
+        def ask() -> Any:
+            # An fp32 residual for each parameter, and the reducer's copy of it.
+            size = 8 * sum(parameter.numel() for parameter in self._model.module.parameters())
+            return decode(saved, partial(self._reads.whole, device=scratch_device(self._team.device, size)))
+
+        state = self._read(lambda: ask() if reducer else None)
+        self._team.run_on_all(lambda: reducer.load_rank_state(state) if reducer else None)
+
+    def load_rng(self) -> None:
+        states, device = self._rng, self._team.device
+        if states is None:
             self._notices.append(f"{self._manifest.path} has no random state, so dropout will differ.")
             return
-        states, device = decode(self._manifest, self._private["rng"]), self._model.device
         if not self._same_size:
             # Ranks that draw the same numbers on purpose go on doing so. Others keep their own streams.
             alike = rng.in_step(self._team.gather(rng.digests(rng.capture(device))))

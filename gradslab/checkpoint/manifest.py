@@ -101,6 +101,10 @@ class Manifest:
     def world_size(self) -> int:
         return len(self.document["ranks"])
 
+    def reader(self, file: int, ranks: int) -> int:
+        """The only one of `ranks` loading ranks that opens this saving rank's file."""
+        return file * ranks // self.world_size
+
     def check_size(self, rank: int) -> None:
         file, expected = self.path / data_file(rank), self.document["ranks"][rank]["bytes"]
         if not file.is_file():

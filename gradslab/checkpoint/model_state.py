@@ -1,7 +1,7 @@
 """A model's state under names that no wrapper has touched."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from gradslab import _torch
 from gradslab.checkpoint.chunks import Chunk, check_storable
 from gradslab.checkpoint.manifest import Json, Manifest
-from gradslab.checkpoint.storage import read_whole
+from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
 from gradslab.ddp.handle import reducer_of
 from gradslab.ddp.wrappers import unwrap_model
@@ -20,6 +20,12 @@ from gradslab.errors import UsageError
 def some(names: Iterable[str]) -> str:
     listed = sorted(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+def _loads_in_its_own_way(module: nn.Module) -> bool:
+    """torch's and gradslab's own hooks only rename keys, or add those that old files lack."""
+    homes = (getattr(function, "__module__", None) or "" for function in _torch.state_loaders(module))
+    return not all(home.startswith(("torch.nn.", "torch.distributed.", "gradslab.")) for home in homes)
 
 
 class ModelState:
@@ -42,11 +48,6 @@ class ModelState:
                 check_storable(name, value)
                 self._tensors[name] = value
                 self._first_name[name] = self.names_by_id.setdefault(id(value), name)
-
-    @property
-    def device(self) -> torch.device:
-        devices = (tensor.device for tensor in self._tensors.values() if tensor.device.type != "cpu")
-        return next(devices, torch.device("cpu"))
 
     def signature(self) -> list[Any]:
         return [(name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in self._tensors.items()]
@@ -73,27 +74,63 @@ class ModelState:
             "values": {name: encoder.encode(value, name) for name, value in others.items()},
         }
 
-    def read(self, manifest: Manifest) -> dict[str, Any]:
-        """A state dict that fits this model, which is not changed yet."""
-        header = manifest.document["model"]
-        self._check_fit(manifest)
-        stored = read_whole(manifest, set(header["tensors"].values()))
-        saved = {name: stored[key] for name, key in header["tensors"].items()}
-        for name, first in self._first_name.items():
-            if saved[name] is not saved[first] and not torch.equal(saved[name], saved[first]):
-                raise UsageError(
-                    f"{name} is tied to {first} here, but they differ in {manifest.path}. Untie them."
-                )
-        for name, node in header["values"].items():
-            saved[name] = decode(manifest, node)
+    def check_fit(self, reads: Reads, compare_ties: bool) -> Callable[[], None]:
+        """Raises if the checkpoint is of another model. Returns the part of the check that needs `reads`."""
+        manifest = reads.manifest
+        self._check_names_and_shapes(manifest)
+        keys = manifest.document["model"]["tensors"]
+        stored_apart = [
+            (name, first, reads.whole(keys[name]), reads.whole(keys[first]))
+            for name, first in self._first_name.items()
+            if compare_ties and keys.get(name) != keys.get(first)
+        ]
+
+        def check_ties() -> None:
+            for name, first, *pair in stored_apart:
+                if not torch.equal(*pair):
+                    raise UsageError(
+                        f"{name} is tied to {first} here, but they differ in {manifest.path}. Untie them."
+                    )
+
+        return check_ties
+
+    def state_to_load(self, reads: Reads, device: torch.device) -> dict[str, Any]:
+        """A state dict that `reads` will fill. Where it can, it holds the live tensors themselves."""
+        header = reads.manifest.document["model"]
+        apart = self._loaded_by_user_code()
+        scratch = scratch_device(device, sum(self._tensors[name].nbytes for name in apart))
+        saved = {name: decode(node, reads.whole) for name, node in header["values"].items()}
+        firsts = {name: self._first_name.get(name, name) for name in header["tensors"]}
+        for first in dict.fromkeys(firsts.values()):
+            key = header["tensors"][first]
+            if first in self._tensors and first not in apart:
+                saved[first] = reads.into(key, self._tensors[first].detach())
+            else:
+                saved[first] = reads.whole(key, scratch)
+        saved |= {name: saved[first] for name, first in firsts.items()}
         state = copy.copy(self._live)  # Keeps the modules' version numbers.
         state.update({self._names[name]: value for name, value in saved.items()})
         return state
 
     def load(self, state: dict[str, Any]) -> None:
+        """Runs the model's hooks and sets its extra state. torch does not copy a tensor onto itself."""
         self.module.load_state_dict(state)
 
-    def _check_fit(self, manifest: Manifest) -> None:
+    def _loaded_by_user_code(self) -> set[str]:
+        """Such code may look at the old values, or put the saved ones elsewhere, so it gets a copy."""
+        modules = self.module.named_modules(remove_duplicate=False)
+        prefixes = tuple(
+            _torch.plain_name(f"{name}.").lstrip(".")
+            for name, module in modules
+            if _loads_in_its_own_way(module)
+        )
+        return {
+            self._first_name[name]
+            for name, tensor in self._tensors.items()
+            if name.startswith(prefixes) or type(tensor.detach()) is not torch.Tensor
+        }
+
+    def _check_names_and_shapes(self, manifest: Manifest) -> None:
         header, problems = manifest.document["model"], []
         saved = header["tensors"].keys() | header["values"].keys()
         if missing := self._names.keys() - saved:

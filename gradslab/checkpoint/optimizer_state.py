@@ -1,6 +1,7 @@
 """Optimizer state by parameter name, the same for DistributedOptimizer and for torch's optimizers."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from gradslab.checkpoint.chunks import Chunk, check_storable
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import some
-from gradslab.checkpoint.storage import read_extents
+from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
 from gradslab.errors import UsageError
 from gradslab.shards import MASTER, SCALAR_KEYS, Extent, NamedState, Shard
@@ -103,6 +104,7 @@ class OptimizerState:
         }
         # The optimizer's own names differ from these when its model is only a part of the saved one.
         self._saved_as = {name: names[id(parameter)] for name, parameter in parameters.items()}
+        self._devices = {name: parameter.device for name, parameter in parameters.items()}
         self._mastered = {name for name, each in parameters.items() if ours and each.element_size() < 4}
 
     def signature(self) -> list[str]:
@@ -144,12 +146,12 @@ class OptimizerState:
     def _saved_names(self, group: dict[str, Any]) -> list[str]:
         return [self._saved_as[name] for name in group["params"]]
 
-    def check_fit(self, manifest: Manifest) -> list[dict[str, Any]]:
+    def check_fit(self, reads: Reads) -> list[dict[str, Any]]:
         """The saved settings of each of this optimizer's groups."""
-        header, path, kind = manifest.document["optimizer"], manifest.path, _kind(self._optimizer)
+        header, path, kind = reads.manifest.document["optimizer"], reads.manifest.path, _kind(self._optimizer)
         if header["kind"] != kind:
             raise UsageError(f"{path} holds the state of {header['kind']}, not {kind}. {_REMEDY}")
-        unmatched, groups = decode(manifest, header["groups"]), []
+        unmatched, groups = decode(header["groups"], reads.whole), []
         if strays := {name for group in unmatched for name in group["params"]} ^ set(self.signature()):
             raise UsageError(f"Only one of {path} and this optimizer trains {some(strays)}. {_REMEDY}")
         for number, live in enumerate(self._state.groups):
@@ -161,20 +163,31 @@ class OptimizerState:
             groups.append(live | {key: saved[key] for key in saved if key not in _KERNEL_CHOICES})
         return groups
 
-    def load(self, manifest: Manifest, groups: list[dict[str, Any]]) -> None:
+    def state_to_load(self, reads: Reads, groups: list[dict[str, Any]]) -> NamedState:
+        """State that `reads` will fill, on the parameters' devices. A stock optimizer loses its old one."""
+        manifest = reads.manifest
         self._state.parameters.clear()
         saved = manifest.document["optimizer_values"]
         held = {name: saved[saved_as] for name, saved_as in self._saved_as.items() if saved_as in saved}
         sources = {name: self._sources(manifest, name, entry["shards"]) for name, entry in held.items()}
-        wanted = {source: self._extents[name] for name in sources for source in sources[name].values()}
-        data = read_extents(manifest, wanted)
-        parameters = {
-            name: decode(manifest, entry["values"])
-            | {key: Shard(data[source], self._extents[name]) for key, source in sources[name].items()}
-            for name, entry in held.items()
-        }
-        shared = decode(manifest, manifest.document["optimizer"]["shared"])
-        self._named.load_named_state(NamedState(parameters, groups, shared))
+        places = {device: device for device in self._devices.values()}
+        if self._named is self._optimizer:
+            # It copies what it is given, where a stock optimizer keeps it.
+            size = sum(4 * self._extents[name].length * len(keys) for name, keys in sources.items())
+            places = {device: scratch_device(device, 2 * size) for device in places}
+        else:
+            self._optimizer.state.clear()
+        parameters = {}
+        for name, entry in held.items():
+            extent, device = self._extents[name], places[self._devices[name]]
+            shards = {
+                key: Shard(reads.extent(at, extent, device), extent) for key, at in sources[name].items()
+            }
+            parameters[name] = decode(entry["values"], partial(reads.whole, device=device)) | shards
+        return NamedState(parameters, groups, decode(manifest.document["optimizer"]["shared"], reads.whole))
+
+    def load(self, state: NamedState) -> None:
+        self._named.load_named_state(state)
 
     def _sources(self, manifest: Manifest, name: str, keys: list[str]) -> dict[str, str]:
         """Where each of a parameter's state tensors is stored. Saved fp32 weights can serve as masters."""

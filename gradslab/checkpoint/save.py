@@ -16,15 +16,15 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab.checkpoint import folder, rng
-from gradslab.checkpoint.chunks import Chunk, Staging, share_out
+from gradslab.checkpoint.chunks import Chunk, share_out
 from gradslab.checkpoint.job import SaveJob
 from gradslab.checkpoint.manifest import Json
 from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
+from gradslab.checkpoint.staging import Staging
 from gradslab.checkpoint.team import Team
 from gradslab.checkpoint.values import Encoder
 from gradslab.errors import CheckpointError, CommunicationError, GradslabError, UsageError
-from gradslab.tensors import round_up
 
 _pending: list["SaveHandle"] = []
 _staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDictionary()
@@ -60,6 +60,13 @@ class SaveHandle:
         elif self._error is not None:
             raise self._error
 
+    def finish_before(self, team: Team) -> None:
+        """Make way for a save or load by `team`. If that is another group, this one's ranks may be absent."""
+        if self._team is not None and self._team.group is team.group:
+            self.wait()
+        elif self._thread is not None:
+            self._thread.join()
+
     def _write(self) -> None:
         try:
             self._job.write()
@@ -93,12 +100,8 @@ class SaveHandle:
 
 
 def finish_pending(team: Team) -> None:
-    """Saves on other process groups are only let finish: their ranks may not all be here."""
     for handle in list(_pending):
-        if handle._team is not None and handle._team.group is team.group:
-            handle.wait()
-        elif handle._thread is not None:
-            handle._thread.join()
+        handle.finish_before(team)
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
@@ -136,7 +139,7 @@ def save_checkpoint(
     With `asynchronous`, the call returns as soon as the state is copied, and a failure to write is
     raised by the handle's `wait` or by the next save or load.
     """
-    team = Team(process_group, "Cannot save the checkpoint")
+    team = Team(process_group, "Cannot save the checkpoint", model)
     finish_pending(team)
     saving = _Saving(team, asynchronous)
     plans = team.run_on_all(lambda: saving.plan(directory, model, optimizer, iteration, keep_last))
@@ -216,9 +219,8 @@ class _Saving:
         if self._model.reducer is not None:
             values["rank_state"] = self._model.reducer.rank_state()
         if save_rng:
-            values["rng"] = rng.capture(self._model.device)
+            values["rng"] = rng.capture(self._team.device)
             self._receipt["rank"]["rng"] = rng.digests(values["rng"])
         text = json.dumps({key: self._encoder.encode(value, key) for key, value in values.items()})
-        # Padded, so that the staging memory keeps its layout from one save to the next.
-        data = torch.frombuffer(bytearray(text.encode().ljust(round_up(len(text), 256))), dtype=torch.uint8)
+        data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         return Chunk.whole(f"rank/{self._team.rank}/values", data)

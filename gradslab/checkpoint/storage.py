@@ -22,14 +22,17 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from gradslab.checkpoint.chunks import DTYPES, Chunk, raw_bytes, same_order
+from gradslab.checkpoint.chunks import DTYPES, Chunk, raw_bytes
 from gradslab.checkpoint.manifest import BLOCK_BYTES, DamageError, Json, Manifest, data_file
-from gradslab.shards import Extent
-from gradslab.tensors import dtype_name, flatten, unflatten
+from gradslab.tensors import dtype_name
 
 
 def _chunk(start: int, length: int) -> dcp.ChunkStorageMetadata:
     return dcp.ChunkStorageMetadata(torch.Size([start]), torch.Size([length]))
+
+
+def _name(index: Any) -> tuple[str, int]:
+    return index.fqn, index.offset[0]
 
 
 def _finished(value: Any) -> Future[Any]:
@@ -66,11 +69,11 @@ class _LocalStorage:
 
 class _SavePlanner(dcp.DefaultSavePlanner):
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        self.chunks: dict[str, Chunk] = state_dict
+        self.chunks = {(chunk.key, chunk.start): chunk for chunk in state_dict.values()}
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for key, chunk in self.chunks.items():
+        for (key, _), chunk in self.chunks.items():
             run, size = _chunk(chunk.start, len(chunk.data)), torch.Size([torch.Size(chunk.shape).numel()])
             data = TensorWriteData(run, TensorProperties(chunk.data.dtype), size)
             items.append(
@@ -82,14 +85,14 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return create_default_global_save_plan(all_plans, rewrite_index_hints=False)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self.chunks[write_item.index.fqn].data.detach().cpu().contiguous()
+        return self.chunks[_name(write_item.index)].data.detach().cpu().contiguous()
 
 
 class _Writer(_LocalStorage, dcp.StorageWriter):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.bytes = self.crc32 = 0
-        self.positions: dict[str, int] = {}
+        self.positions: dict[tuple[str, int], int] = {}
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """Every rank is its own coordinator."""
@@ -109,22 +112,23 @@ class _Writer(_LocalStorage, dcp.StorageWriter):
         return _finished(results)
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        self.positions = {result.index.fqn: result.storage_data for result in results[0]}
+        self.positions = {_name(result.index): result.storage_data for result in results[0]}
 
 
 def write_chunks(path: Path, chunks: list[Chunk]) -> tuple[Json, Json]:
-    """Write one rank's data file, durably. Returns its size and checksum, and where each chunk lies."""
-    writer = _Writer(path)
-    _run_alone(
-        dcp.save, {chunk.key: chunk for chunk in chunks}, storage_writer=writer, planner=_SavePlanner()
-    )
-    table = {
-        chunk.key: [
-            *(dtype_name(chunk.data.dtype), chunk.shape, chunk.dim_order),
-            *(chunk.start, len(chunk.data), writer.positions[chunk.key]),
+    """Write one rank's data file, durably. Returns its size and checksum, and where each tensor's part lies.
+
+    Chunks of one tensor must follow each other.
+    """
+    writer, numbered = _Writer(path), {str(number): chunk for number, chunk in enumerate(chunks)}
+    _run_alone(dcp.save, numbered, storage_writer=writer, planner=_SavePlanner())
+    table = {}
+    for key, parts in groupby(chunks, key=lambda chunk: chunk.key):
+        first, *rest = parts
+        table[key] = [
+            *(dtype_name(first.data.dtype), first.shape, first.dim_order, first.start),
+            *(sum(len(chunk.data) for chunk in (first, *rest)), writer.positions[key, first.start]),
         ]
-        for chunk in chunks
-    }
     return {"bytes": writer.bytes, "crc32": writer.crc32}, table
 
 
@@ -189,37 +193,7 @@ class _Reader(_LocalStorage, dcp.StorageReader):
         return rank, position + item.storage_offsets[0] * DTYPES[entry["dtype"]].itemsize
 
 
-def _read_runs(manifest: Manifest, runs: dict[str, tuple[int, int]]) -> dict[str, torch.Tensor]:
-    tensors = manifest.document["tensors"]
-    targets = {
-        key: _Target(start, torch.empty(length, dtype=DTYPES[tensors[key]["dtype"]], device="cpu"))
-        for key, (start, length) in runs.items()
-    }
-    wanted = {key: target for key, target in targets.items() if len(target.data)}
-    _run_alone(dcp.load, wanted, storage_reader=_Reader(manifest, wanted), planner=_LoadPlanner())
-    return {key: target.data for key, target in targets.items()}
-
-
-def read_whole(manifest: Manifest, keys: Iterable[str]) -> dict[str, torch.Tensor]:
-    entries = {key: manifest.document["tensors"][key] for key in keys}
-    flats = _read_runs(
-        manifest, {key: (0, torch.Size(entry["shape"]).numel()) for key, entry in entries.items()}
-    )
-    return {key: unflatten(flats[key], entry["shape"], entry["dim_order"]) for key, entry in entries.items()}
-
-
-def read_one(manifest: Manifest, key: str) -> torch.Tensor:
-    return read_whole(manifest, [key])[key]
-
-
-def read_extents(manifest: Manifest, extents: dict[str, Extent]) -> dict[str, torch.Tensor]:
-    """Flat runs in the reader's memory order. Only a tensor that was saved in another order is read whole."""
-    runs, reordered = {}, {}
-    for key, extent in extents.items():
-        saved_order = manifest.document["tensors"][key]["dim_order"]
-        if not extent.length or same_order(extent.shape, extent.dim_order, saved_order):
-            runs[key] = (extent.offset, extent.length)
-        else:
-            flat = flatten(read_one(manifest, key), extent.dim_order)
-            reordered[key] = flat[extent.offset : extent.offset + extent.length].clone()
-    return _read_runs(manifest, runs) | reordered
+def read_runs(manifest: Manifest, runs: dict[str, tuple[int, torch.Tensor]]) -> None:
+    """Fill each flat CPU tensor with the saved elements of its key, from the given one on."""
+    targets = {key: _Target(*run) for key, run in runs.items()}
+    _run_alone(dcp.load, targets, storage_reader=_Reader(manifest, targets), planner=_LoadPlanner())

@@ -10,8 +10,6 @@ import numpy as np
 import torch
 
 from gradslab.checkpoint.chunks import DTYPES, Chunk, check_storable, raw_bytes
-from gradslab.checkpoint.manifest import Manifest
-from gradslab.checkpoint.storage import read_one
 from gradslab.errors import UsageError
 from gradslab.tensors import dtype_name, flatten
 
@@ -67,16 +65,16 @@ class Encoder:
         return {_TAG: "tensor", "value": [dtype_name(tensor.dtype), list(tensor.shape), data]}
 
 
-def decode(manifest: Manifest, node: Any) -> Any:
-    """The inverse of `Encoder.encode`."""
+def decode(node: Any, stored: Callable[[str], torch.Tensor]) -> Any:
+    """The inverse of `Encoder.encode`. `stored` gives the tensor for a chunk's key."""
     if isinstance(node, list):
-        return [decode(manifest, item) for item in node]
+        return [decode(item, stored) for item in node]
     if not isinstance(node, dict):
         return node
     if _TAG not in node:
-        return {key: decode(manifest, item) for key, item in node.items()}
-    value = decode(manifest, node["value"])
-    return read_one(manifest, value) if node[_TAG] == "stored" else _BUILDERS[node[_TAG]](value)
+        return {key: decode(item, stored) for key, item in node.items()}
+    value = decode(node["value"], stored)
+    return stored(value) if node[_TAG] == "stored" else _BUILDERS[node[_TAG]](value)
 
 
 def _build_tensor(parts: list[Any]) -> torch.Tensor:
