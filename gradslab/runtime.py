@@ -145,8 +145,8 @@ class World:
         group = resolve_group(None)
         if group is not None and self.size > 1:
             device = tensor.device if backend_name(group, tensor.device) else group_device(group, self.device)
-            summed = tensor.to(device).contiguous()
             note_device_progress(group, device)
+            summed = tensor.to(device).contiguous()
             wait_for_peers(group, lambda: dist.all_reduce(summed))
             if summed is not tensor:
                 tensor.copy_(summed)

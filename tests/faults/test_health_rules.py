@@ -6,7 +6,17 @@ import random
 import pytest
 
 from gradslab.health.links import MESSAGE_BYTES, neighbours
-from gradslab.health.status import Status, Summary, clip, crashed, find_straggler, judge, left, merge
+from gradslab.health.status import (
+    Status,
+    Summary,
+    clip,
+    crashed,
+    find_straggler,
+    judge,
+    left,
+    merge,
+    position,
+)
 
 
 def summary_at(rank, statuses, came_from=None):
@@ -81,3 +91,37 @@ def test_the_longest_message_fits(character):
     verdicts = [vars(make(status, text(300))) for make in (crashed, left)]
     message = {"status": status, "summary": Summary.of(status), "verdicts": verdicts, "bye": True}
     assert len(json.dumps(message, ensure_ascii=False).encode()) <= MESSAGE_BYTES
+
+
+def stalled_job(size):
+    """Every device is inside collective 8, and every host is blocked further on."""
+    device = {"device_reached": position(7, 4), "device_awaited": position(8, 1), "device_overdue": True}
+    statuses = job_of(size, idle_s=61, device_stalled_s=61, **device)
+    statuses[1] = statuses[1]._replace(collectives=8)  # Its host blocked sooner, which is no fault.
+    return statuses
+
+
+def test_the_stuck_device_is_the_one_before_the_collective():
+    statuses = stalled_job(1024)
+    statuses[700] = statuses[700]._replace(device_reached=position(7, 3), device_awaited=position(7, 4))
+    verdict = judge(summary_at(5, statuses), timeout_s=60, settle_s=2)
+    assert (verdict.kind, verdict.rank) == ("device", 700)
+
+
+def test_no_rank_is_blamed_when_the_devices_stall_alike():
+    statuses = stalled_job(8)
+    statuses[0] = statuses[0]._replace(device_reached=position(7, 5))  # It makes a mark of its own.
+    verdict = judge(summary_at(5, statuses), timeout_s=60, settle_s=2)
+    assert verdict.kind == "devices" and "rank" not in verdict.text
+
+
+def test_a_hung_host_is_found_although_the_others_devices_stall():
+    statuses = stalled_job(8)
+    statuses[6] = Status(6, "host", 1, collectives=7, idle_s=61, device_reached=position(7, 2))
+    verdict = judge(summary_at(5, statuses), timeout_s=60, settle_s=2)
+    assert (verdict.kind, verdict.rank) == ("hung", 6)
+
+
+def test_long_work_on_every_device_is_left_alone():
+    device = {"device_reached": position(9, 1), "device_awaited": position(9, 2), "device_overdue": True}
+    assert judge(summary_at(0, job_of(8, idle_s=1e4, **device)), timeout_s=60, settle_s=2) is None
