@@ -25,7 +25,7 @@ def run_on_all_ranks(
     Any other, like a CommunicationError, leaves this rank alone. A collective in `step` must be reached by
     all ranks or by none.
     """
-    types = (*_KEPT_TYPES, raise_as)
+    types: tuple[type[Exception], ...] = (*_KEPT_TYPES, raise_as)
     cause: Exception | None = None
     try:
         outcome = {"value": step()}

@@ -162,7 +162,7 @@ class _Loading:
             size = 8 * sum(parameter.numel() for parameter in self._model.module.parameters())
             return decode(saved, partial(self._reads.whole, device=scratch_device(self._team.device, size)))
 
-        state = self._read(lambda: ask() if reducer else None)
+        state: Any = self._read(lambda: ask() if reducer else None)
         self._team.run_on_all(lambda: reducer.load_rank_state(state) if reducer else None)
 
     def load_rng(self) -> None:

@@ -34,7 +34,7 @@ class _Run(NamedTuple):
 
     key: str
     start: int
-    count: int
+    length: int
     place: slice
 
 
@@ -159,7 +159,7 @@ class Reads:
 
     def _deliver(self, runs: list[_Run], block: torch.Tensor) -> None:
         for run in runs:
-            for target, first, end in self._overlaps(run.key, run.start, run.count):
+            for target, first, end in self._overlaps(run.key, run.start, run.length):
                 elements = self._elements(run, block)[first - run.start : end - run.start]
                 _copy_run(target.view, first - target.start, elements)
 

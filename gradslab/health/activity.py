@@ -116,7 +116,7 @@ class Activity:
         )
 
     def _line(self) -> str:
-        frame = sys._current_frames().get(self._thread)
+        frame = sys._current_frames().get(self._thread)  # noqa: SLF001, RUF100  A documented call.
         if frame is None:
             return ""
         code = frame.f_code
