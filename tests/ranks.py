@@ -1,5 +1,6 @@
 """Real processes for tests. Ranks fork from one server that has already imported torch."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -48,14 +49,18 @@ def _rank_main(folder, rank, size, environment, start_group, function, args, kwa
     for stream, name in ((sys.stdout, "out"), (sys.stderr, "err")):
         os.dup2(os.open(folder / f"{rank}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream.fileno())
         stream.reconfigure(line_buffering=True)
+    faulthandler.enable()
     torch.set_num_threads(1)
     if device() == "sim":
         simdev.install()
+    if device() != "cpu" and size > (count := torch.accelerator.device_count()):
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(LOCAL_RANK=str(rank % count), NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
     if start_group:
         store = dist.FileStore(str(folder / "store"), size)
         if device() != "cpu":
-            torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
-        backend = dist.Backend.default_device_backend_map[device()]
+            torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+        backend = os.environ.get("TEST_BACKEND") or dist.Backend.default_device_backend_map[device()]
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90)
         )

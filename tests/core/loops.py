@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from gradslab import unwrap_model
 from tests.core.support import (
     batch,
+    device,
     loss_of,
 )
 
@@ -159,13 +160,13 @@ def assigned_gradients(model, rank, step):
     with no_sync(model):
         plain(model, rank, 9)
     layers = unwrap_model(model).layers
-    layers[2].weight.grad = torch.full((8, 8), rank + 1.0)
-    layers[3].weight.grad.data = torch.full((8, 8), rank + 2.0)
+    layers[2].weight.grad = torch.full((8, 8), rank + 1.0, device=device())
+    layers[3].weight.grad.data = torch.full((8, 8), rank + 2.0, device=device())
     loss_of(model(batch(rank, step), [0, 3])).backward()
 
 
 def autocast(model, rank, step):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device(), torch.bfloat16):
         output = model(batch(rank, step))
     loss_of(output).backward()
 

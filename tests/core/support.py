@@ -1,4 +1,7 @@
-"""Small models, and the plain PyTorch process that the ranks are compared with."""
+"""Small models, and the plain PyTorch process that the ranks are compared with.
+
+Models and batches are on the job's `device()`, so that tests/device can run the same checks.
+"""
 
 import copy
 import itertools
@@ -8,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab import LocalDDP
+from tests.ranks import device
 
 TINY_BUCKETS = 300 / 2**20
 """MiB: about one layer of `Stack` to a bucket."""
@@ -20,6 +24,18 @@ CONFIGURATIONS = [
 ]
 
 SHARDED = [{"collective": name} for name in ("backend", "ring", "shm", "hierarchical")]
+
+
+def available(configurations):
+    """Those whose collective, a name or an option, can carry this job's tensors."""
+    if device() == "cpu":
+        return list(configurations)
+    names = ("auto", "backend") if dist.get_backend() == "gloo" else ("auto", "backend", "ring")
+    return [
+        each
+        for each in configurations
+        if (each if isinstance(each, str) else each.get("collective", "auto")) in names
+    ]
 
 
 def rank():
@@ -36,7 +52,7 @@ class Stack(nn.Module):
     def __init__(self, depth=4, width=8, seed=0):
         super().__init__()
         torch.manual_seed(seed)
-        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth)).to(device())
 
     def forward(self, x, order=None):
         for index in range(len(self.layers)) if order is None else order:
@@ -46,7 +62,7 @@ class Stack(nn.Module):
 
 
 def batch(rank, step=0, shape=(5, 8)):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(1000 * step + rank))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1000 * step + rank)).to(device())
 
 
 def loss_of(output):
@@ -66,11 +82,9 @@ def set_mean_gradients(module, local_pass, count=None, divisor=None):
     for parameter, *locals_ in zip(
         module.parameters(), *(local.parameters() for local in copies), strict=True
     ):
-        used = [local.grad for local in locals_ if local.grad is not None]
+        used = [local.grad.cpu() for local in locals_ if local.grad is not None]
         wide = torch.complex128 if parameter.is_complex() else torch.float64
-        parameter.grad = (
-            (sum(g.to(wide) for g in used) / (divisor or count)).to(parameter.dtype) if used else None
-        )
+        parameter.grad = (sum(g.to(wide) for g in used) / (divisor or count)).to(parameter) if used else None
     return module
 
 

@@ -9,6 +9,7 @@ from gradslab import DistributedOptimizer
 from tests.core.support import (
     Stack,
     assert_same_weights,
+    available,
     batch,
     loss_of,
     rank,
@@ -51,6 +52,8 @@ def check_join():
         ("sharded", True, 2, {"collective": "shm"}),
         ("sharded", True, 1, {"collective": "ring"}),
     ):
+        if not available([options]):
+            options["collective"] = "backend"
         model = wrap(Stack(), **options)
         if kind == "stock":
             optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)

@@ -11,6 +11,7 @@ from gradslab.optim.masters import Master, Remainder
 from tests.core.support import (
     SHARDED,
     Stack,
+    available,
     batch,
     loss_of,
     rank,
@@ -54,7 +55,7 @@ def check_mixed_precision():
         states = [optimizer.full_state_dict()["state"] for optimizer in optimizers]
         torch.testing.assert_close(states[0], states[1], rtol=0, atol=0)
         for state in states:  # far finer than a bf16 step of 2e-3
-            torch.testing.assert_close(state[0]["master"], masters[0], rtol=0, atol=2e-5)
+            torch.testing.assert_close(state[0]["master"], masters[0], rtol=0, atol=2e-5, check_device=False)
 
 
 def test_masters_keep_updates_that_16_bits_would_lose():
@@ -74,7 +75,8 @@ def check_skipping():
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger("gradslab").addHandler(handler)
-    cases = [(options, True) for options in SHARDED] + [({}, False), ({"compression": "int8"}, True)]
+    cases = [(options, True) for options in available(SHARDED)] + [({}, False)]
+    cases += [({"compression": "int8"}, True)] if available(["ring"]) else []
     for options, shard in cases:
         model = wrap(Stack(), **options)
         optimizer = DistributedOptimizer(model, torch.optim.AdamW, shard=shard, lr=0.01)

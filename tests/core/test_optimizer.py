@@ -16,7 +16,9 @@ from tests.core.support import (
     SHARDED,
     Stack,
     assert_same_weights,
+    available,
     batch,
+    device,
     loss_of,
     rank,
     set_mean_gradients,
@@ -44,6 +46,11 @@ class Lars(Lion):
             p.data.sub_(p.grad * p.data.norm() / p.grad.norm() * 1e-3)
 
 
+def two_collectives():
+    """On the CPU one keeps the weights in shared memory."""
+    return SHARDED[1:3] if device() == "cpu" else available(SHARDED)
+
+
 def branching(model, rank, step):
     """Layer 3 is used now and then, layer 2 by one rank, and layer 1 once it is unfrozen."""
     loss_of(model(batch(rank, step), [0, 1] + [2] * (rank == 0) + [3] * (step % 3 == 1))).backward()
@@ -63,7 +70,7 @@ def train_both(model, optimizer, expected, stock, steps, clip=0.05, local=branch
         local(model, rank(), step)
         set_mean_gradients(expected, lambda module, rank, step=step: local(module, rank, step))
         norm = nn.utils.clip_grad_norm_(expected.parameters(), clip)
-        torch.testing.assert_close(optimizer.clip_grad_norm_(clip), norm, rtol=1e-4, atol=0)
+        torch.testing.assert_close(optimizer.clip_grad_norm_(clip).cpu(), norm.cpu(), rtol=1e-4, atol=0)
         optimizer.step()
         stock.step()
         assert_same_weights(model, expected, rtol=1e-4, atol=2e-5)
@@ -71,13 +78,14 @@ def train_both(model, optimizer, expected, stock, steps, clip=0.05, local=branch
 
 def check_equals_stock():
     optim = torch.optim
-    cases = [(optim.AdamW, {"weight_decay": 0.1}, options, {}) for options in SHARDED]
+    cases = [(optim.AdamW, {"weight_decay": 0.1}, options, {}) for options in available(SHARDED)]
     cases += [
         (optim.AdamW, {"amsgrad": True}, {"bucket_cap_mb": 1}, {"share_weights": False}),
         (optim.AdamW, {}, {"sync": "manual", "bucket_cap_mb": 1}, {}),
         (optim.AdamW, {}, {"use_contiguous_buffers": False}, {"shard": False}),
         (optim.Adafactor, {}, {}, {"shard": False}),
         (optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}, {}, {}),
+        (optim.Adam, {"weight_decay": 0.1}, {}, {}),
         (optim.Adagrad, {"initial_accumulator_value": 0.1}, {}, {}),
         *((kind, {}, {"bucket_cap_mb": 1}, {}) for kind in (optim.NAdam, optim.RMSprop, optim.ASGD, Lion)),
     ]
@@ -97,7 +105,9 @@ def check_equals_stock():
         train_both(model, optimizer, expected, stock, range(3, 6))
         model.check_replicas()
         whole = optimizer.full_state_dict()["state"]
-        torch.testing.assert_close(whole, stock.state_dict()["state"], rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(
+            whole, stock.state_dict()["state"], rtol=1e-3, atol=1e-5, check_device=False
+        )
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -106,7 +116,7 @@ def test_equals_the_stock_optimizer(size):
 
 
 def check_loops_around_the_step():
-    for options in SHARDED[1:3]:
+    for options in two_collectives():
         model, expected = wrap(Stack(), **options), Stack()
         optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1)
         stock = torch.optim.SGD(expected.parameters(), lr=0.1)
@@ -132,7 +142,7 @@ def check_loops_around_the_step():
                 optimizer.scale_gradients(3)
                 torch._foreach_mul_([p.grad for p in expected.parameters()], 3)
                 norm = nn.utils.clip_grad_norm_(expected.parameters(), 0.01, math.inf)
-                torch.testing.assert_close(optimizer.clip_grad_norm_(0.01, math.inf), norm)
+                torch.testing.assert_close(optimizer.clip_grad_norm_(0.01, math.inf).cpu(), norm.cpu())
                 assert optimizer.count_zero_gradients() == 0
         assert optimizer.step(lambda model=model: branching(model, rank(), 7) or 5) == 5
         stock.step()
@@ -193,7 +203,7 @@ def check_edits():
         with torch.no_grad():
             module.layers[2].bias.add_(1)
 
-    for options in SHARDED[1:3]:
+    for options in two_collectives():
         model, expected = wrap(Stack(), **options), Stack()
         optimizer = DistributedOptimizer(model, torch.optim.AdamW, lr=0.01)
         assert ("stored once" in optimizer.describe()) == (options["collective"] == "shm")
@@ -224,7 +234,7 @@ def test_edits_of_weights_act_once_and_are_kept():
 
 
 def check_ordinary_tensors():
-    for options in SHARDED[1:3]:
+    for options in two_collectives():
         model = wrap(Stack(), **options)
         optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1)
         copies = []
@@ -311,7 +321,7 @@ def test_what_sharding_cannot_do_is_refused_by_name():
 
 
 def check_compiled():
-    for options in SHARDED[1:3]:
+    for options in two_collectives():
         model, expected = wrap(Stack(), **options), Stack()
         optimizer = DistributedOptimizer(model, torch.optim.AdamW, lr=0.01)
         stock = torch.optim.AdamW(expected.parameters(), lr=0.01)

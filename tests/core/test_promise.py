@@ -21,7 +21,9 @@ from tests.core.support import (
     TINY_BUCKETS,
     Stack,
     assert_same_gradients,
+    available,
     batch,
+    device,
     loss_of,
     rank,
     ranks,
@@ -39,7 +41,7 @@ def check_loops(configurations, sharded=False, fused=False):
         for loop in LOOPS
         for step in range(3)
     }
-    for options in configurations:
+    for options in available(configurations):
         for frozen, loops in ((False, LOOPS), (True, [frozen_and_unfrozen, plain])):
             module = Stack()
             module.layers[1].requires_grad_(not frozen)
@@ -88,9 +90,11 @@ class Assorted(nn.Module):
         self.scalar, self.empty = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.zeros(0, 3))
         self.phase = nn.Parameter(torch.randn(8, dtype=torch.complex64))
         self.counter = nn.Parameter(torch.tensor([7]), requires_grad=False)
+        self.to(device())
 
     def forward(self, rank):
-        x = self.embedding(torch.tensor([[1, 3, rank, 1], [4, 5, 6, rank]])) * self.scalar + self.empty.sum()
+        tokens = torch.tensor([[1, 3, rank, 1], [4, 5, 6, rank]], device=device())
+        x = self.embedding(tokens) * self.scalar + self.empty.sum()
         for layer in (self.narrow, self.half_, self.wide):
             x = x + layer(x.to(layer.weight.dtype)).float().tanh()
         return (
@@ -101,7 +105,7 @@ class Assorted(nn.Module):
 def check_assorted_parameters(configurations):
     fusion.SMALLEST_FUSED = 1
     expected = set_mean_gradients(Assorted(), lambda module, rank: module(rank).backward())
-    for options in [*configurations, {"accumulate_allreduce_grads_in_fp32": True}]:
+    for options in [*available(configurations), {"accumulate_allreduce_grads_in_fp32": True}]:
         model = wrap(Assorted(), **options)
         for _ in range(2):
             model.zero_grad()
@@ -118,7 +122,7 @@ def test_tied_strided_scalar_empty_and_mixed_parameters(size):
 
 def check_clearing():
     expected = set_mean_gradients(Stack(), lambda module, rank: unused_on_all_ranks(module, rank, 1))
-    for options in CONFIGURATIONS:
+    for options in available(CONFIGURATIONS):
         model = wrap(Stack(), **options)
         for clear in (
             torch.optim.SGD(model.parameters()).zero_grad,
@@ -143,7 +147,7 @@ def check_megatron_habit():
             plain(module, rank, micro)
 
     expected = set_mean_gradients(Stack(), local)
-    for options in CONFIGURATIONS:
+    for options in available(CONFIGURATIONS):
         model = wrap(Stack(), sync="manual", **options)
         for _ in range(2):
             model.zero_grad_buffer()
@@ -169,7 +173,7 @@ def check_two_models():
         loss_of(x).backward()
 
     expected = set_mean_gradients(nn.ModuleList([Stack(), Stack(seed=1)]), local)
-    for options in CONFIGURATIONS:
+    for options in available(CONFIGURATIONS):
         models = nn.ModuleList([wrap(Stack(), **options), wrap(Stack(seed=1), **options)])
         local(models, rank())
         assert_same_gradients(models, expected)
@@ -186,7 +190,7 @@ def check_users_collective_in_backward():
         loss_of(model(hidden, [1, 2, 3] if rank else [1])).backward()
 
     def count(gradient):
-        total = torch.ones(72)
+        total = torch.ones(72, device=device())
         dist.all_reduce(total)
         assert total.tolist() == [ranks()] * 72
 
@@ -201,7 +205,7 @@ def test_the_users_own_collectives_do_not_mix_with_buckets():
 
 def check_subgroup():
     group = dist.new_group([1, 2])
-    for options in CONFIGURATIONS if rank() else ():
+    for options in available(CONFIGURATIONS) if rank() else ():
         model = wrap(Stack(seed=rank()), process_group=group, **options)
         plain(model, rank(), 0)
         assert_same_gradients(
@@ -239,12 +243,12 @@ def test_torch_compile_inside_outside_and_around_the_loop():
 
 
 def check_grad_scaler():
-    model, scaler = wrap(Stack()), torch.amp.GradScaler("cpu")
+    model, scaler = wrap(Stack()), torch.amp.GradScaler(device())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for overflow in (True, False):
         before, scale = copy.deepcopy(model.module), scaler.get_scale()
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device(), torch.bfloat16):
             loss = loss_of(model(batch(rank())))
         scaler.scale(loss * (torch.inf if overflow and rank() == 1 else 1)).backward()
         scaler.step(optimizer)

@@ -11,7 +11,17 @@ from torch.utils.checkpoint import checkpoint
 
 from gradslab import DistributedOptimizer
 from gradslab.ddp import fusion
-from tests.core.support import assert_same_gradients, batch, loss_of, rank, ranks, set_mean_gradients, wrap
+from tests.core.support import (
+    assert_same_gradients,
+    available,
+    batch,
+    device,
+    loss_of,
+    rank,
+    ranks,
+    set_mean_gradients,
+    wrap,
+)
 from tests.ranks import run_ranks
 
 PROGRAMS = int(os.environ.get("GRADSLAB_PROGRAMS", 12))
@@ -30,6 +40,7 @@ class Graph(nn.Module):
         self.layers = nn.ModuleList(
             draw.choice(kinds)().to(draw.choice(dtypes)) for _ in range(draw.randint(1, 7))
         )
+        self.to(device())
         for _ in range(2):
             first, second = draw.choice(self.layers), draw.choice(self.layers)
             if (type(first), first.weight.dtype) == (type(second), second.weight.dtype):
@@ -77,7 +88,7 @@ def check_program(seed):
         bucket_cap_mb=draw.choice([1e-6, 1e-4, 1e-3, 1]),
         overlap_grad_reduce=draw.random() < 0.8,
         sync="manual" if manual else "backward",
-        collective=draw.choice(["backend", "ring", "shm", "hierarchical"]),
+        collective=draw.choice(available(["backend", "ring", "shm", "hierarchical"])),
     )
     optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0) if sharded else None
     for step in range(3):

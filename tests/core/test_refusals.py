@@ -18,7 +18,16 @@ from gradslab import (
     attach,
     torchDDP,
 )
-from tests.core.support import Stack, assert_same_gradients, batch, loss_of, rank, set_mean_gradients, wrap
+from tests.core.support import (
+    Stack,
+    assert_same_gradients,
+    batch,
+    device,
+    loss_of,
+    rank,
+    set_mean_gradients,
+    wrap,
+)
 from tests.ranks import Job, run_ranks
 
 COLLECTIVES = ["backend", "ring", "shm"]
@@ -36,7 +45,7 @@ def check_recovers(model):
 
 def check_different_models():
     def layers(*names, width=4, dtype=torch.float32, tied=False):
-        module = nn.ModuleDict({name: nn.Linear(4, width) for name in names}).to(dtype)
+        module = nn.ModuleDict({name: nn.Linear(4, width) for name in names}).to(device(), dtype)
         if tied:
             module.b.weight = module.a.weight
         return module
@@ -64,12 +73,18 @@ def test_ranks_whose_models_or_options_differ():
 
 def check_changes_after_wrapping(collective):
     def replace(module):
-        module.layers[1].weight = nn.Parameter(torch.ones(8, 8))
+        module.layers[1].weight = nn.Parameter(torch.ones(8, 8, device=device()))
 
     for change, message in (
         (replace, r"layers\.1\.weight was replaced"),
-        (lambda module: module.layers.__setitem__(2, nn.Linear(8, 8)), r"layers\.2\.weight was replaced"),
-        (lambda module: module.layers.append(nn.Linear(8, 8)), r"layers\.4\.weight was added"),
+        (
+            lambda module: module.layers.__setitem__(2, nn.Linear(8, 8, device=device())),
+            r"layers\.2\.weight was replaced",
+        ),
+        (
+            lambda module: module.layers.append(nn.Linear(8, 8, device=device())),
+            r"layers\.4\.weight was added",
+        ),
         (lambda module: module.layers[3].double(), r"layers\.3\.weight was cast or moved, from float32"),
         (
             lambda module: module.load_state_dict(Stack().state_dict(), assign=True),
@@ -100,11 +115,12 @@ def check_bad_backwards(collective):
         loss_of(model(batch(rank()))).backward(create_graph=rank() == 1)
     check_recovers(model)
 
-    weight = model.module.layers[0].weight
-    model.zero_grad()
-    with pytest.raises(ReplicaError, match=r"layers\.0\.weight gets sparse gradients.*sparse=False"):
-        nn.functional.embedding(torch.tensor([1]), weight, sparse=rank() == 0).sum().backward()
-    check_recovers(model)
+    if device() in ("cpu", "cuda"):  # others have no sparse tensors
+        weight, token = model.module.layers[0].weight, torch.tensor([1], device=device())
+        model.zero_grad()
+        with pytest.raises(ReplicaError, match=r"layers\.0\.weight gets sparse gradients.*sparse=False"):
+            nn.functional.embedding(token, weight, sparse=rank() == 0).sum().backward()
+        check_recovers(model)
 
     hidden = model(batch(rank()), [0, 1])
     hidden.register_hook(lambda gradient: gradient if rank() != 1 else 1 / 0)
@@ -227,7 +243,7 @@ def test_an_argument_of_the_wrong_kind(call, says):
 
 
 def check_replicas():
-    model = wrap(nn.Sequential(Stack(seed=rank()), nn.Linear(70, 50)))
+    model = wrap(nn.Sequential(Stack(seed=rank()), nn.Linear(70, 50, device=device())))
     model.check_replicas()
     weight = model.module[1].weight.data
     if rank() == 2:

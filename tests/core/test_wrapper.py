@@ -31,7 +31,9 @@ from tests.core.support import (
     Stack,
     assert_same_gradients,
     assert_same_weights,
+    available,
     batch,
+    device,
     loss_of,
     rank,
     ranks,
@@ -100,7 +102,7 @@ def check_fp32_accumulation():
     def gradient(rank, micro):
         return batch(rank, micro, (1000,)).bfloat16()
 
-    module = nn.ParameterList([torch.zeros(1000, dtype=torch.bfloat16)])
+    module = nn.ParameterList([torch.zeros(1000, dtype=torch.bfloat16, device=device())])
     with pytest.warns(UserWarning, match="turning them on"):
         model = LocalDDP(module, True, False, sync="manual")
     for micro in range(64):
@@ -182,7 +184,7 @@ def convolutional(seed):
     stages = [(nn.Conv2d(c, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)) for c in (2, 4)]
     module = nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(16, 3))
     module[1].running_mean.fill_(seed)
-    return module.to(memory_format=torch.channels_last)
+    return module.to(device(), memory_format=torch.channels_last)
 
 
 def check_batch_norm():
@@ -242,7 +244,7 @@ def check_detach():
         ]
 
     fusion.SMALLEST_FUSED = 1
-    for collective in ("ring", "shm"):
+    for collective in ("ring", "shm") if device() == "cpu" else available(["backend", "ring"]):
         module = Stack()
         module.layers[1].bfloat16()
         module.layers[2].requires_grad_(False)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -176,9 +177,7 @@ def check_ascend():
         lambda: torch.mm(narrow, narrow, out_dtype=torch.float32),
         dist.group.WORLD._get_sequence_number_for_group,
     ):
-        if ascend:
-            pytest.raises((Violation, RuntimeError), call)
-        else:
+        with pytest.raises((Violation, RuntimeError)) if ascend else nullcontext():
             call()
 
 
