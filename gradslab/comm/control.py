@@ -1,13 +1,17 @@
 """Small messages among the ranks of a group, apart from the gradients' traffic and from the user's."""
 
 import itertools
+import json
+import multiprocessing.util
+import os
 import secrets
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,13 +19,18 @@ import torch
 import torch.distributed as dist
 
 from gradslab import _torch
+from gradslab.agreement import run_on_all_ranks
+from gradslab.comm import topology
+from gradslab.comm.exchange import Exchange, Format, PeerError
+from gradslab.comm.links import GlooLink, Link, UnixLink
 from gradslab.comm.shm.sockets import LocalSockets, SharedMemoryUnavailable, host_key
 from gradslab.errors import CommunicationError
-from gradslab.runtime import all_gather_json, gather_json_through, wait_for_peers
+from gradslab.runtime import all_gather_json, wait_for_peers
 
 T = TypeVar("T")
 ROW_LENGTH = 24
-_ROW = struct.Struct(f"<{ROW_LENGTH}d")
+_ROW = struct.Struct(f"{ROW_LENGTH}d")
+_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 class Reduced(NamedTuple):
@@ -30,6 +39,29 @@ class Reduced(NamedTuple):
     low: list[float]
     high: list[float]
     total: list[float]
+
+
+def _pack_row(values: Sequence[float]) -> bytes:
+    """The row as its own low, high and total. The length is fixed, so ranks out of step can still talk."""
+    return 3 * _ROW.pack(*values, *[0] * (ROW_LENGTH - len(values)))
+
+
+def _merge_rows(messages: list[bytes]) -> bytes:
+    # Whole messages are quicker to combine than slices of them.
+    low = high = total = np.frombuffer(messages[0])
+    with np.errstate(all="ignore"):
+        for row in map(np.frombuffer, messages[1:]):
+            low, high, total = np.fmin(low, row), np.fmax(high, row), total + row
+    size = _ROW.size
+    return low.tobytes()[:size] + high.tobytes()[size:-size] + total.tobytes()[-size:]
+
+
+def _unpack_row(length: int, message: bytes) -> Reduced:
+    numbers = memoryview(message).cast("d").tolist()
+    return Reduced(numbers[:length], numbers[ROW_LENGTH:][:length], numbers[-ROW_LENGTH:][:length])
+
+
+_ROWS, _JSON = Format(1, _merge_rows), Format(2, b",".join)
 
 
 class Control:
@@ -47,26 +79,43 @@ class Control:
         """The group's wrapped models, by serial number."""
         self.joining: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """Their hooks in the running Join context."""
-        self._poster = ThreadPoolExecutor(1, "gradslab-control")
-        self._posted: Future[Reduced] | None = None
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
         self._sockets: LocalSockets | None = None
+        self._exchange: Exchange | None = None
         if self.size > 1:
-            self._token = all_gather_json(secrets.token_hex(8), group)[0]
-            self._gloo = self.new_gloo(self.timeout)
-            self._find_hosts()
+            self._exchange = self._connect()
+            # Unlike weakref.finalize, this runs as a multiprocessing child ends, and never in a forked copy.
+            multiprocessing.util.Finalize(self, self._exchange.close, exitpriority=1)
 
-    def _find_hosts(self) -> None:
+    def _connect(self) -> Exchange:
+        gather = partial(all_gather_json, group=self.group)
+        tokens, keys = zip(*gather([secrets.token_hex(8), host_key()]), strict=True)
+        self._token = tokens[0]  # a store can outlive a restart, with the addresses of ranks that are gone
         ranks_by_key: dict[str, list[int]] = {}
-        for rank, key in enumerate(self.gather_json(host_key())):
+        for rank, key in enumerate(keys):
             ranks_by_key.setdefault(key, []).append(rank)
         self.hosts = list(ranks_by_key.values())
-        if len(self.hosts) == 1:
-            try:
-                self._sockets = self.new_sockets(self.timeout)
-            except SharedMemoryUnavailable:
-                self._sockets = None  # gloo does the same job, a little later
+
+        hops = topology.schedule(self.rank, self.size)
+        peers = topology.peers(hops)
+        local = sorted(rank for rank in (self.rank, *peers) if keys[rank] == keys[self.rank])
+        links: dict[int, Link] = {}
+        with suppress(SharedMemoryUnavailable):  # gloo does the same job, a little more slowly
+            self._sockets = LocalSockets(gather, self.rank, local, self.timeout.total_seconds())
+            links |= {peer: UnixLink(self._sockets, peer) for peer in self._sockets.links}
+        store = dist.PrefixStore(f"gradslab/{self._token}/control", self.group.get_group_store())
+        remote = [peer for peer in peers if peer not in links]
+        run_on_all_ranks(
+            gather,
+            lambda: links.update({p: GlooLink(store, self.rank, p, _CONNECT_TIMEOUT) for p in remote}),
+            catch=(RuntimeError,),
+            raise_as=CommunicationError,
+            context="gloo cannot connect the hosts, and gradslab's control messages need it whichever back "
+            "end carries the gradients. Set GLOO_SOCKET_IFNAME to the interface that joins the hosts, and "
+            "let the firewall pass connections between them",
+        )
+        return Exchange(self.rank, hops, links)
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -82,7 +131,7 @@ class Control:
     def new_gloo(self, timeout: timedelta) -> Any:
         name = f"{self._token}/{self.next_serial()}"
         # A short timeout is meant for training; connecting gets a little longer.
-        gloo = self.wait(lambda: _torch.new_gloo(self.group, name, max(timeout, timedelta(seconds=30))))
+        gloo = self.wait(lambda: _torch.new_gloo(self.group, name, max(timeout, _CONNECT_TIMEOUT)))
         gloo.set_timeout(timeout)
         return gloo
 
@@ -95,51 +144,62 @@ class Control:
         if self._failure is not None:
             raise CommunicationError(f"The process group failed earlier. {self._failure}")
         try:
-            return wait_for_peers(self._group() if self._group else None, call)
+            return wait_for_peers(self._group() if self._group else None, partial(self._attempt, call))
         except CommunicationError as error:
             self._failure = CommunicationError(str(error))
             raise
 
-    def _gather(self, row: torch.Tensor, timeout: timedelta | None = None) -> torch.Tensor:
-        rows = row.new_empty(self.size, row.numel())
-        self._gloo.allgather(list(rows), row, timeout or self.timeout).wait()
-        return rows
+    def _attempt(self, call: Callable[[], T]) -> T:
+        try:
+            if self._exchange is not None:
+                self._exchange.raise_if_failed()
+            return call()
+        except PeerError as error:
+            raise ConnectionError(str(error)) from None  # for the health monitor to explain
 
     def gather_json(self, value: Any) -> list[Any]:
-        if self.size == 1:
+        """Each rank's value, after any rows that were posted."""
+        if self._exchange is None:
             return [value]
-        self._finish_posted()
-        return self.wait(lambda: gather_json_through(self._gather, value))
+        request = _JSON, json.dumps(value).encode(), bytes, self.timeout.total_seconds()
+        return json.loads(b"[%b]" % self.wait(partial(self._exchange.run, *request)))
 
     def reduce_row(self, values: Sequence[float], timeout: timedelta) -> Reduced:
         """Exchange up to ROW_LENGTH numbers, after any that were posted."""
-        self._finish_posted()
-        return self._reduce_row(values, timeout)
+        row, unpack = _pack_row(values), partial(_unpack_row, len(values))
+        if self._exchange is None:
+            return unpack(row)
+        return self.wait(partial(self._exchange.run, _ROWS, row, unpack, timeout.total_seconds()))
 
     def post_row(self, values: Sequence[float], timeout: timedelta) -> Future[Reduced]:
-        """As `reduce_row`, with which it pairs, but in the background. Any thread may call it."""
-        self._posted = self._poster.submit(self._reduce_row, values, timeout)
-        return self._posted
+        """As `reduce_row`, with which it pairs, but in the background. Any thread or finalizer may call it.
 
-    def _finish_posted(self) -> None:
-        if self._posted is not None:
-            self._posted.result()
-
-    def _reduce_row(self, values: Sequence[float], timeout: timedelta) -> Reduced:
-        rows = np.array(self.gather_row(values, timeout), dtype=np.float64)
-        return Reduced(*(how.reduce(rows).tolist() for how in (np.fmin, np.fmax, np.add)))
+        `wait(future.result)` lets the health monitor see the wait, and name the cause of a failure.
+        """
+        row, unpack = _pack_row(values), partial(_unpack_row, len(values))
+        if self._exchange is not None and self._failure is None:
+            return self._exchange.post(_ROWS, row, unpack, timeout.total_seconds())
+        future: Future[Reduced] = Future()
+        if self._failure is None:
+            future.set_result(unpack(row))
+        else:
+            future.set_exception(CommunicationError(f"The process group failed earlier. {self._failure}"))
+        return future
 
     def gather_row(self, values: Sequence[float], timeout: timedelta) -> list[tuple[float, ...]]:
-        """Each rank's ROW_LENGTH numbers. The length is fixed, so ranks out of step can still talk."""
-        if self.size == 1:
+        """Each rank's ROW_LENGTH numbers."""
+        if self._exchange is None:
             return [tuple(values)]
-        message, sockets = _ROW.pack(*values, *[0] * (ROW_LENGTH - len(values))), self._sockets
-        if sockets is not None:
-            sockets.set_timeout(timeout.total_seconds())
-            return [_ROW.unpack(row)[: len(values)] for row in self.wait(lambda: sockets.all_gather(message))]
-        row = torch.frombuffer(bytearray(message), dtype=torch.int32)
-        rows = self.wait(lambda: self._gather(row, timeout)).numpy().tobytes()
-        return [row[: len(values)] for row in _ROW.iter_unpack(rows)]
+        request = Format(3, b"".join), _pack_row(values)[: _ROW.size], bytes, timeout.total_seconds()
+        return [
+            row[: len(values)] for row in _ROW.iter_unpack(self.wait(partial(self._exchange.run, *request)))
+        ]
+
+    def forget_in_child(self) -> None:
+        """After a fork: the child must not speak for its parent, nor hide its death with open sockets."""
+        self._failure = CommunicationError("This process is a fork of a rank, and cannot take its place.")
+        if self._sockets is not None:
+            self._sockets.close()
 
 
 _controls: "weakref.WeakKeyDictionary[dist.ProcessGroup, Control]" = weakref.WeakKeyDictionary()
@@ -154,3 +214,12 @@ def control_for(group: dist.ProcessGroup | None, device: torch.device | None = N
         with torch.accelerator.device_index(device.index) if device and on_accelerator else nullcontext():
             _controls[group] = Control(group)
     return _controls[group]
+
+
+def _forget_all() -> None:
+    for control in list(_controls.values()):
+        control.forget_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_all)

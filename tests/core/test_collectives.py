@@ -172,7 +172,7 @@ def check_fallback():
         del os.memfd_create
     with pytest.warns(UserWarning, match="fall back to the ring.*rank 1.*memfd_create"):
         model = wrap(Stack())
-    assert model.describe().startswith("ring (no shared memory: rank 1")
+    assert model.describe().startswith("ring (no shared memory: On rank 1")
     loss_of(model(batch(rank()))).backward()
     assert_same_gradients(model, set_mean_gradients(Stack(), lambda m, r: loss_of(m(batch(r))).backward()))
 

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from gradslab.comm.shm.sockets import GatherJson, LocalSockets, agree_on_success
+from gradslab.agreement import GatherJson
+from gradslab.comm.shm.sockets import LocalSockets, agree_on_success
 
 _PAGE_PRESENT, _PAGE_SWAPPED, _PAGE_OF_FILE = 1 << 63, 1 << 62, 1 << 61
 

@@ -14,7 +14,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-GatherJson = Callable[[Any], list[Any]]
+from gradslab.agreement import GatherJson, run_on_all_ranks
+
 _SECRET_BYTES = 16
 _GREETING = struct.Struct(f"<{_SECRET_BYTES}si")
 _CONNECT_SECONDS = 30.0
@@ -26,15 +27,8 @@ class SharedMemoryUnavailable(Exception):
 
 def agree_on_success(gather: GatherJson, attempt: Callable[[], Any]) -> list[Any]:
     """Each rank's result of `attempt`. If it fails on any rank, all raise."""
-    try:
-        outcome = {"value": attempt()}
-    except (OSError, AttributeError, ValueError) as error:
-        outcome = {"error": f"{type(error).__name__}: {error}"}
-    outcomes = gather(outcome)
-    for rank, outcome in enumerate(outcomes):
-        if "error" in outcome:
-            raise SharedMemoryUnavailable(f"rank {rank}: {outcome['error']}")
-    return [outcome["value"] for outcome in outcomes]
+    unsupported = OSError, AttributeError, ValueError
+    return run_on_all_ranks(gather, attempt, catch=unsupported, raise_as=SharedMemoryUnavailable)
 
 
 def peer_late(rank: int, seconds: float) -> TimeoutError:
@@ -54,7 +48,7 @@ def host_key() -> str:
 
 
 class LocalSockets:
-    """Connections from this rank to each of `members`, the ranks of its host. Built by all ranks together."""
+    """Connections from this rank to each of `members`, ranks of its host. Built by all ranks together."""
 
     def __init__(self, gather: GatherJson, rank: int, members: Sequence[int], timeout_s: float) -> None:
         self.rank, self.members = rank, list(members)
@@ -62,16 +56,20 @@ class LocalSockets:
         self.links: dict[int, socket.socket] = {}
         listeners: list[socket.socket] = []
         try:
-            cards = agree_on_success(gather, lambda: self._listen(listeners))
-            agree_on_success(gather, lambda: self._connect(cards))
-            agree_on_success(gather, lambda: self._accept(listeners[0], bytes.fromhex(cards[rank]["secret"])))
+            addresses = agree_on_success(gather, lambda: self._listen(listeners))
+            agree_on_success(gather, lambda: self._connect(addresses))
+            agree_on_success(
+                gather, lambda: self._accept(listeners[0], bytes.fromhex(addresses[rank]["secret"]))
+            )
         except BaseException:
             self.close()
             raise
         finally:
             for listener in listeners:
                 listener.close()
-        self.set_timeout(timeout_s)
+        self.timeout_s = timeout_s
+        for link in self.links.values():
+            link.settimeout(timeout_s)
 
     def _listen(self, listeners: list[socket.socket]) -> dict[str, str]:
         if sys.platform != "linux":
@@ -83,15 +81,15 @@ class LocalSockets:
         # Any process can see the name; only the job's ranks learn the secret.
         return {"name": name, "secret": secrets.token_hex(_SECRET_BYTES)}
 
-    def _connect(self, cards: list[dict[str, str]]) -> None:
+    def _connect(self, addresses: list[dict[str, str]]) -> None:
         for peer in self.members[: self.position]:
             link = self.links[peer] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             link.settimeout(_CONNECT_SECONDS)
-            link.connect(cards[peer]["name"])
-            link.send(_GREETING.pack(bytes.fromhex(cards[peer]["secret"]), self.rank))
+            link.connect(addresses[peer]["name"])
+            link.send(_GREETING.pack(bytes.fromhex(addresses[peer]["secret"]), self.rank))
 
     def _accept(self, listener: socket.socket, secret: bytes) -> None:
-        # Every peer's greeting is queued by now, so a caller that is silent is a stranger.
+        # Every peer's greeting is queued by now, so a caller that is silent is not a rank.
         listener.setblocking(False)
         while len(self.links) < len(self.members) - 1:
             link, _ = listener.accept()
@@ -103,11 +101,6 @@ class LocalSockets:
                 self.links[peer] = link
             else:
                 link.close()
-
-    def set_timeout(self, seconds: float) -> None:
-        self.timeout_s = seconds
-        for link in self.links.values():
-            link.settimeout(seconds)
 
     def _swap(
         self, send: Callable[[socket.socket], Any], receive: Callable[[socket.socket], Any]
