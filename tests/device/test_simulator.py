@@ -64,6 +64,10 @@ def check_numbers():
     assert cost(lambda: torch.addmm(total, product, product, out_dtype=torch.float32, out=total)) == (1, 0)
     assert total.tolist() == [[9, 9], [9, 9]]
     assert torch.empty(3, device="sim").isnan().all()
+    assert torch.tensor([1j]).to("sim").conj().tolist() == [-1j]
+    layer = nn.Linear(1, 1)
+    weight = layer.weight
+    assert layer.to("sim").weight is weight and layer.cpu().weight is weight
     for elsewhere in ("cpu", "sim:1"):
         with pytest.raises(RuntimeError, match="same device"):
             ones(2) + torch.ones(2, device=elsewhere)

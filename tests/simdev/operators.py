@@ -55,11 +55,17 @@ def register(rules):
         library.impl(name, kernel, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("scaled_dot_product_attention", _attention, key)
+        library.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
 
 
 def _operators(key):
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def _can_swap_data(tensor, data):
+    """As between the CPU and CUDA, or `module.to` would make new parameters and undo their ties."""
+    return all(each.layout == torch.strided and each.device.type in ("cpu", "sim") for each in (tensor, data))
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **gqa):
