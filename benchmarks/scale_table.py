@@ -24,6 +24,7 @@ def cell(hosts, gbit, compression):
         MICRO_BATCHES,
         weight_bytes_per_parameter=2,
         edge_share=0.08,
+        accelerator=True,
     )
     return f"{step.step_s:.2f} ({step.exposed_s:.2f})"
 

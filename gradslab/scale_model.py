@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 from gradslab.comm.choose import MIB, bucket_mb_for_link
 from gradslab.comm.codecs import CODECS
+from gradslab.comm.topology import schedule
 from gradslab.errors import UsageError
 
 _PAYLOAD_SHARE = 1448 / 1514
 """Of an Ethernet frame, under TCP."""
+_CPU_EXCHANGES = 4
+"""The most status exchanges in a step. Accelerators make one, and two tiny all-gathers for the norm."""
 
 
 @dataclass(frozen=True)
@@ -37,46 +40,55 @@ def predict_step(
     edge_share: float = 0.0,
     edge_density: float = 1.0,
     cpu_s_per_gb: float = 0.0,
+    accelerator: bool = False,
 ) -> Prediction:
     """`forward_s` and `backward_s` are one micro-batch's on a lone rank; `optimizer_s` is unsharded.
 
     `edge_share` is the share of the parameters, such as an input embedding, whose gradient comes at the very
     end of backward and whose weights forward needs at once. `edge_density` is the share of its rows that a
     step sends. `cpu_s_per_gb` is the computing time that a rank loses for each GB it sends and receives,
-    where the network and the codec share its cores.
+    where the network and the codec share its cores. With `accelerator`, NCCL or HCCL carries the data.
     """
     if hosts < 1 or ranks_per_host < 1 or not bandwidth_gbit > 0 or not latency_ms >= 0:
         raise UsageError(
             "A prediction needs at least one host and rank, a positive bandwidth and a latency of 0 or more."
         )
-    sharded = sharded and hosts * ranks_per_host > 1
-    update_s = optimizer_s / (hosts * ranks_per_host) if sharded else optimizer_s
+    ranks = hosts * ranks_per_host
+    sharded = sharded and ranks > 1
+    update_s = optimizer_s / ranks if sharded else optimizer_s
     compute_s = micro_batches * (forward_s + backward_s) + update_s
     if hosts == 1:
         return Prediction(compute_s, 0.0, 0)
-    rate, share = bandwidth_gbit * 1e9 / 8 * _PAYLOAD_SHARE, (hosts - 1) / hosts
+    rate, latency_s = bandwidth_gbit * 1e9 / 8 * _PAYLOAD_SHARE, latency_ms / 1e3
+    # gradslab's collectives go among the hosts. The back end's ring goes through every rank.
+    exact_share = (ranks - 1) / ranks if accelerator else (hosts - 1) / hosts
+    share = (hosts - 1) / hosts if compression else exact_share
     gradient_bytes = parameters * gradient_bytes_per_parameter
-    wire_bytes = min(CODECS[compression].size(parameters), gradient_bytes) if compression else gradient_bytes
+    wire_bytes = CODECS[compression].size(parameters) if compression else gradient_bytes
     sent_share = 1 - edge_share * (1 - edge_density)
     reduced = wire_bytes * sent_share * share * (1 if sharded else 2)
-    gathered = parameters * (weight_bytes_per_parameter or gradient_bytes_per_parameter) * share * sharded
+    weight_bytes = parameters * (weight_bytes_per_parameter or gradient_bytes_per_parameter)
+    gathered = weight_bytes * exact_share * sharded
     # One pass round the ring. Chunks are pipelined, so a bucket pays it once however long it is.
-    lap_s = (hosts - 1) * latency_ms / 1e3
-    buckets = max(
-        1, round(gradient_bytes / MIB / bucket_mb_for_link(2 * lap_s, rate / (2 * share), gradient_bytes))
-    )
-    step_s = (micro_batches - 1) * (forward_s + backward_s)
-    for work_s, sent, laps, edge in (
-        (backward_s, reduced, 2 - sharded, edge_share * edge_density / sent_share),
-        (forward_s + update_s, gathered, sharded, edge_share),
+    ring_s = (hosts - 1) * latency_s
+    pass_s = latency_s if compression else ring_s  # compressed chunks go straight to their owners
+    bucket_mb = bucket_mb_for_link(2 * pass_s, rate / (2 * share), gradient_bytes)
+    buckets = max(1, round(gradient_bytes / MIB / bucket_mb))
+    # Rank 0 takes part in every hop of a status exchange.
+    hops = sum(max(hop.send_to + hop.receive_from) >= ranks_per_host for hop in schedule(0, ranks))
+    control_s = hops * latency_s + 2 * ring_s if accelerator else _CPU_EXCHANGES * hops * latency_s
+    step_s = (micro_batches - 1) * (forward_s + backward_s) + control_s
+    for work_s, sent, delay_s, edge in (
+        (backward_s, reduced, (2 - sharded) * pass_s, edge_share * edge_density / sent_share),
+        (forward_s + update_s, gathered, sharded * ring_s, edge_share),
     ):
-        step_s += _overlapped(work_s + sent * cpu_s_per_gb / 1e9, sent / rate, laps * lap_s, buckets, edge)
+        step_s += _overlapped(work_s + sent * cpu_s_per_gb / 1e9, sent / rate, delay_s, buckets, edge)
     return Prediction(step_s, step_s - compute_s, round(reduced + gathered))
 
 
-def _overlapped(work_s: float, transfer_s: float, lap_s: float, buckets: int, edge_share: float) -> float:
+def _overlapped(work_s: float, transfer_s: float, delay_s: float, buckets: int, edge_share: float) -> float:
     """Time until both end, when buckets come evenly through the work and the edge comes with its end."""
     free_at = 0.0
     for bucket in range(1, buckets + 1):
-        free_at = max(free_at, work_s * bucket / buckets) + transfer_s * (1 - edge_share) / buckets + lap_s
+        free_at = max(free_at, work_s * bucket / buckets) + transfer_s * (1 - edge_share) / buckets + delay_s
     return free_at + transfer_s * edge_share

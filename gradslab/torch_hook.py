@@ -3,6 +3,7 @@
 # No `from __future__ import annotations` here: torch compares a hook's annotations by value.
 
 import weakref
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from gradslab.comm.channel import Channel
 from gradslab.comm.choose import choose_collective, describe_collective
 from gradslab.comm.control import control_for
 from gradslab.comm.protocol import Collective, Solo
+from gradslab.comm.stream import SideStream
 from gradslab.comm.worker import Worker
 from gradslab.ddp.options import Options
 from gradslab.errors import UsageError
@@ -40,9 +42,10 @@ class CommHookState:
                 collective, compression, self._control, channel, self._control.timeout
             )
         self._residuals: dict[int, tuple[list[int], torch.Tensor]] = {}
-        self._completer = Worker(self._device)
         weakref.finalize(self, self.collective.close)
-        weakref.finalize(self, self._completer.close)
+        self._completer = Worker() if self._device.type == "cpu" else SideStream(self._device)
+        if isinstance(self._completer, Worker):
+            weakref.finalize(self, self._completer.close)
 
     def describe(self) -> str:
         return describe_collective(self.collective, self._note, self._compression)
@@ -57,10 +60,19 @@ class CommHookState:
 
     def average(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         tensor, control = bucket.buffer(), self._control
-        work = self.collective.all_reduce(tensor, 1 / control.size, self._residual(bucket))
+        reduce = partial(self.collective.all_reduce, tensor, 1 / control.size, self._residual(bucket))
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(
             devices=None if tensor.is_cpu else [tensor.device]
         )
+        if isinstance(self._completer, SideStream):
+
+            def queue() -> None:
+                control.wait(lambda: reduce().wait())
+                future.set_result(tensor)  # records the stream, for which torch's reducer waits later
+
+            self._completer.run(queue, [tensor])
+            return future
+        work = reduce()
 
         def complete() -> None:
             try:

@@ -32,3 +32,21 @@ def test_unused_rows_save_bytes_of_gradients_and_not_of_weights(sharded, saved):
 def test_a_link_of_no_speed_is_refused():
     with pytest.raises(UsageError, match="positive bandwidth"):
         predict_step(**JOB | {"bandwidth_gbit": 0})
+
+
+@pytest.mark.parametrize(
+    ("compression", "accelerator", "bytes_a_parameter"),
+    [(None, False, 7), (None, True, 7.875), ("int8", False, 1.777), ("int8", True, 1.777)],
+)
+def test_only_the_back_ends_ring_sends_more_for_more_ranks_a_host(
+    compression, accelerator, bytes_a_parameter
+):
+    job = JOB | {"hosts": 8, "ranks_per_host": 8, "compression": compression, "accelerator": accelerator}
+    assert predict_step(**job).bytes_per_host / 10**8 == pytest.approx(bytes_a_parameter, abs=1e-3)
+
+
+@pytest.mark.parametrize(("accelerator", "hops"), [(False, 4 * 7), (True, 7 + 2 * 127)])
+def test_control_messages_cost_their_hops_between_hosts(accelerator, hops):
+    job = JOB | {"parameters": 1, "hosts": 128, "ranks_per_host": 8, "latency_ms": 1}
+    ring = 2 * 127
+    assert predict_step(**job, accelerator=accelerator).exposed_s == pytest.approx((ring + hops) / 1e3)

@@ -8,19 +8,22 @@ from typing import Any
 import torch
 
 from gradslab.comm.channel import Channel, Transfer
-from gradslab.comm.codecs import Codec
+from gradslab.comm.codecs import ENCODED_TYPES, Codec
 from gradslab.comm.sparse import Packed, blocks_in_use
 
 Part = list[torch.Tensor]
 """The chunks that one member owns."""
 
 CHUNK_ELEMENTS = 1 << 19
+_DEVICE_CHUNK_ELEMENTS = 1 << 25
+"""On an accelerator each chunk costs launches, and the back end pipelines a transfer itself."""
 _WORTH_PACKING = 0.75
 """With a larger share of the blocks in use, there is too little to save for two more copies."""
 
 
 def chunked(*tensors: torch.Tensor) -> Part:
-    return [chunk for t in tensors if t.numel() for chunk in t.split(CHUNK_ELEMENTS)]
+    split = (t.split(CHUNK_ELEMENTS if t.is_cpu else _DEVICE_CHUNK_ELEMENTS) for t in tensors if t.numel())
+    return [chunk for chunks in split for chunk in chunks]
 
 
 def _wait(handles: Sequence[Any]) -> None:
@@ -42,7 +45,7 @@ class RingAlgorithms:
     ) -> None:
         """Leave the scaled sum of each part with its owner, and with `gather` with everyone."""
         dtype = next((chunk.dtype for part in parts for chunk in part), None)
-        if self.codec is not None and dtype in (torch.float32, torch.bfloat16, torch.float16):
+        if self.codec is not None and dtype in ENCODED_TYPES:
             self._reduce_encoded(self.codec, parts, scale, residuals, gather, tag)
             return
         # An fp16 sum could overflow where the mean does not, and a lone member takes no step to scale in.
@@ -61,48 +64,50 @@ class RingAlgorithms:
         if sum(int(flags.count_nonzero()) for flags in in_use) > _WORTH_PACKING * sum(map(len, in_use)):
             self.reduce(parts, scale, residuals, gather, tag)
             return
-        values, owed = list(map(Packed, parts, in_use)), list(map(Packed, residuals or (), in_use))
-        packed_parts, packed_residuals = ([chunked(*p.tensors) for p in each] for each in (values, owed))
+        values, errors = list(map(Packed, parts, in_use)), list(map(Packed, residuals or (), in_use))
+        packed_parts, packed_residuals = ([chunked(*p.tensors) for p in each] for each in (values, errors))
         self.reduce(packed_parts, scale, packed_residuals or None, gather, tag)
-        for packed in values + owed:
+        for packed in values + errors:
             packed.put_back()
 
     def gather(self, parts: list[Part], tag: int) -> None:
         self._ring_steps(parts, 1.0, range(len(parts) - 1, 2 * len(parts) - 2), tag)
 
     def _swap(
-        self, sends: list[Transfer], receives: list[Transfer], tag: int, leaving: list[Any]
+        self, sends: list[Transfer], receives: list[Transfer], tag: int, sending: list[Any]
     ) -> list[Any]:
         with self._counting:
             self.bytes_sent += sum(tensor.nbytes for tensor, _ in sends)
         sent, arriving = self._channel.swap(sends, receives, tag)
-        leaving.extend(sent)
+        sending.extend(sent)
         return arriving
 
     def _ring_steps(self, parts: list[Part], scale: float, steps: range, tag: int) -> None:
         """The ring: n - 1 steps that add, then n - 1 that copy. A chunk moves on as soon as it is in."""
         count, me = len(parts), self._me
         after, before = self._members[(me + 1) % count], self._members[me - 1]
-        leaving: list[Any] = []
+        sending: list[Any] = []
 
         def start(step: int, index: int) -> tuple[list[Any], Part, Part]:
             outgoing = parts[(me - step - 1) % count][index : index + 1]
             target = parts[(me - step - 2) % count][index : index + 1]
-            landing = [torch.empty_like(chunk) for chunk in target] if step < count - 1 else target
-            handles = self._swap([(c, after) for c in outgoing], [(c, before) for c in landing], tag, leaving)
-            return handles, target, landing
+            incoming = [torch.empty_like(chunk) for chunk in target] if step < count - 1 else target
+            handles = self._swap(
+                [(c, after) for c in outgoing], [(c, before) for c in incoming], tag, sending
+            )
+            return handles, target, incoming
 
-        flights = [start(steps[0], index) for index in range(max(map(len, parts)))] if steps else []
+        pending = [start(steps[0], index) for index in range(max(map(len, parts)))] if steps else []
         for step in steps:
-            for index, (handles, target, landing) in enumerate(flights):
+            for index, (handles, target, incoming) in enumerate(pending):
                 _wait(handles)
                 if target and step < count - 1:
-                    target[0].add_(landing[0])
+                    target[0].add_(incoming[0])
                     if step == count - 2 and scale != 1:
                         target[0].mul_(scale)
                 if step + 1 in steps:
-                    flights[index] = start(step + 1, index)
-        _wait(leaving)
+                    pending[index] = start(step + 1, index)
+        _wait(sending)
 
     def _reduce_encoded(
         self,
@@ -117,19 +122,19 @@ class RingAlgorithms:
         me, members = self._me, self._members
         peers = [k for k in range(len(members)) if k != me]
         rows = list(zip_longest(*parts))
-        leaving: list[Any] = []
+        sending: list[Any] = []
 
         def encode(owner: int, index: int, values: torch.Tensor) -> torch.Tensor:
             return codec.encode(values.float(), residuals[owner][index] if residuals else None)
 
-        def inbox(chunk: torch.Tensor) -> torch.Tensor:
+        def empty_message(chunk: torch.Tensor) -> torch.Tensor:
             return chunk.new_empty(codec.size(chunk.numel()), dtype=torch.uint8)
 
         scattering = []
         for index, row in enumerate(rows):
             sends = [(encode(k, index, row[k]), members[k]) for k in peers if row[k] is not None]
-            receives = [(inbox(row[me]), members[k]) for k in peers if row[me] is not None]
-            scattering.append((self._swap(sends, receives, tag, leaving), receives))
+            receives = [(empty_message(row[me]), members[k]) for k in peers if row[me] is not None]
+            scattering.append((self._swap(sends, receives, tag, sending), receives))
         gathering = []
         for index, (row, (handles, receives)) in enumerate(zip(rows, scattering, strict=True)):
             _wait(handles)
@@ -144,10 +149,10 @@ class RingAlgorithms:
                     sends, total = [(message, members[k]) for k in peers], codec.decode(message, own.numel())
                 torch.mul(total, scale, out=own)
             if gather:
-                targets = [(row[k], inbox(row[k]), members[k]) for k in peers if row[k] is not None]
-                gathering.append((self._swap(sends, [t[1:] for t in targets], tag, leaving), targets))
+                targets = [(row[k], empty_message(row[k]), members[k]) for k in peers if row[k] is not None]
+                gathering.append((self._swap(sends, [t[1:] for t in targets], tag, sending), targets))
         for handles, targets in gathering:
             _wait(handles)
             for chunk, message, _ in targets:
                 torch.mul(codec.decode(message, chunk.numel()), scale, out=chunk)
-        _wait(leaving)
+        _wait(sending)

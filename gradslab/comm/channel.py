@@ -6,6 +6,7 @@ or the user's collectives, unrelated tensors would be summed with each other.
 
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,9 +57,32 @@ class Channel:
         self._serial = control.next_serial()
         return dist.new_group(timeout=backend_timeout(timeout), backend=self.backend)
 
-    def sums(self, dtype: torch.dtype) -> bool:
-        """Whether the back end is known to add this type. HCCL lacks float64, and bf16 on older cards."""
-        return dtype == torch.float32 or self.backend in ("gloo", "nccl")
+    @property
+    def group(self) -> Any:
+        """The torch group in use: a `ProcessGroup`, or under gloo a bare back end. None once closed."""
+        return self._group
+
+    def summed_types(self) -> set[torch.dtype]:
+        """The types that the back end adds on every rank. Called by all ranks together."""
+        if self.backend in ("gloo", "nccl"):
+            return {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+        # HCCL lacks float64, and bf16 on older cards. It reports a refusal late and the peers would be
+        # left waiting, so nothing is tried that any rank's device is known to lack.
+        has_bf16 = getattr(torch.get_device_module(self.device), "is_bf16_supported", lambda: True)
+        all_have_bf16 = all(self._control.gather_json(bool(has_bf16())))
+        tried = [torch.float16, torch.bfloat16] if all_have_bf16 else [torch.float16]
+        outcomes = self._control.gather_json([self._control.wait(partial(self._adds, t)) for t in tried])
+        return {torch.float32, *(t for t, *works in zip(tried, *outcomes, strict=True) if all(works))}
+
+    def _adds(self, dtype: torch.dtype) -> bool:
+        # Two terms, so that the sum is exact at any rank count.
+        term = 1.5 * (self.rank == 0) + 0.75 * (self.rank == self.size - 1)
+        try:
+            tensor = torch.full((2 * self.size,), term, dtype=dtype, device=self.device)
+            self.all_reduce(tensor).wait()
+            return set(tensor.tolist()) == {2.25}
+        except Exception:  # each back end refuses in its own way
+            return False
 
     def all_reduce(self, tensor: torch.Tensor) -> Any:
         if self.is_gloo:
@@ -74,6 +98,13 @@ class Channel:
         if self.is_gloo:
             return self._group.allgather([list(whole.view(self.size, -1))], [part])
         return _torch.all_gather(_as_words(whole), _as_words(part), self._group)
+
+    def all_to_all(
+        self, output: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int]
+    ) -> Any:
+        """`sent` and `received` count the rows for each rank. A row's bytes are a multiple of 4."""
+        words = output.view(torch.int32), rows.view(torch.int32)
+        return dist.all_to_all_single(*words, received, sent, group=self._group, async_op=True)
 
     def swap(
         self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int
@@ -91,7 +122,10 @@ class Channel:
         return [], dist.batch_isend_irecv(operations) if operations else []
 
     def broadcast(self, tensors: Sequence[torch.Tensor], source: int) -> None:
-        """Overwrite tensors of any type and layout with `source`'s, unseen by autograd."""
+        """Overwrite tensors of any type and layout with `source`'s, unseen by autograd.
+
+        With NCCL or HCCL, and tensors on the channel's device, the host does not wait for the device.
+        """
         batch: list[torch.Tensor] = []
         size = 0
         for tensor in tensors:

@@ -10,6 +10,7 @@ import torch
 from gradslab.comm.backend import BackendCollective
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import CODECS
+from gradslab.comm.compressed import CompressedCollective
 from gradslab.comm.control import Control
 from gradslab.comm.hierarchical import HierarchicalCollective
 from gradslab.comm.protocol import Collective
@@ -37,6 +38,8 @@ def choose_collective(
     codec, note = CODECS[compression] if compression else None, ""
     if name == "auto":
         name = _best(control, channel, codec is not None)
+    if codec is not None and channel.device.type != "cpu" and not channel.is_gloo:
+        return CompressedCollective(channel, control.hosts, codec), note
     if name in ("shm", "hierarchical"):
         try:
             if channel.device.type != "cpu":

@@ -1,4 +1,7 @@
-"""Narrow encodings of fp32 gradients for the wire. A NaN or infinity always decodes as one."""
+"""Narrow encodings of fp32 gradients for the wire. A NaN or infinity always decodes as one.
+
+Values lie along the last dimension, so a matrix gives a message for each row, with no more kernels than one.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -8,6 +11,7 @@ from torch.nn import functional
 from gradslab.tensors import round_up
 
 BLOCK = 256
+ENCODED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Codec(ABC):
@@ -34,7 +38,7 @@ class Bfloat16(Codec):
         return _padded(values, 2).bfloat16().view(torch.uint8)
 
     def decode(self, message: torch.Tensor, numel: int) -> torch.Tensor:
-        return message.view(torch.bfloat16)[:numel].float()
+        return message.view(torch.bfloat16)[..., :numel].float()
 
 
 class Blockwise(Codec):
@@ -48,33 +52,37 @@ class Blockwise(Codec):
         return round_up(numel, BLOCK) // BLOCK * (4 + BLOCK * self._dtype.itemsize)
 
     def _fields(self, message: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        edge = 4 * (message.numel() // self.size(BLOCK))
-        return message[:edge].view(torch.float32).view(-1, 1), message[edge:].view(self._dtype).view(
-            -1, BLOCK
-        )
+        edge = 4 * (message.shape[-1] // self.size(BLOCK))
+        scales, narrow = message[..., :edge].view(torch.float32), message[..., edge:].view(self._dtype)
+        return scales.unsqueeze(-1), _in_blocks(narrow)
 
     def encode(self, values: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-        message = values.new_empty(self.size(values.numel()), dtype=torch.uint8)
+        *rows, numel = values.shape
+        message = values.new_empty(*rows, self.size(numel), dtype=torch.uint8)
         scales, narrow = self._fields(message)
-        blocks = _padded(values if residual is None else residual.add_(values), BLOCK).view(-1, BLOCK)
+        blocks = _in_blocks(_padded(values if residual is None else residual.add_(values), BLOCK))
         scratch = blocks.abs()
-        torch.amax(scratch, dim=1, keepdim=True, out=scales)
+        torch.amax(scratch, dim=-1, keepdim=True, out=scales)
         scales.div_(self._largest).clamp_(min=torch.finfo(torch.float32).tiny)
         torch.div(blocks, scales, out=scratch)
         narrow.copy_(scratch.round_() if self.uses_residual else scratch)
         if residual is not None:
             # A NaN travels in its block's scale, and must not stay behind to spoil later steps.
-            lost = blocks.addcmul_(scratch, scales, value=-1).view(-1)[: values.numel()]
+            lost = blocks.addcmul_(scratch, scales, value=-1).flatten(-2)[..., :numel]
             torch.nan_to_num(lost, 0.0, 0.0, 0.0, out=residual)
         return message
 
     def decode(self, message: torch.Tensor, numel: int) -> torch.Tensor:
         scales, narrow = self._fields(message)
-        return narrow.float().mul_(scales).view(-1)[:numel]
+        return narrow.float().mul_(scales).flatten(-2)[..., :numel]
+
+
+def _in_blocks(values: torch.Tensor) -> torch.Tensor:
+    return values.view(*values.shape[:-1], values.shape[-1] // BLOCK, BLOCK)
 
 
 def _padded(values: torch.Tensor, multiple: int) -> torch.Tensor:
-    missing = -values.numel() % multiple
+    missing = -values.shape[-1] % multiple
     return functional.pad(values, (0, missing)) if missing else values
 
 

@@ -24,7 +24,7 @@ class HierarchicalCollective(TwoPhaseCollective):
         self._sockets = self._memory.sockets
         leaders = [host[0] for host in control.hosts]
         self._ring = RingAlgorithms(channel, leaders, codec) if control.rank in leaders else None
-        self._worker = Worker(channel.device)
+        self._worker = Worker()
         self.lossy = codec is not None
         self.wants_residual = codec is not None and codec.uses_residual
 

@@ -15,7 +15,10 @@ class Work:
     """Of this rank's reduced shard, from a collective that gets it in the same pass."""
 
     def wait(self) -> None:
-        """Block until the result is in place. Until then the tensor belongs to the collective."""
+        """Block until the result is in place. Until then the tensor belongs to the collective.
+
+        On an accelerator it is the current stream that waits. It may be called again, from any stream.
+        """
 
 
 class Collective(ABC):

@@ -1,4 +1,4 @@
-"""Background threads that run a collective's algorithm while the caller computes."""
+"""Background threads that run a collective's algorithm on the CPU while the caller computes."""
 
 import queue
 import threading
@@ -12,23 +12,15 @@ from gradslab.comm.protocol import Work
 
 
 class Job(Work):
-    def __init__(self, action: Callable[[], float | None], device: torch.device) -> None:
+    def __init__(self, action: Callable[[], float | None]) -> None:
         self._action: Callable[[], float | None] | None = action
-        self._device = device
         self.ended = threading.Event()
         self._error: BaseException | None = None
-        self._event = (
-            None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
-        )
 
-    def run(self, stream: torch.Stream | None) -> None:
+    def run(self) -> None:
         action, self._action = self._action, None
         try:
-            if stream is not None and self._event is not None:
-                stream.wait_event(self._event)
             self.sum_of_squares = action() if action else None
-            if stream is not None:
-                self._event = stream.record_event()
         except BaseException as error:
             self._error = error
         self.finished_at = time.perf_counter()
@@ -38,31 +30,24 @@ class Job(Work):
         self.ended.wait()  # the action's own deadlines bound this
         if self._error is not None:
             raise self._error
-        if self._event is not None:
-            torch.accelerator.current_stream(self._device).wait_event(self._event)
 
 
-def _serve(jobs: "queue.SimpleQueue[Job | None]", device: torch.device) -> None:
-    stream = None
-    if device.type != "cpu":
-        stream = torch.Stream(device)
-        torch.accelerator.set_stream(stream)
+def _serve(jobs: "queue.SimpleQueue[Job | None]") -> None:
     with torch.no_grad():
         while job := jobs.get():
-            job.run(stream)
+            job.run()
             del job
 
 
 class Worker:
     """Starts jobs in the order given; with one thread they also end in that order."""
 
-    def __init__(self, device: torch.device, threads: int = 1) -> None:
-        self._device = device
+    def __init__(self, threads: int = 1) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._owed: deque[Job] = deque()
+        self._before_exit: deque[Job] = deque()
         self._lock = threading.Lock()
         self._threads = [
-            threading.Thread(target=_serve, args=(self._jobs, device), name="gradslab-comm", daemon=True)
+            threading.Thread(target=_serve, args=(self._jobs,), name="gradslab-comm", daemon=True)
             for _ in range(threads)
         ]
         for thread in self._threads:
@@ -70,21 +55,21 @@ class Worker:
 
     def submit(self, action: Callable[[], float | None], before_exit: bool = False) -> Work:
         """With `before_exit` the process stays until the job ends, even if nothing here waits for it."""
-        job = Job(action, self._device)
+        job = Job(action)
         self._jobs.put(job)
         if before_exit:
             with self._lock:
-                self._owed.append(job)
-                if len(self._owed) == 1:
-                    threading.Thread(target=self._stay, name="gradslab-stay", daemon=False).start()
+                self._before_exit.append(job)
+                if len(self._before_exit) == 1:
+                    threading.Thread(target=self._delay_exit, name="gradslab-exit", daemon=False).start()
         return job
 
-    def _stay(self) -> None:
+    def _delay_exit(self) -> None:
         while True:
-            self._owed[0].ended.wait()
+            self._before_exit[0].ended.wait()
             with self._lock:
-                self._owed.popleft()
-                if not self._owed:
+                self._before_exit.popleft()
+                if not self._before_exit:
                     return
 
     def close(self) -> None:

@@ -77,8 +77,8 @@ class HostMemory:
                 return [block[start : start + tensor.nbytes].view(tensor.dtype) for block in region]
         return None
 
-    def between_barriers(self, tensor: torch.Tensor, action: Action, lend_own: bool = True) -> float | None:
-        """Run `action` while each local rank lends its `tensor`: with `lend_own`, its own shard too."""
+    def between_barriers(self, tensor: torch.Tensor, action: Action, share_own: bool = True) -> float | None:
+        """Run `action` while each local rank shares its `tensor`: with `share_own`, its own shard too."""
         ranks, me = self._control.size, self.sockets.position
 
         def guarded(shards: list[Copies], start: int) -> float | None:
@@ -95,15 +95,15 @@ class HostMemory:
         own, width = tensor.tensor_split(ranks), _STAGING_BYTES // tensor.itemsize // ranks
         areas = [block.view(tensor.dtype) for block in self._staging]
         for start in range(0, own[0].numel(), width):
-            pieces = [shard[start : start + width] for shard in own]
-            shards = [[area[r * width :][: len(piece)] for area in areas] for r, piece in enumerate(pieces)]
-            if not lend_own:
-                shards[self._control.rank][me] = pieces[self._control.rank]  # copying onto itself is free
-            for piece, staged in zip(pieces, shards, strict=True):
-                staged[me].copy_(piece)
+            slices = [shard[start : start + width] for shard in own]
+            shards = [[area[r * width :][: len(part)] for area in areas] for r, part in enumerate(slices)]
+            if not share_own:
+                shards[self._control.rank][me] = slices[self._control.rank]  # copying onto itself is free
+            for part, staged in zip(slices, shards, strict=True):
+                staged[me].copy_(part)
             guarded(shards, start)
-            for piece, staged in zip(pieces, shards, strict=True):
-                piece.copy_(staged[me])
+            for part, staged in zip(slices, shards, strict=True):
+                part.copy_(staged[me])
         return None
 
     def close(self) -> None:
@@ -121,7 +121,7 @@ class ShmCollective(TwoPhaseCollective):
         self._scheduler_sockets = control.new_sockets(timeout)
         self._scheduler = ShmScheduler(self._scheduler_sockets)
         self._own_chunks: dict[tuple[int, int, torch.dtype], Chunks] = {}
-        self._worker = Worker(torch.device("cpu"))
+        self._worker = Worker()
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return self._memory.allocate(numel, dtype)
@@ -134,7 +134,7 @@ class ShmCollective(TwoPhaseCollective):
         self.bytes_sent += passes * tensor.nbytes * (self._control.size - 1) // self._control.size
 
     def _submit(self, tensor: torch.Tensor, action: Action, gathers: bool = False) -> Work:
-        """On a thread, for what must end without this rank's coming by: one rank alone may wait for it."""
+        """On a thread, for what must progress with no call from this rank: one rank alone may wait for it."""
         return self._worker.submit(
             lambda: self._memory.between_barriers(tensor, action, gathers), before_exit=gathers
         )
@@ -150,7 +150,7 @@ class ShmCollective(TwoPhaseCollective):
             if (copies := self._memory.copies_of(tensor)) is None:
                 return self._submit(tensor, lambda shards, _: sum_into(in_chunks(shards[me]), targets, scale))
             self._own_chunks[key] = in_chunks([copy.tensor_split(ranks)[me] for copy in copies])
-        return self._scheduler.offer(partial(sum_into, self._own_chunks[key], targets, scale, not gather))
+        return self._scheduler.submit(partial(sum_into, self._own_chunks[key], targets, scale, not gather))
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def fetch(shards: list[Copies], start: int) -> None:

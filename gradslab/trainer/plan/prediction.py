@@ -94,6 +94,7 @@ def describe_prediction(
         micro_batches=batch.micro_batches(batch.sizes.final),
         weight_bytes_per_parameter=4 if config.compute.dtype == "fp32" else 2,
         edge_share=model.padded_vocab_size * model.hidden_size / model.parameters,
+        accelerator=device.type != "cpu",
     )
     source = f"at {tflops:g} TFLOP/s" if tflops else f"scaled from a short timing on this {device.type}"
     return "\n".join(
