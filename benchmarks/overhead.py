@@ -15,29 +15,27 @@ import gradslab
 from gradslab.bench.contenders import BUILDERS
 from gradslab.bench.models import Text, build_model
 from gradslab.bench.workloads import WORKLOADS
-from gradslab.ddp.backward import Backward
+from gradslab.ddp.backward import BackwardHooks
+from gradslab.ddp.coordinator import Coordinator
 from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.handle import Reducer
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.reducer import BucketReducer
-from gradslab.ddp.status import StatusExchange
-from gradslab.ddp.step_guard import StepWatch
-from gradslab.ddp.structure import Structure
+from gradslab.ddp.step_guard import StepGuard
 
-# Time counts for the innermost of these, so the None entries take the reduction itself out of a round.
+# Time counts for the innermost of these, so the None entries take the reduction itself out of `finalize`.
 PARTS = {
     "checks": [
-        (Backward, "_begin _commit _before_gradient _finish"),
-        (BucketReducer, "run"),
-        (Structure, "problem"),
+        (BackwardHooks, "_before_gradient"),
+        (BucketReducer, "begin_backward end_backward finalize"),
         (FlatStore, "fingerprint"),
-        (StatusExchange, "meet"),
-        (StepWatch, "check"),
+        (Coordinator, "exchange"),
+        (StepGuard, "check"),
     ],
     "edits of shared weights": [(ParamBuffer, "edited")],
     "stats()": [(BucketReducer, "_record"), (Reducer, "stats")],
-    None: [(BucketQueue, "send land")],
+    None: [(BucketQueue, "launch wait")],
 }
 
 

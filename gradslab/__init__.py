@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from gradslab.health import Monitor, monitor_for, start_monitor
     from gradslab.optim.distributed import DistributedOptimizer
     from gradslab.optim.loss_scale import LossScale
-    from gradslab.optim.updater import StepOutcome
+    from gradslab.optim.outcome import StepOutcome
     from gradslab.runtime import World, init, pick_device
     from gradslab.scale_model import Prediction, predict_step
     from gradslab.tokens import token_mean_scale
@@ -55,7 +55,7 @@ _NAMES_BY_MODULE = {
     "health": ["Monitor", "monitor_for", "start_monitor"],
     "optim.distributed": ["DistributedOptimizer"],
     "optim.loss_scale": ["LossScale"],
-    "optim.updater": ["StepOutcome"],
+    "optim.outcome": ["StepOutcome"],
     "ddp.handle": ["Reducer", "attach", "detach"],
     "ddp.hooks": ["GradBucket"],
     "ddp.stats": ["StepStats"],

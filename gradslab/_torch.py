@@ -1,17 +1,17 @@
-"""Every private or version-dependent torch call of the library."""
+"""Every private or version-dependent torch call of the library. None may fail at import."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.autograd import forward_ad
-from torch.utils import _pytree
 
+F = TypeVar("F", bound=Callable[..., Any])
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -32,7 +32,7 @@ def enclosing_node() -> Any:
 
 
 def backward_fills_every_grad() -> bool:
-    """False under `autograd.grad` and `backward(inputs=...)`."""
+    """While a node runs: False under `autograd.grad` and `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
 
 
@@ -41,37 +41,57 @@ def backward_will_reach(parameter: torch.Tensor) -> bool:
         return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
 
 
+def backward_accumulates() -> bool:
+    """In a parameter's hook: False under `autograd.grad`, which leaves `.grad` alone."""
+    try:
+        return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:  # torch's answer for the inputs of autograd.grad
+        return False
+
+
 def gradient_hook_counts(parameter: torch.Tensor) -> tuple[int, int]:
     """How many hooks run before, and after, a gradient is accumulated."""
     return len(parameter._backward_hooks or ()), len(parameter._post_accumulate_grad_hooks or ())
 
 
-def plain_autograd(device_type: str) -> bool:
-    """Whether operations run as written: no tracing, autocast, function transform or forward mode."""
+def plain_autograd() -> bool:
+    """Whether operations run as written: no tracing, function transform or forward mode."""
     return not (
-        torch.is_autocast_enabled(device_type)
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack()
     )
 
 
-def hide_from_compiler(*functions: Callable[..., Any]) -> None:
-    """Keep Dynamo out of hooks that fire when a compiled function calls backward. Costs nothing per call."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
+def never_compiled(function: F, callees_too: bool = True) -> F:
+    """Keep Dynamo from compiling a function that eager code calls, such as a hook."""
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    except (AttributeError, TypeError):
+        # The public way imports Dynamo, costs time in each call, and breaks a graph that calls it.
+        return torch.compiler.disable(function, recursive=callees_too)
+    return function
 
 
 def compiler_is_tracing() -> bool:
+    """For code that the compiler runs, rather than traces."""
     return torch._guards.CompileContext.try_get() is not None
 
 
-def anything_compiled() -> bool:
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is not None and getattr(frames, "FRAME_COUNTER", 1) > 0
+def cut_compiled_graphs(bucket_bytes: int) -> Callable[[], None]:
+    """Have Dynamo end a graph after that many bytes of parameters, as under torch's DDP. Returns the undo."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    before = getattr(ddp, "_active_ddp_module", None)
+    ddp._active_ddp_module = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20))
+    return lambda: setattr(ddp, "_active_ddp_module", before)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None or is_compiled_wrapper(module)
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
@@ -108,12 +128,12 @@ def names_that_ddp_ignores(module: nn.Module) -> Iterable[str]:
 
 
 def tensors_in(value: Any) -> Iterable[torch.Tensor]:
-    leaves = (value,) if isinstance(value, torch.Tensor) else _pytree.tree_leaves(value)
+    leaves = (value,) if isinstance(value, torch.Tensor) else torch.utils._pytree.tree_leaves(value)
     return (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
 def move_tensors(value: Any, device: torch.device) -> Any:
-    return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 
 def profiler_running() -> bool:
@@ -154,6 +174,14 @@ def collectives_started(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
 
 
+def collectives_started_anywhere() -> int | None:
+    """Over all process groups; None if a back end does not count them."""
+    try:
+        return sum(map(collectives_started, dist.distributed_c10d._world.pg_map))
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def new_gloo(group: dist.ProcessGroup, name: str, timeout: timedelta) -> Any:
     """gloo connections among `group`'s ranks. Unlike `new_group`, other ranks need not take part."""
     store = dist.PrefixStore(f"gradslab/{name}", group.get_group_store())
@@ -175,11 +203,41 @@ def join_settings(joinable: Any) -> tuple[bool, bool]:
     return joinable._join_config.enable, joinable._join_config.is_first_joinable
 
 
-def divides_gradients_itself(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the optimizer's kernel honours a `grad_scale` attribute."""
-    return type(optimizer).__module__.startswith("torch.optim") and all(
-        group.get("fused") for group in optimizer.param_groups
-    )
+def runs_on_the_cpu_instead(operator: str, device: torch.device) -> bool:
+    """Whether a back end has kernels, but not this one. torch_npu then copies to the CPU and back."""
+    key = torch._C._dispatch_key_for_device(device.type)
+
+    def has_kernel(name: str) -> bool:
+        try:
+            return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
+        except RuntimeError:  # no such operator
+            return False
+
+    return hasattr(torch, operator) and has_kernel("mm") and not has_kernel(operator)
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def multiply_each(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    """By a 0-dim tensor on their device, in one launch for each type."""
+    if factor.is_cpu:
+        if tensors and (number := factor.item()) != 1:
+            torch._foreach_mul_(list(tensors), number)
+        return
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.dtype == dtype], factor.to(dtype))
+
+
+def norm_of_each(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
+    """In fp32 or wider, in one launch for each type, and so in no particular order."""
+    norms: list[torch.Tensor] = []
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+        norms += torch._foreach_norm(alike, order, dtype=torch.float32 if dtype.itemsize < 4 else None)
+    return norms
 
 
 def unset_grad_dtype(parameter: nn.Parameter) -> None:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.agreement import by_rank
 from gradslab.comm.control import Control
 from gradslab.ddp.options import Options
-from gradslab.ddp.status import by_rank, name_ranks
 from gradslab.ddp.structure import describe
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.tensors import as_bytes
@@ -55,14 +55,6 @@ def check_module(module: nn.Module, options: Options) -> None:
 
 def sparse_message(name: str) -> str:
     return f"Parameter {name} gets sparse gradients, which a flat buffer cannot hold. Use sparse=False."
-
-
-def raise_together(control: Control, problem: str | None) -> None:
-    """If any rank was called wrongly, all raise."""
-    problems = control.gather_json(problem)
-    if first := next(filter(None, problems), None):
-        ranks = [rank for rank, text in enumerate(problems) if text == first]
-        raise UsageError(first if len(ranks) == control.size else f"On {name_ranks(ranks)}: {first}")
 
 
 def first_difference(control: Control, lines: list[str]) -> str | None:

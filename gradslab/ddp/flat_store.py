@@ -1,5 +1,6 @@
-"""GradStore that are views of one flat buffer for each dtype."""
+"""Gradients that are views of one flat buffer for each dtype: whole, or sharded over the ranks."""
 
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,180 +10,247 @@ from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
 from gradslab.ddp import layout
-from gradslab.ddp.stand_in import ShardedGradient
-from gradslab.ddp.store import Bucket, GradStore
+from gradslab.ddp.stand_in import GradientStandIn
+from gradslab.ddp.store import (
+    IN_FLIGHT,
+    LOCAL,
+    NONE,
+    REDUCED,
+    SHARDED,
+    ZEROED,
+    Bucket,
+    GradState,
+    GradStore,
+    nothing,
+)
 from gradslab.tensors import shaped_like
 from gradslab.weak import weakly
 
 
 class FlatStore(GradStore):
     def __init__(
-        self, named: dict[str, nn.Parameter], collective: Collective, ranks: int, widen: bool
+        self, named: dict[str, nn.Parameter], ranks: int, widen: bool, collective: Collective
     ) -> None:
-        super().__init__(named, collective, ranks, widen)
-        self.buffers: list[MemoryBuffer] = []
-        self.views: list[torch.Tensor | None] = [None] * len(named)
-        self.guards: list[ShardedGradient | None] = [None] * len(named)
+        super().__init__(named, ranks, widen)
         self.slots: dict[int, layout.Slot] = {}
-        self._flats: dict[Bucket, torch.Tensor] = {}
-        self._padding: dict[Bucket, torch.Tensor] = {}
-        self._buffer_addresses: list[int] = []
+        self.flats: dict[Bucket, torch.Tensor] = {}
+        self._collective = collective
+        self._buffers: dict[int, MemoryBuffer] = {}
+        """By address."""
+        self._views: dict[int, torch.Tensor] = {}
         self._addresses: dict[int, int] = {}
-        self._zeroed = bytearray(len(named))
-        """1 where `zero` has cleared the slot, so that what is written through `main_grad` counts."""
-        self._rank = 0
+        self._stand_ins: dict[int, GradientStandIn] = {}
+        self._padding: dict[MemoryBuffer, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._zeroed_in_flight: set[int] = set()
         self._widened = [p for i, p in enumerate(self.parameters) if self.dtype_of(i) != p.dtype]
         for parameter in self._widened:
             parameter.grad_dtype = None
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> MemoryBuffer:
-        self.buffers.append(
-            MemoryBuffer.over(self._collective.allocate(numel, dtype, self.parameters[0].device))
-        )
-        self._buffer_addresses.append(self.buffers[-1].data.data_ptr())
-        return self.buffers[-1]
+        buffer = MemoryBuffer.over(self._collective.allocate(numel, dtype, self.parameters[0].device))
+        self._buffers[buffer.data.data_ptr()] = buffer
+        return buffer
 
-    def buffer_moved(self) -> bool:
-        return [buffer.data.data_ptr() for buffer in self.buffers] != self._buffer_addresses
+    def add_buckets(self, indices: Sequence[int], cap_bytes: int) -> list[Bucket]:
+        added = super().add_buckets(indices, cap_bytes)
+        for bucket in added:
+            self.flats[bucket] = bucket.buffer.get((bucket.numel,), bucket.span.start)  # type: ignore[union-attr]
+            for slot in bucket.span.slots:
+                self.slots[slot.parameter] = slot
+                self._make_view(slot.parameter)
+        return added
+
+    def _make_view(self, index: int) -> None:
+        parameter, buffer = self.parameters[index], self.bucket_of[index].buffer  # type: ignore[union-attr]
+        view = self._views[index] = shaped_like(buffer.data[self.slots[index].start :], parameter)  # type: ignore[union-attr]
+        self._addresses[index] = view.data_ptr()
+        self._stand_ins[index] = GradientStandIn.of(
+            view, self.names[index], partial(weakly(self._state), index), partial(weakly(self._clear), index)
+        )
+        parameter.main_grad = self._stand_ins[index] if self.sharded else view  # type: ignore[attr-defined]
+
+    def _state(self, index: int) -> GradState:
+        return GradState(self.states[index])
+
+    def _clear(self, index: int) -> None:
+        """`zero_()` of a stand-in."""
+        if self.states[index] == IN_FLIGHT:
+            self._zeroed_in_flight.add(index)
+            return
+        self._views[index].zero_()
+        if self.parameters[index].grad is self._stand_ins[index]:
+            self._set(index, REDUCED, self._views[index])
+
+    def repair(self) -> str | None:
+        if any(buffer.data.data_ptr() != address for address, buffer in self._buffers.items()):
+            return "The gradients were moved, as share_memory() does,"
+        for index, address in self._addresses.items():
+            # `p.grad.data = x` moves a view out of the buffer. It then counts as an assigned gradient.
+            if self._views[index].data_ptr() != address:
+                self._shown[index] = nothing
+                self._make_view(index)
+        return None
+
+    def _take_in(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        view = self._views.get(index)
+        if view is None:
+            return gradient.to(self.dtype_of(index))
+        if gradient is view:
+            return view
+        # Copying the first gradient in is one pass less than clearing and adding.
+        return view.add_(gradient) if self.states[index] == ZEROED else view.copy_(gradient)
 
     def note_direct_write(self, index: int) -> None:
-        view = self.views[index]
-        if self._zeroed[index] and view is not None and self.parameters[index].grad is None and view.any():
-            self.parameters[index].grad, self._zeroed[index] = view, 0
-
-    def flat(self, bucket: Bucket) -> torch.Tensor:
-        if bucket not in self._flats and bucket.buffer is not None:
-            self._flats[bucket] = bucket.buffer.get((bucket.numel,), bucket.span.start)
-        return self._flats[bucket]
-
-    def _settle_in(self, bucket: Bucket, slot: layout.Slot) -> None:
-        index, parameter = slot.parameter, self.parameters[slot.parameter]
-        view = shaped_like(self.flat(bucket)[slot.start - bucket.span.start :], parameter)
-        self.slots[index], self.views[index], self._addresses[index] = slot, view, view.data_ptr()
-        if self.sharded:
-            clear = partial(weakly(self._clear_sharded), index)
-            self.guards[index] = ShardedGradient.standing_for(view, self.names[index], clear)
-        parameter.main_grad = self.guards[index] if self.sharded else view  # type: ignore[attr-defined]
-
-    def shard(self, rank: int) -> None:
-        """From now on a reduction leaves this rank with its shard alone."""
-        if not self.sharded:
-            self.sharded, self._rank = True, rank
-            for bucket in self.buckets:
-                for slot in bucket.span.slots:
-                    self._settle_in(bucket, slot)
-
-    def _clear_sharded(self, index: int) -> None:
-        view = self.views[index]
-        if view is not None:
-            view.zero_()
-            if self.parameters[index].grad is self.guards[index]:
-                self.parameters[index].grad = view
-
-    def _reopen(self, index: int) -> None:
-        """The owner of each element holds the whole mean, so it alone contributes it."""
-        bucket, slot = self.bucket_of[index], self.slots[index]
-        if bucket is not None and bucket.buffer is not None:
-            start, stop = layout.overlap(slot, bucket.span.shard(self._rank, self._ranks))
-            data = bucket.buffer.data
-            data[slot.start : start].zero_()
-            data[start:stop].mul_(self._ranks)
-            data[stop : slot.stop].zero_()
-            self.parameters[index].grad = self.views[index]
-            bucket.dirty = True
-
-    def before_write(self, index: int) -> None:
-        gradient = self.parameters[index].grad
-        if gradient is None:
-            self.carried[index] = 0
-        elif gradient is self.guards[index]:
-            self._reopen(index)
-
-    def after_write(self, index: int) -> None:
-        parameter, view = self.parameters[index], self.views[index]
-        gradient = parameter.grad
-        if gradient is view or gradient is None:
-            return
-        if view is None:
-            parameter.grad = gradient.to(self.dtype_of(index))
-            return
-        # Copying the first gradient in is one pass less than clearing and adding.
-        parameter.grad = view.add_(gradient) if self._zeroed[index] else view.copy_(gradient)
-        self._zeroed[index] = 0
+        if self.states[index] == ZEROED and self._views[index].any():
+            self._set(index, LOCAL, self._views[index])
 
     def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:
-        self.before_write(index)
-        self.after_write(index)
-        parameter, view = self.parameters[index], self.views[index]
-        if view is None or view.dtype != parameter.dtype:
+        if index not in self._views or self.states[index] == IN_FLIGHT:
             return None
-        adds = parameter.grad is not None or bool(self._zeroed[index])
-        parameter.grad, self._zeroed[index] = view, 0
-        return view, adds
+        self.before_accumulate(index)
+        self.after_accumulate(index)
+        adds = self.states[index] != NONE
+        self._set(index, LOCAL, self._views[index])
+        return self._views[index], adds
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
         for index in bucket.members:
-            gradient, view = self.parameters[index].grad, self.views[index]
-            if gradient is view or view is None:
-                continue
-            if gradient is not None:
-                self.before_write(index)
-                self.after_write(index)
-            elif not self._zeroed[index]:
-                view.zero_()
-            self._zeroed[index] = 0
-        return self.flat(bucket)
+            if self.parameters[index].grad is not self._views[index]:
+                self.before_accumulate(index)
+                self.after_accumulate(index)
+                if self.states[index] == NONE:
+                    self._views[index].zero_()
+        return self.flats[bucket]
+
+    def mark_in_flight(self, bucket: Bucket, exposed: bool) -> None:
+        # Should backward raise, its handler must not write to memory that the collective is using.
+        for index in bucket.members:
+            gradient = self.parameters[index].grad
+            self._set(
+                index, IN_FLIGHT, self._stand_ins[index] if exposed and gradient is not None else gradient
+            )
+
+    def kept_in_flight(self) -> dict[int, bool]:
+        super().kept_in_flight()
+        return {
+            index: index not in self._zeroed_in_flight
+            and self._before_late.get(index, self.parameters[index].grad) is self._shown[index]()
+            for index, state in enumerate(self.states)
+            if state == IN_FLIGHT and self._shown[index]() is not None
+        }
 
     def unpack(self, bucket: Bucket, flat: torch.Tensor, present: bytes, lossy: bool) -> None:
-        shown = self.guards if self.sharded else self.views
+        state, shown = (SHARDED, self._stand_ins) if self.sharded else (REDUCED, self._views)
         for index in bucket.members:
             if present[index]:
-                self.parameters[index].grad = shown[index]
-            elif lossy and (view := self.views[index]) is not None:
+                self._set(index, state, shown[index])  # type: ignore[index]
+                continue
+            gradient, view = self.parameters[index].grad, self._views[index]
+            if lossy or self._shown[index]() is not None:
                 view.zero_()
-        if lossy:  # no later gradient would overwrite what the reduction left in the padding
-            if bucket not in self._padding:
-                self._padding[bucket] = torch.tensor(
-                    bucket.span.padding(), dtype=torch.long, device=flat.device
-                )
-            flat.index_fill_(0, self._padding[bucket], 0)
+            if gradient is self._stand_ins[index]:
+                gradient = view
+            self._set(index, NONE if gradient is None else LOCAL, gradient)
+        self._zeroed_in_flight.clear()
 
-    def show_whole(self) -> None:
-        """After the shards have been gathered."""
-        for parameter, guard, view in zip(self.parameters, self.guards, self.views, strict=True):
-            if guard is not None and parameter.grad is guard:
-                parameter.grad = view
+    def clear_padding(self) -> None:
+        for buffer in self._buffers.values():
+            if buffer not in self._padding:
+                spans = (bucket.span for bucket in self.buckets if bucket.buffer is buffer)
+                positions = [position for span in spans for position in span.padding()]
+                index = torch.tensor(positions, dtype=torch.long, device=buffer.data.device)
+                self._padding[buffer] = index, buffer.data.new_zeros(len(index))
+            buffer.data.index_copy_(0, *self._padding[buffer])  # on older Ascend stacks index_fill_ waits
 
-    def repair_views(self) -> None:
-        """`p.grad.data = x` moves a view out of the buffer. It then counts as an assigned gradient."""
-        for index, address in self._addresses.items():
-            view, bucket = self.views[index], self.bucket_of[index]
-            if view is not None and view.data_ptr() != address and bucket is not None:
-                self._settle_in(bucket, self.slots[index])
-
-    def is_assigned(self, index: int) -> bool:
-        gradient = self.parameters[index].grad
-        return (
-            gradient is not self.guards[index] and gradient is not self.views[index] and gradient is not None
-        )
+    def buckets_with_gradients(self) -> Iterator[tuple[int, torch.Tensor]]:
+        for bucket, flat in self.flats.items():
+            if any(self.parameters[index].grad is not None for index in bucket.members):
+                yield bucket.index, flat
 
     def fingerprint(self) -> object:
-        writes = [_torch.write_count(buffer.data) for buffer in self.buffers]
+        writes = [_torch.write_count(buffer.data) for buffer in self._buffers.values()]
         return writes, [id(parameter.grad) for parameter in self.parameters]
 
     def zero(self) -> None:
         super().zero()
-        for buffer in self.buffers:
+        for buffer in self._buffers.values():
             buffer.zero()
-        self._zeroed = bytearray(view is not None for view in self.views)
+        for index in self._views:
+            self.states[index] = ZEROED
 
     def release(self) -> None:
-        for parameter, view in zip(self.parameters, self.views, strict=True):
+        for index, parameter in enumerate(self.parameters):
             gradient = parameter.grad
-            if isinstance(gradient, ShardedGradient):
+            if isinstance(gradient, GradientStandIn):
                 parameter.grad = None
-            elif gradient is not None and (gradient is view or gradient.dtype != parameter.dtype):
+            elif gradient is not None and (
+                gradient is self._views.get(index) or gradient.dtype != parameter.dtype
+            ):
                 parameter.grad = gradient.detach().to(parameter.dtype, copy=True)
-            parameter.__dict__.pop("main_grad", None)
+            vars(parameter).pop("main_grad", None)
         for parameter in self._widened:
             _torch.unset_grad_dtype(parameter)
+
+
+class ShardedStore(FlatStore):
+    """A reduction leaves each rank with the elements that it owns."""
+
+    sharded = True
+
+    def __init__(self, whole: FlatStore, ownership: layout.Ownership) -> None:
+        """Takes over the buffers and gradients of `whole`, which is not used again."""
+        whole.observe()
+        vars(self).update(vars(whole))
+        self.ownership = ownership
+        self._owed: tuple[Collection[int], torch.Tensor] | None = None
+        """Parameters, and a factor that their gradients still lack. The optimizer applies it in passing."""
+        for index, view in list(self._views.items()):
+            self._make_view(index)
+            if self.parameters[index].grad is view:
+                self._set(index, self._state(index), self._views[index])
+
+    def owned(self, index: int) -> slice:
+        """This rank's part of a parameter, counted from the start of its bucket."""
+        return self.ownership.of_slot(self.bucket_of[index].span, self.slots[index])  # type: ignore[union-attr]
+
+    def before_accumulate(self, index: int) -> None:
+        super().before_accumulate(index)
+        if self.states[index] == SHARDED and (bucket := self.bucket_of[index]):
+            # The owner of each element holds the whole mean, so it alone contributes it.
+            self.apply_owed()
+            flat, slot, owned = self.flats[bucket], self.slots[index], self.owned(index)
+            flat[slot.start - bucket.span.start : owned.start].zero_()
+            flat[owned].mul_(self._ranks)
+            flat[owned.stop : slot.stop - bucket.span.start].zero_()
+            self._set(index, LOCAL, self._views[index])
+
+    def scale_later(self, indices: Collection[int], factor: torch.Tensor) -> None:
+        """For gradients that are all sharded, and so cannot be read meanwhile."""
+        owed = self.owed(indices)
+        self._owed = indices, factor if owed is None else owed * factor
+
+    def owed(self, indices: Collection[int]) -> torch.Tensor | None:
+        """The factor that these gradients still lack. What is owed to other sets is applied now."""
+        if self._owed is not None and self._owed[0] != indices:
+            self.apply_owed()
+        return None if self._owed is None else self._owed[1]
+
+    def still_owed_to(self, indices: Collection[int]) -> None:
+        """The optimizer has applied the factor to all the others."""
+        self._owed = (indices, self._owed[1]) if self._owed is not None and indices else None
+
+    def apply_owed(self) -> None:
+        if self._owed is not None:
+            (indices, factor), self._owed = self._owed, None
+            held = [i for i in indices if isinstance(self.parameters[i].grad, GradientStandIn)]
+            _torch.multiply_each([self.flats[self.bucket_of[i]][self.owned(i)] for i in held], factor)  # type: ignore[index]
+
+    def pack(self, bucket: Bucket) -> torch.Tensor:
+        self.apply_owed()
+        return super().pack(bucket)
+
+    def show_whole(self) -> None:
+        """After the shards have been gathered."""
+        for index, view in self._views.items():
+            if self.states[index] == SHARDED:
+                self._set(index, REDUCED, view)

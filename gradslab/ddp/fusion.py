@@ -1,11 +1,11 @@
-"""Large Linear and Embedding layers write their weight gradients straight into the buffer.
+"""Large Linear and Embedding layers write their gradients straight into the buffer.
 
 That spares a weight-sized temporary, and a pass over memory to copy it. In any unusual setting the layer
 runs its stock code instead.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,37 +13,80 @@ from torch import nn
 from torch.nn import functional
 
 from gradslab import _torch
-from gradslab.ddp.backward import Backward
+from gradslab.ddp.backward import BackwardHooks
 from gradslab.weak import weakly
 
 SMALLEST_FUSED = 1 << 17
 """Elements. Below this, a Python autograd node costs more than the copy."""
 
+_FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+
 Claim = Callable[[], tuple[torch.Tensor, bool] | None]
 
 
+@cache
+def _multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device adds a product of 16-bit matrices to an fp32 one in one kernel, as CUDA does."""
+    narrow, total = (
+        torch.ones(8, 8, dtype=dtype, device=device),
+        torch.ones(8, 8, dtype=torch.float32, device=device),
+    )
+    try:
+        torch.addmm(total, narrow, narrow, out_dtype=torch.float32, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 9).all())
+
+
+def _add_product(target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, adds: bool) -> None:
+    if target.dtype == left.dtype:
+        target.addmm_(left, right, beta=int(adds))
+    elif target.is_contiguous() and _multiplies_into_fp32(target.device, left.dtype):
+        torch.addmm(target, left, right, out_dtype=target.dtype, beta=int(adds), out=target)
+    else:
+        (target.add_ if adds else target.copy_)(left.mm(right))
+
+
+def _add_sum(target: torch.Tensor, rows: torch.Tensor, adds: bool) -> None:
+    if adds or (rows.is_cpu and rows.dtype != target.dtype):  # a CPU would widen all the rows first
+        (target.add_ if adds else target.copy_)(rows.sum(0))
+    else:
+        torch.sum(rows, 0, dtype=target.dtype, out=target)
+
+
 class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, claim: Claim
-    ) -> Any:
-        ctx.save_for_backward(x, weight)
-        ctx.claim = claim
-        # Detached, since autograd forbids in-place edits of a view made in here.
-        return functional.linear(x, weight, bias).detach()
+    """Computes in the type of `x`. Under autocast the weight is cast again in backward, and not kept."""
 
     @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        claims: tuple[Claim, Claim],
+    ) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.claims = claims
+        # Autocast would cache a parameter's cast with no graph, and autograd forbids in-place edits of a
+        # view made in here.
+        return functional.linear(x, weight.detach(), None if bias is None else bias.detach()).detach()
+
+    @staticmethod
+    @_torch.never_compiled
     def backward(ctx: Any, upstream: torch.Tensor) -> Any:
         x, weight = ctx.saved_tensors
         rows, inputs = upstream.reshape(-1, weight.shape[0]), x.reshape(-1, weight.shape[1])
-        for_input = rows.mm(weight).view(x.shape) if ctx.needs_input_grad[0] else None
-        for_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        claimed = ctx.claim()
-        if claimed is None:
-            return for_input, rows.t().mm(inputs), for_bias, None
-        target, adds = claimed
-        target.addmm_(rows.t(), inputs, beta=int(adds))
-        return for_input, None, for_bias, None
+        for_input = rows.mm(weight.to(x.dtype)).view(x.shape) if ctx.needs_input_grad[0] else None
+        for_weight = for_bias = None
+        if claimed := ctx.claims[0]():
+            _add_product(claimed[0], rows.t(), inputs, claimed[1])
+        else:
+            for_weight = rows.t().mm(inputs).to(weight.dtype)
+        if ctx.needs_input_grad[2] and (claimed := ctx.claims[1]()):
+            _add_sum(claimed[0], rows, claimed[1])
+        elif ctx.needs_input_grad[2]:
+            for_bias = rows.sum(0).to(weight.dtype)
+        return for_input, for_weight, for_bias, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -54,6 +97,7 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(ids, weight).detach()
 
     @staticmethod
+    @_torch.never_compiled
     def backward(ctx: Any, upstream: torch.Tensor) -> Any:
         ids, rows = ctx.saved_tensors[0].reshape(-1), upstream.reshape(-1, ctx.shape[1])
         if ctx.padding is not None:
@@ -62,34 +106,41 @@ class _Embedding(torch.autograd.Function):
         if claimed is None:
             return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
         target, adds = claimed
-        (target if adds else target.zero_()).index_add_(0, ids, rows)
+        (target if adds else target.zero_()).index_add_(0, ids, rows.to(target.dtype))
         return None, None, None, None
+
+
+def _as_autocast_would(x: torch.Tensor) -> torch.Tensor:
+    casts = torch.is_autocast_enabled(x.device.type) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if casts else x
 
 
 class _FusedForward:
     """Stands as a layer's `forward`. A copy of the layer gets the stock one."""
 
-    def __init__(self, layer: nn.Linear | nn.Embedding, claim: Claim) -> None:
-        self._layer, self._weight, self._claim = layer, layer.weight, claim
+    def __init__(self, layer: nn.Linear | nn.Embedding, claim_for: Callable[[Any], Claim]) -> None:
+        self._layer, self._weight, self._bias = layer, layer.weight, getattr(layer, "bias", None)
+        self._claims = claim_for(self._weight), claim_for(self._bias)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         layer = self._layer
         if torch.compiler.is_compiling() or not self._applies(input):
             return type(layer).forward(layer, input)  # type: ignore[arg-type]
         if isinstance(layer, nn.Linear):
-            return _Linear.apply(input, self._weight, layer.bias, self._claim)
-        return _Embedding.apply(input, self._weight, layer.padding_idx, self._claim)
+            return _Linear.apply(_as_autocast_would(input), self._weight, self._bias, self._claims)
+        return _Embedding.apply(input, self._weight, layer.padding_idx, self._claims[0])
 
     def _applies(self, input: torch.Tensor) -> bool:
         layer, weight = self._layer, self._weight
         return (
             torch.is_grad_enabled()
             and layer.weight is weight
+            and getattr(layer, "bias", None) is self._bias
             and weight.requires_grad
             and type(input) is torch.Tensor
             and input.layout == torch.strided
             and not input.is_nested
-            and _torch.plain_autograd(weight.device.type)
+            and _torch.plain_autograd()
             and (
                 isinstance(layer, nn.Linear)
                 or not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse)
@@ -104,24 +155,24 @@ def _can_fuse(layer: nn.Module) -> bool:
     if "forward" in vars(layer) or type(layer).forward not in (nn.Linear.forward, nn.Embedding.forward):
         return False
     weight = _torch.member_tables(layer)[0].get("weight")
-    if (
-        weight is None
-        or weight.numel() < SMALLEST_FUSED
-        or weight.dtype not in (torch.float32, torch.float64)
-    ):
+    if weight is None or weight.numel() < SMALLEST_FUSED or weight.dtype not in _FLOATS:
         return False
     # On accelerators index_add_ is not deterministic.
     return isinstance(layer, nn.Linear) or weight.is_cpu
 
 
-def fuse(module: nn.Module, parameters: list[nn.Parameter], backward: Backward) -> Callable[[], None]:
+def fuse(module: nn.Module, parameters: list[nn.Parameter], backward: BackwardHooks) -> Callable[[], None]:
     """Returns the function that undoes it."""
     index_of = {id(parameter): index for index, parameter in enumerate(parameters)}
     fused: dict[Any, _FusedForward] = {}
+
+    def claim_for(parameter: Any) -> Claim:
+        known = id(parameter) in index_of
+        return partial(weakly(backward.claim), index_of[id(parameter)]) if known else lambda: None
+
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Embedding) and _can_fuse(layer):
-            claim = partial(weakly(backward.claim), index_of[id(layer.weight)])
-            fused[layer] = vars(layer)["forward"] = _FusedForward(layer, claim)
+            fused[layer] = vars(layer)["forward"] = _FusedForward(layer, claim_for)
 
     def undo() -> None:
         for layer, forward in fused.items():
@@ -129,6 +180,3 @@ def fuse(module: nn.Module, parameters: list[nn.Parameter], backward: Backward) 
                 del vars(layer)["forward"]
 
     return undo
-
-
-_torch.hide_from_compiler(_Linear.backward, _Embedding.backward)

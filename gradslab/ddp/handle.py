@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from enum import Enum
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,55 +18,62 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.utils.hooks import RemovableHandle
 
 from gradslab import _torch
+from gradslab.agreement import run_on_all_ranks
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.channel import Channel
 from gradslab.comm.choose import MIB, choose_bucket_mb, choose_collective, describe_collective
-from gradslab.comm.control import control_for
 from gradslab.comm.protocol import Collective, Solo
-from gradslab.ddp import consistency as replicas
-from gradslab.ddp.backward import Backward
+from gradslab.ddp import consistency
+from gradslab.ddp.backward import BackwardHooks
+from gradslab.ddp.compiling import cut_graphs_at_buckets
+from gradslab.ddp.coordinator import Coordinator, coordinator_for
 from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.fusion import fuse
-from gradslab.ddp.hooks import GradReadyHook, ModuleHook
-from gradslab.ddp.join import Joining
+from gradslab.ddp.gradients import ReducedGradients, ShardedGradients
+from gradslab.ddp.hooks import GradReadyHook, ModuleHook, register
+from gradslab.ddp.join import ModelJoinHook
 from gradslab.ddp.options import Options
+from gradslab.ddp.protocol import Gradients, Replayable
 from gradslab.ddp.queue import BucketQueue
-from gradslab.ddp.reducer import BucketReducer
+from gradslab.ddp.reducer import BucketReducer, StepState
 from gradslab.ddp.stats import StepStats
-from gradslab.ddp.status import StatusExchange, SyncPoint
-from gradslab.ddp.step_guard import StepWatch
-from gradslab.ddp.store import GradStore, indices_of
+from gradslab.ddp.status import RankStatus, SyncPoint, union
+from gradslab.ddp.step_guard import StepGuard
+from gradslab.ddp.store import GradStore, PerParameterStore
 from gradslab.ddp.structure import Structure, lookup_tables, named_parameters
 from gradslab.errors import UsageError
 from gradslab.runtime import as_timeout, group_device, group_for_wrapping
+from gradslab.weak import weakly
 
-_attached: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+_attached: "weakref.WeakKeyDictionary[Reducer, set[int]]" = weakref.WeakKeyDictionary()
+"""With the ids of their parameters."""
+
+
+class _Sync(Enum):
+    ON = "Backward reduces, unless `sync` is manual."
+    OFF = "It does not, and a step would be a mistake."
+    LOCAL = "Inside no_sync(), where a step is deliberate."
 
 
 def reducer_of(module: nn.Module) -> "Reducer | None":
     """The engine that reduces the gradients of `module`'s parameters, or some of them."""
     wanted = set(map(id, module.parameters()))
-    return next((r for r in _attached if not wanted.isdisjoint(map(id, r.gradients.parameters))), None)
+    return next((reducer for reducer, ids in _attached.items() if not wanted.isdisjoint(ids)), None)
 
 
-def _find_mistake(module: nn.Module, options: Options) -> str | None:
-    try:
-        if not isinstance(module, nn.Module):
-            raise UsageError(f"The model is a {type(module).__name__}. Pass one torch.nn.Module.")
-        options.check()
-        replicas.check_module(module, options)
-    except UsageError as error:
-        return str(error)
+def _check_arguments(module: nn.Module, options: Options) -> None:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"The model is a {type(module).__name__}. Pass one torch.nn.Module.")
+    options.check()
+    consistency.check_module(module, options)
     if reducer_of(module) is not None:
         gc.collect()  # a dropped wrapper may only be waiting for this
         if (other := reducer_of(module)) is not None:
-            taken = set(map(id, other.gradients.parameters))
-            name = next(name for name, parameter in module.named_parameters() if id(parameter) in taken)
-            return (
+            name = next(name for name, p in module.named_parameters() if id(p) in _attached[other])
+            raise UsageError(
                 f"Parameter {name} is already wrapped, and wrapping twice would reduce it twice. Use the "
                 "first wrapper, or call its detach(). Put models that share parameters in one module."
             )
-    return None
 
 
 def _device_of(module: nn.Module) -> torch.device | None:
@@ -85,22 +93,19 @@ class Reducer(Joinable):
     def __init__(self, module: nn.Module, options: Options, process_group: dist.ProcessGroup | None) -> None:
         super().__init__()
         self.process_group = group_for_wrapping(process_group)
-        self.control = control_for(self.process_group, _device_of(module))
-        replicas.raise_together(self.control, _find_mistake(module, options))
+        coordinator = coordinator_for(self.process_group, _device_of(module))
+        self.control = coordinator.control
+        coordinator.recover()
+        run_on_all_ranks(self.control.gather_json, partial(_check_arguments, module, options))
         if options.accumulate_allreduce_grads_in_fp32 and not options.use_contiguous_buffers:
             warnings.warn("fp32 accumulation needs contiguous buffers: turning them on.", stacklevel=3)
             options = replace(options, use_contiguous_buffers=True)
-        replicas.check_same_model(self.control, module, options)
+        consistency.check_same_model(self.control, module, options)
         self.module, self.options = module, options
-        self.on_detach: list[Callable[[], None]] = []
-        self.replays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """This model's DistributedOptimizers, which joined ranks must step too."""
-        self.dropped = False
-        self.weights: Any = None
-        """The flat weights, once an optimizer has sharded them."""
+        self._sync = _Sync.ON
+        self._optimizers: weakref.WeakValueDictionary[int, Replayable] = weakref.WeakValueDictionary()
         self._connect()
-        self._assemble()
-        _attached.add(self)
+        self._assemble(coordinator)
 
     def _connect(self) -> None:
         options, control = self.options, self.control
@@ -123,37 +128,59 @@ class Reducer(Joinable):
         if self._channel is not None:
             self._channel.broadcast(tensors, 0)
 
-    def _assemble(self) -> None:
-        options, control, named = self.options, self.control, named_parameters(self.module)
-        store = FlatStore if options.use_contiguous_buffers else GradStore
-        widen = options.accumulate_allreduce_grads_in_fp32
-        self.gradients = gradients = store(named, self.collective, control.size, widen)
-        masks = control.gather_json(bytes(p.requires_grad for p in named.values()).hex())
-        trainable = indices_of(map(any, zip(*map(bytes.fromhex, masks), strict=True)))
-        size = sum(gradients.parameters[i].numel() * gradients.dtype_of(i).itemsize for i in trainable)
+    def _assemble(self, coordinator: Coordinator) -> None:
+        module, options, control = self.module, self.options, self.control
+        named, widen = named_parameters(module), options.accumulate_allreduce_grads_in_fp32
+        store: GradStore = (
+            FlatStore(named, control.size, widen, self.collective)
+            if options.use_contiguous_buffers
+            else PerParameterStore(named, control.size, widen)
+        )
+        mask = union(control.gather_json(bytes(p.requires_grad for p in store.parameters).hex()))
+        trainable = [index for index, trains in enumerate(mask) if trains]
+        size = sum(store.parameters[i].numel() * store.dtype_of(i).itemsize for i in trainable)
         self.bucket_cap_mb = options.bucket_cap_mb or choose_bucket_mb(
             control, self.collective, self.device, size
         )
         cap_bytes = int(self.bucket_cap_mb * MIB)
-        gradients.add_buckets(trainable, cap_bytes)
-        self.meetings = StatusExchange(control, self._timeout)
-        tables = control.gather_json(lookup_tables(self.module, gradients.parameters))[0]
-        self.traffic = BucketQueue(gradients, self.collective, control, self.device, set(tables))
-        self.structure = Structure(self.module, named, gradients.buffer_moved)
-        buffer_channel = self._channel if options.broadcast_buffers else None
-        self.rounds = BucketReducer(
-            gradients, self.traffic, self.meetings, self.structure, self.collective, buffer_channel, cap_bytes
+        store.add_buckets(trainable, cap_bytes)
+        tables = set(control.gather_json(lookup_tables(module, store.parameters))[0])
+        queue = BucketQueue(self.collective, control, self.device, tables)
+        self._reducer = reducer = BucketReducer(
+            store,
+            queue,
+            coordinator,
+            Structure(module, named),
+            self._channel,
+            options,
+            self.device,
+            cap_bytes,
+            self._timeout,
         )
-        order = self.meetings.model
-        self._watch = StepWatch(order, gradients, self.rounds, control.size)
-        self.backward = Backward(
-            order, gradients, self.traffic, self.rounds, self.structure, options.overlap_grad_reduce
+        self._guard = StepGuard(reducer, weakly(self._inside_no_sync))
+        self._hooks = BackwardHooks(
+            module, reducer, lambda: self._sync is _Sync.ON and options.sync == "backward"
         )
-        self.require_backward_grad_sync = True
-        self.backward.install(self.module, owner=self)
-        self.on_detach += [gradients.release, self._watch.stop, self.backward.remove]
+        self._undo = [self._hooks.remove]
         if options.fuse_grad_accumulation and options.use_contiguous_buffers:
-            self.on_detach.append(fuse(self.module, gradients.parameters, self.backward))
+            self._undo.append(fuse(module, store.parameters, self._hooks))
+        if control.size > 1 and options.overlap_grad_reduce and options.sync == "backward":
+            self._undo.append(cut_graphs_at_buckets(module, cap_bytes))
+        _attached[self] = set(map(id, store.parameters))
+
+    def lend_no_sync(self) -> None:
+        """Give the module a `no_sync` of its own, until it is detached."""
+        target = _torch.wrapped_by(self.module) if _torch.is_compiled_wrapper(self.module) else self.module
+        if not hasattr(target, "no_sync"):
+            vars(target)["no_sync"] = ModuleHook(self.no_sync, in_copies=nullcontext)
+            self._undo.append(lambda: vars(target).pop("no_sync", None))
+
+    def gradients_for_optimizer(self, shard: bool, share_weights: bool | None, overlap: bool) -> Gradients:
+        """Called by all ranks together."""
+        parts = self.module, self._reducer, self._optimizers, self.check_attached
+        if shard and self.control.size > 1:
+            return ShardedGradients(*parts).shard(share_weights, overlap)
+        return ReducedGradients(*parts)
 
     @property
     def attached(self) -> bool:
@@ -163,64 +190,68 @@ class Reducer(Joinable):
         if not self.attached:
             raise UsageError("This model has been detached. Wrap it again, and build a new optimizer.")
 
+    def check_unchanged(self) -> None:
+        if problem := self._reducer.find_problem():
+            raise UsageError(problem)
+
     def drop(self) -> None:
         """Detach without copying flat weights: the module is usually about to go too."""
-        self.dropped = True
-        self.detach()
+        self._detach(dropped=True)
 
     def detach(self) -> None:
         """Leave the module as it was before wrapping. Needs no other rank."""
-        _attached.discard(self)
-        while self.on_detach:
-            self.on_detach.pop()()
-        self._disconnect()
+        self._detach(dropped=False)
+
+    def _detach(self, dropped: bool) -> None:
+        if _attached.pop(self, None) is not None:
+            if self._reducer.params is not None:
+                self._reducer.params.release(copy=not dropped)
+            while self._undo:
+                self._undo.pop()()
+            self._guard.stop(dropped)
+            self._reducer.close()
+            self._disconnect()
 
     @property
     def require_backward_grad_sync(self) -> bool:
-        return self._require_sync
+        return self._sync is _Sync.ON
 
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, required: bool) -> None:
-        self._require_sync = required
-        self.backward.syncs = required and self.options.sync == "backward"
-        self._watch.local_steps_allowed = False
+        self._sync = _Sync.ON if required else _Sync.OFF
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """A backward in this context adds to the gradients and sends nothing."""
-        before = self._require_sync, self._watch.local_steps_allowed
-        self.require_backward_grad_sync, self._watch.local_steps_allowed = False, True
+        before, self._sync = self._sync, _Sync.LOCAL
         try:
             yield
         finally:
-            self.require_backward_grad_sync, self._watch.local_steps_allowed = before
+            self._sync = before
+
+    def _inside_no_sync(self) -> bool:
+        return self._sync is _Sync.LOCAL
 
     def zero_grad_buffer(self) -> None:
         """Clear the gradients: every `.grad` becomes None and every `main_grad` zero."""
         self.check_attached()
-        self.gradients.zero()
-        self.rounds.error, self.rounds.clearing_recovers = None, True
+        self._reducer.zero()
 
     def allreduce_gradients(self) -> None:
         """Average the gradients, unless that has been done and they have not changed since."""
         self.check_attached()
-        self.rounds.check_usable()
-        edited = self.gradients.edited()
-        if edited or self.rounds.unreduced or self.rounds.stepped:
-            self.prepare_for_gradients()
-            if edited:
-                self.gradients.mark_all_dirty()
-            self.rounds.run(SyncPoint.ALLREDUCE)
-
-    def prepare_for_gradients(self) -> None:
-        for callback in list(self.backward.before_pass):
-            callback()
+        reducer = self._reducer
+        reducer.check_usable()
+        edited = reducer.store.edited()
+        if edited or reducer.state is StepState.ACCUMULATED or reducer.stepped:
+            reducer.before_gradients_change()
+            reducer.finalize(RankStatus(point=SyncPoint.ALLREDUCE), everything=edited)
 
     def register_grad_ready_hook(self, hook: GradReadyHook) -> RemovableHandle:
         """Call `hook(name, parameter)` when this rank's gradient is in `.grad`, before its bucket leaves."""
         if not callable(hook):
             raise UsageError(f"The hook is a {type(hook).__name__}. Give a function of (name, parameter).")
-        return _register(self.backward.ready_hooks, hook)
+        return register(self._hooks.ready_hooks, hook)
 
     def register_comm_hook(
         self, state: Any = None, hook: Callable[..., Any] | None = None
@@ -229,66 +260,54 @@ class Reducer(Joinable):
 
         It returns the ranks' mean of `bucket.buffer()`, or a future of it, or None if it worked in place.
         """
-        if self.traffic.comm_hooks:
-            raise UsageError("There is a communication hook already. Call remove() on its handle first.")
         if not callable(hook or state):
             raise UsageError(
                 "Call register_comm_hook(state, hook) or register_comm_hook(hook), with a function."
             )
-        return _register(self.traffic.comm_hooks, state if hook is None else partial(hook, state))
+        return self._reducer.queue.register_comm_hook(state if hook is None else partial(hook, state))
 
     def check_replicas(self) -> None:
         """Raise on every rank, naming the first parameter and the ranks, if the weights differ."""
         self.check_attached()
-        self.meetings.meet(SyncPoint.CHECK)
-        replicas.check_same_weights(self.control, self.module)
+        self._reducer.exchange(SyncPoint.CHECK)
+        consistency.check_same_weights(self.control, self.module)
 
     def stats(self) -> StepStats:
-        return self.rounds.readings.stats() if self.rounds.readings else StepStats()
+        return self._reducer.timings.stats() if self._reducer.timings else StepStats()
 
     def describe(self) -> str:
         way = describe_collective(self.collective, self._note, self.options.compression)
-        count = len(self.gradients.buckets)
+        count = len(self._reducer.store.buckets)
         return f"{way}, {count} bucket{'s' * (count != 1)} of up to {self.bucket_cap_mb:g} MiB"
 
     @property
     def grad_buffers(self) -> dict[torch.dtype, MemoryBuffer]:
         """The flat buffer of each gradient type. Parameters unfrozen after wrapping have further ones."""
-        return {b.dtype: b.buffer for b in reversed(self.gradients.buckets) if b.buffer is not None}
+        return {b.dtype: b.buffer for b in reversed(self._reducer.store.buckets) if b.buffer is not None}
 
     def rank_state(self) -> dict[str, torch.Tensor]:
         """What this rank needs, beside weights and optimizer, to resume bit for bit."""
-        state = {f"residual.{index}": residual for index, residual in self.traffic.residuals.items()}
+        state = {f"residual.{index}": residual for index, residual in self._reducer.queue.residuals.items()}
         return state | {"bucket_cap_mb": torch.tensor(self.bucket_cap_mb, dtype=torch.float64, device="cpu")}
 
     def load_rank_state(self, state: dict[str, torch.Tensor]) -> None:
-        self.traffic.residuals.clear()
         saved = float(state.get("bucket_cap_mb", self.bucket_cap_mb))
         if saved != self.bucket_cap_mb and self.options.bucket_cap_mb is None:
             warnings.warn(
                 f"To resume bit for bit, wrap the model with bucket_cap_mb={saved:g}.", stacklevel=2
             )
-        if saved != self.bucket_cap_mb or not self.collective.wants_residual:
-            return
-        for bucket in self.gradients.buckets:
-            residual = state.get(f"residual.{bucket.index}")
-            if residual is not None and residual.numel() == bucket.numel:
-                self.traffic.residuals[bucket.index] = residual.to(self.device, copy=True)
-
-    def announce(self, call: dict[str, Any]) -> None:
-        """Have the ranks that have joined, if any, repeat an optimizer's collective call."""
-        if (joining := self.control.joining.get(self.meetings.model)) is not None:
-            joining.announce(call)
+        usable = saved == self.bucket_cap_mb and self.collective.wants_residual
+        found = ((b, state.get(f"residual.{b.index}")) for b in self._reducer.store.buckets if usable)
+        self._reducer.queue.load_residuals(
+            {b.index: r for b, r in found if r is not None and r.numel() == b.numel}
+        )
 
     def join_hook(self, joinable: Joinable | None = None, **kwargs: Any) -> JoinHook:
         if self._channel is None:
             return JoinHook()
-        side_channel = Channel(self.control, self.device, self._timeout)
-        parts = self.module, self.gradients, self.rounds, self.backward, self._watch, self.meetings
         divide_by_all = kwargs.get("divide_by_initial_world_size", True)
-        hook = Joining(joinable or self, *parts, side_channel, self.replays, divide_by_all)
-        weakref.finalize(hook, side_channel.close)
-        return hook
+        parts = self.module, self._reducer, self._channel, self._optimizers, self._guard.optimizers
+        return ModelJoinHook(joinable or self, *parts, divide_by_all)
 
     @property
     def join_device(self) -> torch.device:
@@ -297,12 +316,6 @@ class Reducer(Joinable):
     @property
     def join_process_group(self) -> Any:
         return self.process_group
-
-
-def _register(hooks: Any, hook: Callable[..., Any]) -> RemovableHandle:
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle
 
 
 def attach(
@@ -322,10 +335,7 @@ def attach(
     reducer = Reducer(
         module, Options(accumulate_allreduce_grads_in_fp32, use_contiguous_buffers, **options), process_group
     )
-    target = _torch.wrapped_by(module) if _torch.is_compiled_wrapper(module) else module
-    if not hasattr(target, "no_sync"):
-        vars(target)["no_sync"] = ModuleHook(reducer.no_sync, in_copies=nullcontext)
-        reducer.on_detach.append(lambda: vars(target).pop("no_sync", None))
+    reducer.lend_no_sync()
     return reducer
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
+from gradslab import _torch
 from gradslab.ddp.store import Bucket, GradStore
 
 
@@ -40,6 +42,12 @@ CommHook = Callable[[GradBucket], Any]
 GradReadyHook = Callable[[str, nn.Parameter], Any]
 
 
+def register(hooks: Any, hook: Callable[..., Any]) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
+
+
 def do_nothing(*args: Any) -> None:
     """Stands for a hook in a copied or unpickled module."""
 
@@ -50,6 +58,7 @@ class ModuleHook:
     def __init__(self, call: Callable[..., Any], in_copies: Callable[..., Any] = do_nothing) -> None:
         self._call, self._in_copies = call, in_copies
 
+    @_torch.never_compiled
     def __call__(self, *args: Any) -> Any:
         return self._call(*args)
 

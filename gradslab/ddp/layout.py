@@ -1,5 +1,6 @@
-"""Slots, buckets, padding and shards, as integer arithmetic."""
+"""Slots, buckets, padding and ownership, as integer arithmetic."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,21 +31,37 @@ class Span:
     stop: int
     slots: tuple[Slot, ...]
 
-    def shard(self, rank: int, ranks: int) -> tuple[int, int]:
-        length = (self.stop - self.start) // ranks
-        return self.start + rank * length, self.start + (rank + 1) * length
-
     def padding(self) -> list[int]:
-        """The positions that belong to no slot, counted from the span's start."""
+        """The positions that belong to no slot."""
         ends = [slot.start for slot in self.slots[1:]] + [self.stop]
         gaps = (range(slot.stop, end) for slot, end in zip(self.slots, ends, strict=True))
-        return [position - self.start for gap in gaps for position in gap]
+        return [position for gap in gaps for position in gap]
 
 
-def overlap(slot: Slot, shard: tuple[int, int]) -> tuple[int, int]:
-    """The part of `slot` inside `shard`; an empty range at the slot's start if there is none."""
-    start, stop = max(slot.start, shard[0]), min(slot.stop, shard[1])
-    return (start, stop) if start < stop else (slot.start, slot.start)
+class Ownership(ABC):
+    """The policy that says whose the elements of a span are, to reduce and to update."""
+
+    @abstractmethod
+    def of_span(self, span: Span) -> slice:
+        """This rank's elements, counted from the span's start."""
+
+    def of_slot(self, span: Span, slot: Slot) -> slice:
+        """Those of them that are in `slot`; an empty range at the slot's start if there are none."""
+        owned, first = self.of_span(span), slot.start - span.start
+        start, stop = max(first, owned.start), min(slot.stop - span.start, owned.stop)
+        return slice(start, stop) if start < stop else slice(first, first)
+
+
+@dataclass(frozen=True)
+class EvenSlices(Ownership):
+    """Each rank owns an equal part of every span, wherever that cuts the parameters."""
+
+    rank: int
+    ranks: int
+
+    def of_span(self, span: Span) -> slice:
+        length = (span.stop - span.start) // self.ranks
+        return slice(self.rank * length, (self.rank + 1) * length)
 
 
 def plan(

@@ -1,52 +1,70 @@
 """Finds the ranks whose own gradients were not finite, after the sum has spread that to all."""
 
-from gradslab.ddp.flat_store import FlatStore
-from gradslab.ddp.handle import Reducer
+from collections.abc import Iterable
+
+import torch
+
+from gradslab.comm.control import Control
 
 
 class NonFiniteTracker:
-    """Evidence is a list of (reduction, bucket, owner of the shard); owner -1 is this rank's own gradient."""
+    """Keeps evidence from each reduction since the gradients were last cleared."""
 
-    def __init__(self, reducer: Reducer) -> None:
-        self._reducer, self._traffic = reducer, reducer.traffic
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._enabled = False
+        self.reductions = 0
+        self._sums: list[torch.Tensor] = []
         self.forget()
 
+    def enable(self) -> None:
+        """Not before an optimizer wants to know, since it costs a pass over the gradients."""
+        self._enabled = self._control.size > 1
+
     def forget(self) -> None:
-        self._traffic.local_sums = []
-        self._evidence: list[tuple[int, int, int]] = []
-        self._looked_at = self._traffic.landings
+        self._totals: dict[int, torch.Tensor] = {}
+        """Of this rank's own gradients, by reduction."""
+        self._score: torch.Tensor | None = None
+        self._bad_shards: list[tuple[int, int, int]] = []
+        """Reduction, bucket and owner."""
+        self._looked_at = self.reductions
 
-    def look_at_shards(self) -> None:
-        """Where the other shards keep this rank's values, nothing had to be measured beforehand."""
-        gradients, traffic = self._reducer.gradients, self._traffic
-        if (
-            self._looked_at != traffic.landings
-            and traffic.keeps_local_values
-            and isinstance(gradients, FlatStore)
-        ):
-            present = gradients.present()
-            for bucket in gradients.buckets:
-                if any(present[index] for index in bucket.members):
-                    shards = gradients.flat(bucket).tensor_split(self._reducer.control.size)
-                    bad = [owner for owner, shard in enumerate(shards) if not shard.sum().isfinite()]
-                    self._evidence += [(traffic.landings, bucket.index, owner) for owner in bad]
-        self._looked_at = traffic.landings
+    def note_local(self, bucket: torch.Tensor) -> None:
+        if self._enabled:
+            self._sums.append(bucket.sum(dtype=torch.float32 if bucket.itemsize < 4 else None))
 
-    def nonfinite_ranks(self) -> tuple[int, ...]:
-        """Called by all ranks together."""
-        self.look_at_shards()
-        own = [(landing, 0, -1) for landing, total in self._traffic.local_sums or () if not total.isfinite()]
-        rows = self._reducer.control.gather_json(self._evidence + own)
+    def end_reduction(self) -> None:
+        self.reductions += 1
+        if self._sums:
+            self._totals[self.reductions] = torch.stack(self._sums).sum()
+            self._sums, self._score = [], None
+
+    def look_at_shards(self, buckets: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Where the other ranks' shards keep this rank's values, nothing had to be measured beforehand."""
+        for index, flat in buckets if self._enabled and self._looked_at != self.reductions else ():
+            shards = enumerate(flat.tensor_split(self._control.size))
+            self._bad_shards += [
+                (self.reductions, index, k) for k, part in shards if not part.sum().isfinite()
+            ]
+        self._looked_at = self.reductions
+
+    def own_score(self, like: torch.Tensor) -> torch.Tensor:
+        """Without waiting for the device: the earlier this rank's gradients went bad, the higher."""
+        if self._score is None:
+            totals = list(self._totals.values()) or [torch.zeros_like(like)]
+            self._score = torch.stack(totals).cumsum(0).mul_(0).isnan().sum(dtype=like.dtype)
+        return self._score
+
+    def scores(self) -> list[bool]:
+        """For each rank, whether it is to blame. Called by all CPU ranks together."""
+        own = [(reduction, 0, -1) for reduction, total in self._totals.items() if not total.isfinite()]
+        rows = self._control.gather_json(self._bad_shards + own)
         found = [(rank, *entry) for rank, row in enumerate(rows) for entry in row]
-        first = min((landing for _, landing, _, _ in found), default=None)
+        first = min((reduction for _, reduction, _, _ in found), default=None)
         found = [entry for entry in found if entry[1] == first]  # later ones only carry it on
+        # An owner's shard holds the sum, so it counts against the owner only if nobody else's explains it.
         explained = {(bucket, owner) for rank, _, bucket, owner in found if rank != owner}
-        return tuple(
-            sorted(
-                {
-                    rank
-                    for rank, _, bucket, owner in found
-                    if rank != owner or (bucket, owner) not in explained
-                }
-            )
-        )
+        blamed = {
+            rank for rank, _, bucket, owner in found if rank != owner or (bucket, owner) not in explained
+        }
+        return [rank in blamed for rank in range(len(rows))]

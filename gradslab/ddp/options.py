@@ -24,6 +24,7 @@ class Options:
     timeout: float | timedelta | None = None
     broadcast_buffers: bool = True
     fuse_grad_accumulation: bool = True
+    static_graph: bool = False
 
     def check(self) -> None:
         for name in (field.name for field in fields(self) if field.type is bool):

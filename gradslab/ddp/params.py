@@ -3,7 +3,7 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,17 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.comm.control import Control
 from gradslab.comm.protocol import Work
 from gradslab.comm.shm.collective import ShmCollective
 from gradslab.comm.shm.memory import CommonBlock
 from gradslab.comm.shm.sockets import SharedMemoryUnavailable
 from gradslab.ddp import pending
-from gradslab.ddp.handle import Reducer
 from gradslab.ddp.hooks import ModuleHook
-from gradslab.ddp.status import SyncPoint
-from gradslab.ddp.store import Bucket
+from gradslab.ddp.layout import Ownership
+from gradslab.ddp.queue import BucketQueue
+from gradslab.ddp.store import Bucket, GradStore
+from gradslab.device import is_capturing
 from gradslab.errors import CommunicationError, UsageError
 from gradslab.tensors import dense_strides, shaped_like
 
@@ -40,15 +42,27 @@ def _return_freed_memory() -> None:
 class ParamBuffer:
     """One for each model, whatever the number of its optimizers. Built by all ranks together."""
 
-    def __init__(self, reducer: Reducer, share: bool | None, overlap: bool) -> None:
-        if share and not isinstance(reducer.collective, ShmCollective):
+    def __init__(
+        self,
+        module: nn.Module,
+        store: GradStore,
+        queue: BucketQueue,
+        control: Control,
+        barrier: Callable[[], object],
+        ownership: Ownership,
+        share: bool | None,
+        overlap: bool,
+    ) -> None:
+        collective = queue.collective
+        if share and not isinstance(collective, ShmCollective):
             raise UsageError(
-                f"share_weights=True needs the shm collective, not {reducer.describe()}. Leave it None."
+                f"share_weights=True needs the shm collective, not {collective.name}. Leave it None."
             )
-        self._reducer, self._parameters = reducer, reducer.gradients.parameters
-        self._check_no_aliases()
-        self.shared = share is not False and isinstance(reducer.collective, ShmCollective)
-        scripted = any(isinstance(module, torch.jit.ScriptModule) for module in reducer.module.modules())
+        self._module, self._parameters, self._device = module, store.parameters, store.parameters[0].device
+        self._queue, self._control, self._barrier, self.ownership = queue, control, barrier, ownership
+        self._check_no_aliases(store.names)
+        self.shared = share is not False and isinstance(collective, ShmCollective)
+        scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
         self._overlap = overlap and not scripted and all(type(p) is nn.Parameter for p in self._parameters)
         self.written: dict[Bucket, torch.Tensor] = {}
         """Where the optimizer writes each bucket's weights."""
@@ -60,46 +74,40 @@ class ParamBuffer:
         self._homes: dict[int, torch.Tensor] = {}
         self._arriving: dict[Bucket, Work] = {}
         self._handles: list[Any] = []
-        self.extend()
-        reducer.backward.before_pass.insert(0, self.synchronize)
-        reducer.on_detach.append(self._release)
+        self.extend(store.buckets)
 
-    def _check_no_aliases(self) -> None:
+    def _check_no_aliases(self, all_names: list[str]) -> None:
         names: dict[int, str] = {}
-        for name, parameter in zip(self._reducer.gradients.names, self._parameters, strict=True):
+        for name, parameter in zip(all_names, self._parameters, strict=True):
             if parameter.numel() and names.setdefault(parameter.data_ptr(), name) != name:
                 raise UsageError(
                     f"Parameters {names[parameter.data_ptr()]} and {name} share memory, which sharding would "
                     "undo. Tie them by assigning one Parameter to both modules, or pass shard=False."
                 )
 
-    def shard_of(self, bucket: Bucket) -> slice:
-        start, stop = bucket.span.shard(self._reducer.control.rank, self._reducer.control.size)
-        return slice(start - bucket.span.start, stop - bucket.span.start)
-
-    def extend(self) -> None:
+    def extend(self, buckets: list[Bucket]) -> None:
         """Move the weights of buckets that are new, as after a layer was unfrozen."""
-        new = self._reducer.gradients.buckets[len(self.seen) :]
+        new = buckets[len(self.seen) :]
         if not new:
             return
         self.synchronize()
         for dtype in dict.fromkeys(self._parameters[bucket.members[0]].dtype for bucket in new):
-            buckets = [bucket for bucket in new if self._parameters[bucket.members[0]].dtype == dtype]
-            sizes = [bucket.numel for bucket in buckets]
+            alike = [bucket for bucket in new if self._parameters[bucket.members[0]].dtype == dtype]
+            sizes = [bucket.numel for bucket in alike]
             written, seen = self._allocate(sum(sizes), dtype)
-            self.written.update(zip(buckets, written.split(sizes), strict=True))
-            self.seen.update(zip(buckets, seen.split(sizes), strict=True))
-            self._gathered.update(buckets if written is seen else ())
+            self.written.update(zip(alike, written.split(sizes), strict=True))
+            self.seen.update(zip(alike, seen.split(sizes), strict=True))
+            self._gathered.update(alike if written is seen else ())
         for bucket in new:
             self._move_in(bucket)
         _return_freed_memory()
-        self._reducer.meetings.meet(SyncPoint.UPDATE)
+        self._barrier()
         if self._gathered and self._overlap and not self._handles:
             self._hook_modules()
         self._writes = self._write_counts()
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        collective = self._reducer.collective
+        collective = self._queue.collective
         if self.shared and isinstance(collective, ShmCollective):
             try:
                 block = collective.common_block(numel * dtype.itemsize)
@@ -109,7 +117,7 @@ class ParamBuffer:
             else:
                 self._blocks.append(block)
                 return block.shared.view(dtype), block.private.view(dtype)
-        flat = collective.allocate(numel, dtype, self._reducer.device)
+        flat = collective.allocate(numel, dtype, self._device)
         return flat, flat
 
     def _move_in(self, bucket: Bucket) -> None:
@@ -121,13 +129,14 @@ class ParamBuffer:
             self._homes[slot.parameter] = self.seen[bucket][start:]
             parameter.data = _own_storage(self._homes[slot.parameter], parameter)
         if shared:
-            self.written[bucket][self.shard_of(bucket)] = whole[self.shard_of(bucket)]
+            owned = self.ownership.of_span(bucket.span)
+            self.written[bucket][owned] = whole[owned]
 
     def _hook_modules(self) -> None:
-        """Compiled extensions read a weight without asking its class."""
-        for module in self._reducer.module.modules():
-            if _torch.member_tables(module)[0]:
-                self._handles.append(module.register_forward_pre_hook(ModuleHook(_wait_for_own_weights)))
+        """Compiled code and extensions read a weight without asking its class."""
+        for module in self._module.modules():
+            if next(module.parameters(), None) is not None:
+                self._handles.append(module.register_forward_pre_hook(ModuleHook(_wait_for_weights)))
 
     def _write_counts(self) -> int:
         return sum(map(_torch.write_count, self._parameters))
@@ -147,43 +156,57 @@ class ParamBuffer:
         """Publish this rank's edits of its own shard. No rank may be reading the weights."""
         if self._edited_blocks:
             for bucket in self.seen.keys() - self._gathered:
-                self.written[bucket][self.shard_of(bucket)] = self.seen[bucket][self.shard_of(bucket)]
+                owned = self.ownership.of_span(bucket.span)
+                self.written[bucket][owned] = self.seen[bucket][owned]
             for block in self._edited_blocks:
                 block.discard_edits()
 
-    def publish(self, bucket: Bucket) -> None:
+    def gather(self, bucket: Bucket) -> None:
         """This rank's shard of the bucket has been updated."""
         if bucket in self._gathered:
-            gather = partial(self._reducer.collective.all_gather, self.written[bucket])
-            self._arriving[bucket] = self._reducer.control.wait(gather)
+            gather = partial(self._queue.collective.all_gather, self.written[bucket])
+            self._arriving[bucket] = self._control.wait(gather)
 
     def end_update(self) -> None:
         # The writes went past autograd, which must still notice a graph that holds the old weights.
         torch.autograd.graph.increment_version([self._parameters[index] for index in self._homes])
         self._writes = self._write_counts()
         if self._blocks:
-            self._reducer.meetings.meet(SyncPoint.UPDATE)
-        if not self.overlaps:
+            self._barrier()
+        if not self.overlaps or is_capturing(self._device):  # a graph must end with its streams joined
             self.synchronize()
         for bucket in self._arriving:
+            wait = partial(self._wait_for_reader, bucket)
             for parameter in self._members(bucket):
-                pending.hold(parameter, partial(self._wait, bucket))
-
-    @property
-    def gathers(self) -> bool:
-        return bool(self._gathered)
+                pending.hold(parameter, wait)
 
     @property
     def overlaps(self) -> bool:
-        # Compiled code guards on each parameter's class, so it must never meet a pending one.
-        return self._overlap and self.gathers and not _torch.anything_compiled()
+        return self._overlap and bool(self._gathered)
 
     def _members(self, bucket: Bucket) -> Iterable[nn.Parameter]:
         return map(self._parameters.__getitem__, bucket.members)
 
+    def _wait_for_reader(self, bucket: Bucket) -> None:
+        if is_capturing(self._device):
+            raise UsageError(
+                "A graph is being captured while the weights of the last step are still being gathered. "
+                "Call optimizer.synchronize() before the capture."
+            )
+        if _torch.compiler_is_tracing():
+            # No hook runs ahead of this compiled code, and it would be compiled again for each pending class.
+            self._overlap = False
+            self.synchronize()
+        self._wait(bucket)
+
     def _wait(self, bucket: Bucket) -> None:
         if (work := self._arriving.get(bucket)) is not None:
-            self._reducer.control.wait(work.wait)
+            self._control.wait(work.wait)
+            # Once released, the weights may be read on any stream that the model uses.
+            if others := self._queue.streams:
+                current = torch.accelerator.current_stream(self._device)
+                for stream in others - {current}:
+                    stream.wait_stream(current)
             self._arriving.pop(bucket, None)
         for parameter in self._members(bucket):
             pending.release(parameter)
@@ -192,7 +215,8 @@ class ParamBuffer:
         for bucket in list(self._arriving):
             self._wait(bucket)
 
-    def _release(self) -> None:
+    def release(self, copy: bool) -> None:
+        """With `copy`, each parameter gets a storage of its own again."""
         for handle in self._handles:
             handle.remove()
         try:
@@ -200,12 +224,13 @@ class ParamBuffer:
         except CommunicationError:
             for parameter in self._parameters:
                 pending.release(parameter)
-        for index, home in () if self._reducer.dropped else self._homes.items():
+        for index, home in self._homes.items() if copy else ():
             if self._parameters[index].data_ptr() == home.data_ptr():
                 self._parameters[index].data = self._parameters[index].data.clone()
 
 
-def _wait_for_own_weights(module: nn.Module, inputs: Any) -> None:
+def _wait_for_weights(module: nn.Module, inputs: Any) -> None:
     if not torch.compiler.is_compiling():
-        for parameter in _torch.member_tables(module)[0].values():
+        own = _torch.member_tables(module)[0].values()
+        for parameter in module.parameters() if _torch.is_compiled(module) else own:
             pending.wait_for(parameter)

@@ -36,7 +36,7 @@ class PendingParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operation_name(function) in _NEEDS_NO_VALUES:
+        if operation_name(function) in _NEEDS_NO_VALUES and not _torch.compiler_is_tracing():
             with _torch.without_subclass_hooks():
                 return function(*args, **(kwargs or {}))
         pending = [tensor for tensor in _torch.tensors_in((args, kwargs)) if type(tensor) is cls]
@@ -65,9 +65,7 @@ def release(parameter: nn.Parameter) -> None:
         parameter.__class__ = nn.Parameter
 
 
+@_torch.never_compiled
 def wait_for(parameter: Any) -> None:
     if type(parameter) is PendingParameter:
         vars(parameter)[_WAIT]()
-
-
-_torch.hide_from_compiler(wait_for)

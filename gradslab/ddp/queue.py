@@ -1,19 +1,20 @@
-"""Sends buckets, strictly by index, and takes them back."""
+"""Launches buckets, strictly by index, and waits for them."""
 
-import time
 from collections import OrderedDict
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.comm.protocol import Collective, Work
-from gradslab.ddp.hooks import CommHook, GradBucket
+from gradslab.ddp.hooks import CommHook, GradBucket, register
+from gradslab.ddp.nonfinite import NonFiniteTracker
 from gradslab.ddp.store import Bucket, GradStore
+from gradslab.device import Timestamp
 from gradslab.errors import UsageError
 
 
@@ -37,88 +38,89 @@ class _HookWork(Work):
         self._flat.copy_(mean.view(-1))
 
 
-@dataclass
-class BucketWork:
+class BucketWork(NamedTuple):
     bucket: Bucket
     flat: torch.Tensor
     work: Work
-    ready_at: float
-    sent_at: float
-    done_at: float = 0.0
+    ready: Timestamp
+    sent: Timestamp
 
 
 class BucketQueue:
     def __init__(
-        self,
-        gradients: GradStore,
-        collective: Collective,
-        control: Control,
-        device: torch.device,
-        tables: set[int],
+        self, collective: Collective, control: Control, device: torch.device, tables: set[int]
     ) -> None:
         """`tables` are the parameters whose gradients are mostly zero. All ranks give the same."""
-        self._tables = tables
-        self._accelerator = None if device.type == "cpu" else device
-        self._streams: set[torch.Stream] = set()
-        self._gradients, self._collective, self._control = gradients, collective, control
-        self.flights: list[BucketWork] = []
-        self.ready_at: dict[int, float] = {}
+        self.collective, self._control, self._device, self._tables = collective, control, device, tables
+        self.nonfinite = NonFiniteTracker(control)
+        self.works: list[BucketWork] = []
         self.comm_hooks: OrderedDict[int, CommHook] = OrderedDict()
         self.residuals: dict[int, torch.Tensor] = {}
         """What compression has dropped from each bucket, to be sent with the next step."""
-        self.local_sums: list[tuple[int, torch.Tensor]] | None = None
-        """When a list: each bucket's sum before reduction, to tell whose gradient was not finite."""
-        self.landings = 0
+        self.streams: set[torch.Stream] = set()
+        """Those on which the last reduction's gradients were written."""
+        self._writing: set[torch.Stream] = set()
+        self._ready: dict[int, Timestamp] = {}
 
-    def note_stream(self) -> None:
-        """A model may write one bucket's gradients on several streams."""
-        if self._accelerator is not None:
-            self._streams.add(torch.accelerator.current_stream(self._accelerator))
+    def register_comm_hook(self, hook: CommHook) -> RemovableHandle:
+        if self.comm_hooks:
+            raise UsageError("There is a communication hook already. Call remove() on its handle first.")
+        return register(self.comm_hooks, hook)
+
+    def load_residuals(self, residuals: dict[int, torch.Tensor]) -> None:
+        self.residuals = {index: value.to(self._device, copy=True) for index, value in residuals.items()}
+
+    def scale_residuals(self, factor: torch.Tensor) -> None:
+        _torch.multiply_each(list(self.residuals.values()), factor)
 
     @property
     def may_block(self) -> bool:
-        """Whether sending can wait for the other ranks to send: in users' code, or as a back end connects."""
-        own = type(self._collective).__module__.startswith("gradslab.")
-        return bool(self.comm_hooks) or self._accelerator is not None or not own
+        """Whether a launch can wait for the other ranks': in users' code, or as a back end connects."""
+        own = type(self.collective).__module__.startswith("gradslab.")
+        return bool(self.comm_hooks) or self._device.type != "cpu" or not own
 
-    def send_until(self, count: int) -> None:
-        """Equal-sized buckets sent in different orders would be summed with each other, with no error."""
-        for bucket in self._gradients.buckets[len(self.flights) : count]:
-            self.send(bucket)
+    def note_stream(self) -> None:
+        """A model may write one bucket's gradients on several streams."""
+        self._writing.add(torch.accelerator.current_stream(self._device))
 
-    def send(self, bucket: Bucket) -> None:
-        if len(self._streams) > 1:
-            for stream in self._streams:
-                torch.accelerator.current_stream(self._accelerator).wait_stream(stream)
-        profiling = _torch.profiler_running()
-        label = (
-            torch.profiler.record_function(f"gradslab bucket {bucket.index}") if profiling else nullcontext()
-        )
-        with torch.no_grad(), label:
-            flat = self._gradients.pack(bucket)
-            now = time.perf_counter()
-            work = self._start(bucket, flat)
-        self.flights.append(BucketWork(bucket, flat, work, self.ready_at.pop(bucket.index, now), now))
+    def note_ready(self, bucket: Bucket) -> None:
+        self._ready[bucket.index] = Timestamp(self._device)
 
-    @property
-    def keeps_local_values(self) -> bool:
+    def launch_until(self, store: GradStore, count: int, exposed: bool = False) -> None:
+        """Equal-sized buckets launched in different orders would be summed with each other, with no error."""
+        for bucket in store.buckets[len(self.works) : count]:
+            self.launch(store, bucket, exposed)
+
+    def launch(self, store: GradStore, bucket: Bucket, exposed: bool = False) -> None:
+        if self._writing:
+            current = torch.accelerator.current_stream(self._device)
+            for stream in self._writing - {current}:
+                current.wait_stream(stream)
+        label = f"gradslab bucket {bucket.index}"
+        with (
+            torch.no_grad(),
+            torch.profiler.record_function(label) if _torch.profiler_running() else nullcontext(),
+        ):
+            flat, now = store.pack(bucket), Timestamp(self._device)
+            work = self._start(store, bucket, flat)
+        store.mark_in_flight(bucket, exposed)
+        self.works.append(BucketWork(bucket, flat, work, self._ready.pop(bucket.index, now), now))
+
+    def keeps_local_values(self, store: GradStore) -> bool:
         """Whether the shards of other ranks still hold this rank's own gradients after a reduction."""
-        return self._gradients.sharded and self._collective.keeps_foreign_shards and not self.comm_hooks
+        return store.sharded and self.collective.keeps_foreign_shards and not self.comm_hooks
 
-    def _start(self, bucket: Bucket, flat: torch.Tensor) -> Work:
-        real = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
-        if self.local_sums is not None and not self.keeps_local_values:
-            self.local_sums.append(
-                (self.landings, real.sum(dtype=torch.float32 if real.itemsize < 4 else None))
-            )
+    def _start(self, store: GradStore, bucket: Bucket, flat: torch.Tensor) -> Work:
+        collective, real = self.collective, torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+        if not self.keeps_local_values(store):
+            self.nonfinite.note_local(real)
         for hook in self.comm_hooks.values():
-            return _HookWork(hook(GradBucket(self._gradients, bucket, flat)), flat)
-        if self._collective.wants_residual and bucket.index not in self.residuals:
+            return _HookWork(hook(GradBucket(store, bucket, flat)), flat)
+        if collective.wants_residual and bucket.index not in self.residuals:
             self.residuals[bucket.index] = torch.zeros_like(real, dtype=torch.float32)
-        collective, gather = self._collective, not self._gradients.sharded
-        reduce = collective.all_reduce if gather else collective.reduce_scatter
+        reduce = collective.reduce_scatter if store.sharded else collective.all_reduce
         if not self._tables.isdisjoint(bucket.members) and self._is_mostly_tables(bucket):
-            reduce = partial(collective.reduce_sparse, gather=gather)
+            reduce = partial(collective.reduce_sparse, gather=not store.sharded)
         return self._control.wait(
             partial(reduce, real, 1 / self._control.size, self.residuals.get(bucket.index))
         )
@@ -127,15 +129,20 @@ class BucketQueue:
         sizes = (slot.stop - slot.start for slot in bucket.span.slots if slot.parameter in self._tables)
         return 2 * sum(sizes) > bucket.numel
 
-    def land(self, present: bytes) -> list[BucketWork]:
-        """Wait for everything in flight, and show the results."""
-        flights, self.flights = self.flights, []
-        self.landings += bool(flights)
-        undefined = self._gradients.sharded and not self._collective.keeps_foreign_shards
-        lossy = undefined or self._collective.lossy or bool(self.comm_hooks)
-        for flight in flights:
-            self._control.wait(flight.work.wait)
-            flight.done_at = flight.work.finished_at or time.perf_counter()
-            self._gradients.unpack(flight.bucket, flight.flat, present, lossy)
-            flight.bucket.dirty = False
-        return flights
+    def wait(self, store: GradStore, present: bytes) -> list[tuple[BucketWork, Timestamp]]:
+        """Wait for everything in flight, and show the results. Returns each with the moment that it ended."""
+        ended = []
+        undefined = store.sharded and not self.collective.keeps_foreign_shards
+        lossy = undefined or self.collective.lossy or bool(self.comm_hooks)
+        for each in self.works:
+            self._control.wait(each.work.wait)
+            ended.append((each, Timestamp(self._device, each.work.finished_at)))
+        for each in self.works:
+            store.unpack(each.bucket, each.flat, present, lossy)
+        if self.works:
+            if lossy:
+                store.clear_padding()
+            self.nonfinite.end_reduction()
+            # A later graph capture must not wait for a stream that only the warm-up used.
+            self.works, self._ready, self.streams, self._writing = [], {}, self._writing, set()
+        return ended

@@ -1,262 +1,420 @@
-"""A round: the ranks agree on what happened, finish the reduction, and fail together or not at all."""
+"""One step's reduction: follow backward, launch full buckets, agree with the ranks, and show the mean."""
 
-import time
+import weakref
 import zlib
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from itertools import zip_longest
-from operator import and_
-from typing import Any
+from enum import Enum
+from functools import partial
+from operator import attrgetter
+from typing import Any, Protocol
 
 import torch
 
+from gradslab import _torch
 from gradslab.comm.channel import Channel
-from gradslab.comm.protocol import Collective
+from gradslab.ddp import status as rules
+from gradslab.ddp.consistency import sparse_message
+from gradslab.ddp.coordinator import Coordinator
+from gradslab.ddp.flat_store import FlatStore, ShardedStore
+from gradslab.ddp.options import Options
+from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.queue import BucketQueue, BucketWork
-from gradslab.ddp.stats import Readings
-from gradslab.ddp.status import RankStatus, StatusExchange, SyncPoint, by_rank, name_ranks
-from gradslab.ddp.store import Bucket, GradStore
+from gradslab.ddp.stats import BusyTime, Timings, encode_busy
+from gradslab.ddp.status import ABSTAIN, Call, Decision, Details, Interleaving, RankStatus, Summary, SyncPoint
+from gradslab.ddp.store import IN_FLIGHT, Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
+from gradslab.device import Timestamp, is_capturing
 from gradslab.errors import ReplicaError
+from gradslab.runtime import note_device_progress
 
-_RECOVER = "To go on, call zero_grad_buffer() on every rank and skip the batch."
-_PATIENCE_AFTER_EXCEPTION = timedelta(seconds=30)
-"""The user's exception is held back while its rank tells the others, who may be stuck on something else."""
+_requires_grad = attrgetter("requires_grad")
 
 
-@dataclass
-class LocalStatus:
-    """What this rank brings to a round."""
+class StepState(Enum):
+    IDLE = "No backward has run since the last reduction."
+    BACKWARD = "A backward is running, and buckets may be in flight."
+    ACCUMULATED = "A backward has added gradients, and has sent nothing."
+    REDUCING = "`finalize` is running."
+    INTERRUPTED = "An exception has ended one of those two, and buckets may still be in flight."
+    FAILED = "The ranks have refused a reduction. The gradients are undefined until they are cleared."
+    NEEDS_RESET = "Backward raised on some ranks only. Nothing but zero_grad_buffer() ends this."
 
-    started_at: float = field(default_factory=time.perf_counter)
-    problem: str | None = None
-    threw: bool = False
-    weights_edited: bool = False
-    late: dict[int, torch.Tensor | None] = field(default_factory=dict)
-    """Parameters whose gradient came again after their bucket left, with what `.grad` held until then."""
+
+class Join(Protocol):
+    """A running Join context, which brings the ranks that have joined into each reduction."""
+
+    @property
+    def enabled(self) -> bool: ...
+    def before_backward(self) -> None: ...
+    def around(self, finalize: Callable[[], Summary]) -> Summary: ...
+    def announce(self, call: dict[str, Any]) -> list[int]: ...
+
+
+@dataclass(eq=False)
+class BackwardPass:
+    """One backward, with those nested in it."""
+
+    syncs: bool
+    reports: bool
+    """Whether other ranks wait for this one at its end."""
+    overlaps: bool
+    epoch: int
+    started: Timestamp
+    problem: str | None
+    collectives_before: int | None = None
+    own_collectives: int = 0
+    awaited: set[int] = field(default_factory=set)
+    missing: list[int] = field(default_factory=list)
+    """How many gradients each bucket still waits for."""
+    arrivals: list[int] = field(default_factory=list)
+    raised: bool = False
 
 
 class BucketReducer:
     def __init__(
         self,
-        gradients: GradStore,
-        traffic: BucketQueue,
-        meetings: StatusExchange,
+        store: GradStore,
+        queue: BucketQueue,
+        coordinator: Coordinator,
         structure: Structure,
-        collective: Collective,
-        buffer_channel: Channel | None,
+        channel: Channel | None,
+        options: Options,
+        device: torch.device,
         cap_bytes: int,
+        timeout: timedelta,
     ) -> None:
-        self._gradients, self._traffic, self._meetings = gradients, traffic, meetings
-        self._structure, self._collective, self._buffer_channel = structure, collective, buffer_channel
-        self._control, self._cap_bytes = meetings.control, cap_bytes
+        self.store, self.queue, self.structure, self.channel = store, queue, structure, channel
+        self.control, self.device, self.serial = coordinator.control, device, coordinator.register(self)
+        self.state = StepState.IDLE
+        self.backward: BackwardPass | None = None
+        self.params: ParamBuffer | None = None
         self.count = 0
+        """Of the calls of `finalize`."""
         self.stepped = False
-        """Whether an optimizer has stepped since the last round."""
-        self.unreduced = False
-        """Whether backward has added anything since the last round."""
-        self.error: ReplicaError | None = None
-        self.clearing_recovers = True
+        """Whether an optimizer has stepped since the last of them."""
         self.shard_squares: dict[Bucket, float | None] = {}
-        self.around: Callable[[Callable[[], list[RankStatus]]], list[RankStatus]] | None = None
-        """Set inside a Join context, to bring the joined ranks into each round."""
-        self.readings: Readings | None = None
-        self._bytes_before = collective.bytes_sent
-        self._control.models[meetings.model] = self
+        self.timings: Timings | None = None
+        self._coordinator, self._options = coordinator, options
+        self._cap_bytes, self._timeout, self._on_cpu = cap_bytes, timeout, device.type == "cpu"
+        self._error = ""
+        self._interleaved = False
+        """Whether buckets must wait for the end of backward, which holds other collectives."""
+        self._unused: set[int] = set()
+        self._join: Callable[[], Join | None] = lambda: None
+        self._busy, self._bytes_before = BusyTime(device), queue.collective.bytes_sent
 
     @property
-    def in_flight(self) -> int:
-        return len(self._traffic.flights)
+    def join(self) -> Join | None:
+        return join if (join := self._join()) is not None and join.enabled else None
 
-    def check_usable(self) -> None:
-        """After a refusal the gradients are undefined, until they have been cleared."""
-        if self.error is not None:
-            if not self.clearing_recovers or any(self._gradients.present()):
-                raise ReplicaError(
-                    f"An earlier error left the gradients undefined. {_RECOVER} It was: {self.error}"
-                )
-            self.error = None
+    def set_join(self, join: Join | None) -> None:
+        """Held weakly: an exception skips the end of a Join context."""
+        self._join = (lambda: None) if join is None else weakref.ref(join)
 
-    def run(self, place: SyncPoint, findings: LocalStatus | None = None) -> list[RankStatus]:
-        found = findings or LocalStatus(problem=self._structure.problem())
+    def shard(self, flat: FlatStore, params: ParamBuffer) -> None:
+        self.store, self.params = ShardedStore(flat, params.ownership), params
+
+    def begin_backward(self, syncs: bool) -> BackwardPass:
+        self.check_usable()
+        self.before_gradients_change()
+        if join := self.join:
+            join.before_backward()
+        reports = syncs and self.control.size > 1 and join is None
+        overlaps = reports and self._options.overlap_grad_reduce and self._may_launch_first()
+        current = self.backward = BackwardPass(
+            syncs, reports, overlaps, self._coordinator.epoch, Timestamp(self.device), self.find_problem()
+        )
+        self.state = StepState.BACKWARD
+        if reports and not self._on_cpu:
+            current.collectives_before = _torch.collectives_started_anywhere()
+        if overlaps:
+            parameters = self.store.parameters
+            # One unused parameter would hold back its bucket and all after it. Autograd cannot see into a
+            # re-entrant checkpoint, so it is asked only about parameters that were unused last time.
+            current.awaited = {i for i, parameter in enumerate(parameters) if parameter.requires_grad}
+            current.awaited -= {
+                i for i in self._unused & current.awaited if not _torch.backward_will_reach(parameters[i])
+            }
+            current.missing = [len(current.awaited.intersection(b.members)) for b in self.store.buckets]
+        return current
+
+    def _may_launch_first(self) -> bool:
+        """Whether buckets may leave before the ranks have agreed. Accelerators need one order on all."""
+        predicted = self._coordinator.may_go_ahead(Call(self.serial, SyncPoint.BACKWARD))
+        return self.join is None and (self._on_cpu or (predicted and not self._interleaved))
+
+    def before_gradients_change(self) -> None:
+        if self.params is not None and isinstance(store := self.store, FlatStore):
+            self.params.synchronize()
+            if self.queue.keeps_local_values(store):
+                self.queue.nonfinite.look_at_shards(store.buckets_with_gradients())
+
+    def gradient_arrived(self, current: BackwardPass, index: int) -> bool:
+        """Autograd has added to `.grad`. Returns whether that now shows this rank's own gradient."""
+        store, gradient = self.store, self.store.parameters[index].grad
+        if current.problem is None and (
+            torch.is_grad_enabled() or (gradient is not None and gradient.is_sparse)
+        ):
+            current.problem = _refusal(store.names[index])
+        if current.problem is not None:
+            return False
+        current.arrivals.append(index)
+        if not self._on_cpu:
+            self.queue.note_stream()
+        store.after_accumulate(index)
+        return gradient is not None and (store.states[index] != IN_FLIGHT or index in store.late)
+
+    def gradient_ready(self, current: BackwardPass, index: int) -> None:
+        """Nothing else will look at this gradient: launch the buckets that are full."""
+        store, bucket = self.store, self.store.bucket_of[index]
+        if index not in current.awaited or bucket is None or current.problem is not None:
+            return
+        current.awaited.remove(index)
+        current.missing[bucket.index] -= 1
+        if current.missing[bucket.index]:
+            return
+        if bucket.index > len(self.queue.works):
+            self.queue.note_ready(bucket)
+        before = None if current.collectives_before is None else _torch.collectives_started_anywhere()
+        for candidate in store.buckets[len(self.queue.works) :]:
+            if current.missing[candidate.index]:
+                break
+            if store.has_unsent(candidate):
+                self.queue.launch_until(store, candidate.index + 1, exposed=True)
+        if before is not None:
+            current.own_collectives += (_torch.collectives_started_anywhere() or 0) - before
+
+    def end_backward(self, current: BackwardPass, interleaving: Interleaving) -> None:
+        if current is not self.backward:
+            return
+        self.backward, self.state = None, StepState.ACCUMULATED
+        trains = current.syncs and any(map(_requires_grad, self.store.parameters))
+        if current.syncs:
+            self._unused = set(range(len(self.store.parameters))).difference(current.arrivals)
+        if not (trains or current.problem or self.queue.works):
+            return
+        arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
+        edited = ABSTAIN if self._on_cpu or self.params is None or current.problem else self.params.edited()
+        status = RankStatus(
+            point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving, weights_edited=edited
+        )
+        summary = self.finalize(status, current.problem, started=current.started)
+        # A rank that skips a layer would launch its bucket on the other side of such a collective.
+        risk = summary.high.interleaving + summary.differ("arrivals")
+        self._interleaved |= risk >= Interleaving.YES and not self._options.static_graph
+
+    def finalize(
+        self,
+        status: RankStatus,
+        problem: str | None = None,
+        everything: bool = False,
+        started: Timestamp | None = None,
+    ) -> Summary:
+        """Finish the reduction with the other ranks, or raise on all. `status` says where this one is."""
+        run, join = partial(self._finalize, status, problem, everything, started), self.join
         try:
             with torch.no_grad():
-                if self.around is None or place == SyncPoint.JOINED:
-                    return self._run(place, found)
-                return self.around(lambda: self._run(place, found))
-        except ReplicaError as error:
-            self.error = ReplicaError(str(error))
-            self._gradients.carried = bytearray(len(self._gradients.carried))
-            raise
+                return join.around(run) if join and status.point != SyncPoint.JOINED else run()
         finally:
-            self.count += 1
-            self.stepped = self.unreduced = False
+            self.count, self.stepped = self.count + 1, False
+            if self.state is StepState.REDUCING:
+                self.state = StepState.INTERRUPTED
 
-    def _run(self, place: SyncPoint, found: LocalStatus) -> list[RankStatus]:
-        gradients, traffic = self._gradients, self._traffic
-        ended_at = time.perf_counter()
-        if found.problem is None:
-            if place != SyncPoint.BACKWARD:
-                gradients.repair_views()
-            gradients.find_assigned(except_for=found.late)
+    def _finalize(
+        self, status: RankStatus, problem: str | None, everything: bool, started: Timestamp | None
+    ) -> Summary:
+        store, queue, point, self.state = self.store, self.queue, status.point, StepState.REDUCING
+        problem = problem or (None if point == SyncPoint.BACKWARD else self.find_problem())
+        needed, changed = len(queue.works), True
+        if problem is None:
+            changed = store.observe()
             # With no backward since the last step, what is in `.grad` was written by hand.
-            by_hand = place not in (SyncPoint.BACKWARD, SyncPoint.JOINED) and (self.stepped or not self.count)
-            if (by_hand and gradients.edited()) or (place == SyncPoint.BACKWARD and traffic.may_block):
-                gradients.mark_all_dirty()
-            traffic.send_until(max((b.index + 1 for b in gradients.buckets if b.dirty), default=0))
-        present = bytearray(gradients.present())
-        for index, earlier in found.late.items():
-            present[index] |= earlier is not None
-        buffers = self._structure.buffers() if self._buffer_channel else []
-        strays = any(present[index] for index in gradients.unbucketed)
-        reports = self._meetings.meet(
-            place,
-            _PATIENCE_AFTER_EXCEPTION if found.threw else None,
-            sent=len(traffic.flights),
-            present=zlib.crc32(present),
-            carried=zlib.crc32(bytes(map(and_, gradients.carried, present))),
-            stepped=self.stepped,
-            weights_edited=found.weights_edited,
-            unusual=bool(found.problem or found.threw or found.late or strays),
-            mode=gradients.sharded + 2 * len(traffic.comm_hooks),
-            buffers=zlib.crc32(str([(b.shape, b.dtype) for b in buffers]).encode()) if buffers else 0,
+            if point > SyncPoint.JOINED and (self.stepped or not self.count):
+                everything = store.edited()
+            first = (self._on_cpu or point <= SyncPoint.ALLREDUCE) and self._may_launch_first()
+            everything |= first and queue.may_block and point <= SyncPoint.ALLREDUCE
+            needed = max(needed, len(store.buckets) if everything else store.buckets_needed())
+        ended = Timestamp(self.device) if needed or point == SyncPoint.BACKWARD else None
+        if problem is None and first:
+            queue.launch_until(store, needed)
+
+        present = store.present()
+        buffers = self.structure.buffers() if self.channel and self._options.broadcast_buffers else []
+        unchanged = not (changed or needed or any(present[index] for index in store.unbucketed))
+        status = self._complete(status, present, buffers, ended)._replace(
+            buckets=needed,
+            unchanged=unchanged,
+            unusual=bool(problem or store.late or any(present[index] for index in store.unbucketed)),
         )
-        self._check_modes(reports)
-        sent = int(max(report.sent for report in reports))
+        may_post = unchanged and point == SyncPoint.OPTIMIZER and not self._on_cpu and self.join is None
+        summary = self._coordinator.exchange(status, self._timeout, may_post)
         late: list[int] = []
-        if not _uneventful(reports):
-            try:
-                present, late = self._compare_details(reports, found, present, buffers)
-            except ReplicaError:
-                self.abandon(sent)
-                raise
-        flights = self._finish(sent, bytes(present), late, found)
-        if flights or place == SyncPoint.BACKWARD:
-            if self._buffer_channel and buffers and not found.threw:
-                source = next(rank for rank, report in enumerate(reports) if report.place != SyncPoint.JOINED)
-                self._buffer_channel.broadcast(buffers, source)
-            self._record(flights, reports, found.started_at, ended_at)
-            gradients.stamp()
-        gradients.carried = present
-        return reports
+        if rules.decide(summary) is Decision.NEEDS_DETAILS:
+            mine = Details(
+                present.hex(),
+                store.averaged(present).hex(),
+                list(store.late),
+                problem,
+                list(map(describe, buffers)),
+            )
+            present, late = self._compare(summary, status, mine)
 
-    def _record(
-        self, flights: list[BucketWork], reports: list[RankStatus], started_at: float, ended_at: float
-    ) -> None:
-        before, self._bytes_before = self._bytes_before, self._collective.bytes_sent
-        self.readings = Readings(
-            [(f.bucket.index, f.flat.nbytes, f.ready_at, f.sent_at, f.done_at) for f in flights],
-            self._bytes_before - before,
-            started_at,
-            ended_at,
-            time.perf_counter(),
-            [report.busy_s for report in reports],
-        )
-        self.shard_squares = {flight.bucket: flight.work.sum_of_squares for flight in flights}
-
-    def _finish(self, sent: int, present: bytes, late: list[int], found: LocalStatus) -> list[BucketWork]:
-        gradients, traffic = self._gradients, self._traffic
-        extra = {index: gradients.parameters[index].grad for index in found.late}
-        for index, earlier in found.late.items():
-            gradients.parameters[index].grad = earlier
-        traffic.send_until(sent)
-        flights = traffic.land(present)
-        for index, gradient in extra.items():
-            if gradient is not None:
-                gradients.add(index, gradient)
-        again = {bucket.index: bucket for index in late if (bucket := gradients.bucket_of[index])}
-        unfrozen = [index for index in gradients.unbucketed if present[index]]
-        for bucket in [again[index] for index in sorted(again)] + gradients.add_buckets(
+        if summary.high.buckets and self.channel:
+            note_device_progress(self.control.group, self.device, self._timeout)
+        works = self._wait(int(summary.high.buckets), present)
+        again = sorted({bucket.index for index in late if (bucket := store.bucket_of[index])})
+        unfrozen = [index for index in store.unbucketed if present[index]]
+        for bucket in [store.buckets[index] for index in again] + store.add_buckets(
             unfrozen, self._cap_bytes
         ):
-            traffic.send(bucket)
-        return flights + traffic.land(present)
+            queue.launch(store, bucket)
+        works += queue.wait(store, present)
+        reduced = bool(works) or point == SyncPoint.BACKWARD
+        if reduced:
+            if self.channel and buffers:
+                self.channel.broadcast(buffers, int(summary.low.active_rank))
+            self._record(works, summary, started, ended)
+        store.end_reduction(present, stamp=reduced)
+        self.state = StepState.IDLE
+        return summary
 
-    def abandon(self, sent: int) -> None:
-        """Match the buckets that other ranks have sent, so that nothing is left in flight."""
-        gradients = self._gradients
-        if sent:
-            for parameter in gradients.parameters:
-                parameter.grad = None
-            self._traffic.send_until(sent)
-            self._traffic.land(bytes(len(gradients.parameters)))
-            self.error = self.error or ReplicaError("The ranks were out of step.")
+    def _complete(
+        self, status: RankStatus, present: bytes, buffers: list[torch.Tensor], ended: Timestamp | None
+    ) -> RankStatus:
+        rank = self.control.rank
+        status = status._replace(
+            model=self.serial,
+            mode=self.store.sharded + 2 * len(self.queue.comm_hooks),
+            present=zlib.crc32(present),
+            buffers=zlib.crc32(str([(b.shape, b.dtype) for b in buffers]).encode()),
+        )
+        if status.point == SyncPoint.JOINED:
+            return status
+        timed = ended is not None and self.control.size > 1 and not is_capturing(self.device)
+        return status._replace(
+            averaged=zlib.crc32(self.store.averaged(present)),
+            stepped=self.stepped,
+            active_rank=rank,
+            busy=encode_busy(self._busy.latest(ended), rank) if timed and ended else ABSTAIN,
+        )
 
-    def _check_modes(self, reports: list[RankStatus]) -> None:
-        if len({report.mode for report in reports}) > 1:
-            modes = [
-                ("a sharded optimizer" if r.mode % 2 else "no sharding")
-                + (" and a hook" if r.mode > 1 else "")
-                for r in reports
-            ]
-            raise ReplicaError(
-                f"The ranks communicate in different ways ({by_rank(modes)}). Build the "
-                "DistributedOptimizer, and register the communication hook, on every rank."
-            )
-
-    def _compare_details(
-        self, reports: list[RankStatus], found: LocalStatus, present: bytearray, buffers: list[torch.Tensor]
-    ) -> tuple[bytearray, list[int]]:
+    def _compare(self, summary: Summary, status: RankStatus, mine: Details) -> tuple[bytes, list[int]]:
         """The parameters that any rank has a gradient for, and those that came late on any."""
-        gradients = self._gradients
-        details = self._control.gather_json(
-            {
-                "present": present.hex(),
-                "carried": bytes(map(and_, gradients.carried, present)).hex(),
-                "late": list(found.late),
-                "problem": found.problem,
-                "threw": found.threw,
-                "buffers": [describe(buffer) for buffer in buffers],
-            }
+        rows = self.control.gather_json([status, mine])
+        statuses, details = [RankStatus(*row[0]) for row in rows], [Details(*row[1]) for row in rows]
+        if refusal := rules.find_refusal(statuses, details, self.store.names):
+            if summary.differ("mode") and summary.high.buckets:
+                self._coordinator.fail_for_good(refusal)
+            self._coordinator.fail(refusal)
+        return rules.union([each.present for each in details]), [i for each in details for i in each.late]
+
+    def _wait(self, buckets: int, present: bytes) -> list[tuple[BucketWork, Timestamp]]:
+        """Match the buckets that other ranks have launched, and take them all back."""
+        self.queue.launch_until(self.store, buckets)
+        late = self.store.take_late()
+        works = self.queue.wait(self.store, present)
+        self.store.add(late)
+        return works
+
+    def _record(
+        self,
+        works: list[tuple[BucketWork, Timestamp]],
+        summary: Summary,
+        started: Timestamp | None,
+        ended: Timestamp | None,
+    ) -> None:
+        now, before, self._bytes_before = (
+            Timestamp(self.device),
+            self._bytes_before,
+            self.queue.collective.bytes_sent,
         )
-        threw = [rank for rank, detail in enumerate(details) if detail["threw"]]
-        if 0 < len(threw) < len(details):
-            # That rank may retry while the others move on, so clearing alone must not resume.
-            self.clearing_recovers = False
-            raise ReplicaError(f"backward() raised an exception on {name_ranks(threw)} only. {_RECOVER}")
-        if refusal := _find_refusal(reports, details, gradients.names):
-            raise ReplicaError(refusal)
-        masks = [bytes.fromhex(detail["present"]) for detail in details]
-        return bytearray(map(any, zip(*masks, strict=True))), [
-            i for detail in details for i in detail["late"]
-        ]
+        ended = ended or (works[0][0].sent if works else now)
+        buckets = [(each.bucket.index, each.flat.nbytes, each.ready, each.sent, done) for each, done in works]
+        busy = summary.low.busy, summary.high.busy
+        self.timings = Timings(buckets, self._bytes_before - before, started or ended, ended, now, busy)
+        self.shard_squares = {each.bucket: each.work.sum_of_squares for each, _ in works}
+        self._busy.restart(now)
 
+    def exchange(self, point: SyncPoint, value: float = ABSTAIN) -> Summary:
+        """Wait for all ranks at a point that is no reduction."""
+        self._coordinator.recover()
+        return self._coordinator.exchange(RankStatus(self.serial, point, value=value), self._timeout)
 
-def _uneventful(reports: list[RankStatus]) -> bool:
-    states = {
-        (r.place == SyncPoint.STOCK_OPTIMIZER, r.stepped, r.present, r.carried, r.buffers) for r in reports
-    }
-    return len(states) == 1 and not any(report.unusual for report in reports)
+    def note_step(self, stepped: bool = True) -> None:
+        self.stepped, self.shard_squares = stepped, {}
 
-
-def _find_refusal(reports: list[RankStatus], details: list[dict[str, Any]], names: list[str]) -> str | None:
-    if problem := next((detail["problem"] for detail in details if detail["problem"]), None):
-        ranks = [rank for rank, detail in enumerate(details) if detail["problem"] == problem]
-        return problem if len(ranks) == len(details) else f"On {name_ranks(ranks)}: {problem}"
-    active = [rank for rank, report in enumerate(reports) if report.place != SyncPoint.JOINED]
-    ahead = [rank for rank in active if reports[rank].place == SyncPoint.STOCK_OPTIMIZER]
-    if len(ahead) in (0, len(active)):
-        ahead = [rank for rank in active if reports[rank].stepped]
-    if 0 < len(ahead) < len(active):
-        return (
-            f"The optimizer stepped on {name_ranks(ahead)} while the others were still reducing gradients. "
-            "Run backward equally often outside no_sync() on every rank. A rank that has no loss from this "
-            "model must call model.allreduce_gradients() instead; for ranks that run out of data, use Join. "
-            "The weights may differ by now: load the same state on every rank before going on."
+    def find_problem(self) -> str | None:
+        change = self.structure.change() or self.store.repair()
+        return change and (
+            f"{change} after the model was wrapped. Make such changes before wrapping, or call detach(), "
+            "make them, and wrap the module and build the optimizer again."
         )
-    carried = {rank: bytes.fromhex(details[rank]["carried"]) for rank in active}
-    for index, name in enumerate(names):
-        cleared = [rank for rank in active if not carried[rank][index]]
-        if 0 < len(cleared) < len(active):
-            return (
-                f"The gradient of {name} was cleared on {name_ranks(cleared)} only, after it had been "
-                "averaged. Call zero_grad() in the same way on every rank."
+
+    def check_usable(self) -> None:
+        self._coordinator.recover()
+        if self.state is StepState.FAILED and not any(self.store.present()):
+            self.state = StepState.IDLE
+        if self.state in (StepState.FAILED, StepState.NEEDS_RESET):
+            raise ReplicaError(
+                f"An earlier error left the gradients undefined. {rules.RECOVER} It was: {self._error}"
             )
-    for row in zip_longest(*(detail["buffers"] for detail in details), fillvalue="nothing"):
-        if len(set(row)) > 1:
-            return (
-                f"A buffer of the model differs between the ranks ({by_rank(row)}). Register caches with "
-                "persistent=False, or pass broadcast_buffers=False."
+
+    def zero(self) -> None:
+        self._coordinator.recover()
+        self.store.zero()
+        if self.state is not StepState.BACKWARD:
+            self.state = StepState.IDLE
+
+    def close(self) -> None:
+        self._coordinator.unregister(self.serial)
+        self.store.release()
+        self.backward = None
+
+    def backward_raised(self, current: BackwardPass) -> None:
+        """Called on any thread, perhaps while the user's handler runs, so it touches no gradient."""
+        current.raised = True
+        if current.reports and current is self.backward:
+            self._coordinator.report_interruption(current.epoch)
+
+    def notice_interruption(self) -> bool:
+        if (current := self.backward) is not None and (current.raised or _torch.backward_id() == -1):
+            self.backward = None
+            self.state = StepState.INTERRUPTED if current.reports else StepState.ACCUMULATED
+        return self.state is StepState.INTERRUPTED
+
+    def unfinished(self) -> dict[str, Any] | None:
+        syncing = self.backward is not None and self.backward.syncs
+        if not (syncing or self.state in (StepState.REDUCING, StepState.INTERRUPTED)):
+            return None
+        return {"launched": len(self.queue.works), "kept": list(self.store.kept_in_flight().items())}
+
+    @torch.no_grad()
+    def unwind(self, unfinished: list[dict[str, Any]], error: str | None, needs_reset: bool) -> None:
+        store, launched = self.store, max(each["launched"] for each in unfinished)
+        kept, cleared = ({i for each in unfinished for i, k in each["kept"] if k == want} for want in (1, 0))
+        if error is None and (mixed := kept & cleared):
+            error = (
+                f"After backward() had raised, the gradient of {store.names[min(mixed)]} was cleared on "
+                "some ranks only. Call zero_grad() in the same way on every rank."
             )
-    return None
+        # The other ranks may have cleared what they launched, so this one's gradients stay out of the sum.
+        own = store.take(store.buckets[len(self.queue.works) : launched], copy=error is None)
+        self._wait(launched, bytes(error is None and index in kept for index in range(len(store.names))))
+        store.add(own)
+        store.end_reduction(bytes(len(store.names)), stamp=False)
+        if error is not None and launched:
+            store.zero()
+        failed = StepState.NEEDS_RESET if needs_reset else StepState.FAILED
+        self.state, self.backward, self._error = failed if error else StepState.IDLE, None, error or ""
+
+
+def _refusal(name: str) -> str:
+    if not torch.is_grad_enabled():
+        return sparse_message(name)
+    return (
+        f"backward(create_graph=True) reached parameter {name}, but a mean over ranks cannot carry a graph. "
+        "Use torch.autograd.grad(..., create_graph=True) for the inner gradient, then a plain backward()."
+    )

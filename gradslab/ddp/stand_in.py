@@ -1,4 +1,4 @@
-"""What stands in `.grad` when a rank holds only its shard of the mean."""
+"""What stands in `.grad` while its values are in flight, or when a rank holds only its shard of them."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.store import GradState
 from gradslab.errors import UsageError
 
 _METADATA = frozenset(
@@ -34,17 +35,20 @@ def operation_name(function: Any) -> str:
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
-class ShardedGradient(torch.Tensor):
+class GradientStandIn(torch.Tensor):
     """Says that the parameter has a gradient, and refuses to show values that would be wrong."""
 
     parameter_name: str
+    state: Callable[[], GradState]
     clear: Callable[[], None]
 
     @classmethod
-    def standing_for(cls, view: torch.Tensor, name: str, clear: Callable[[], None]) -> "ShardedGradient":
-        guard = view.detach().as_subclass(cls)
-        guard.parameter_name, guard.clear = name, clear
-        return guard
+    def of(
+        cls, view: torch.Tensor, name: str, state: Callable[[], GradState], clear: Callable[[], None]
+    ) -> "GradientStandIn":
+        stand_in = view.detach().as_subclass(cls)
+        stand_in.parameter_name, stand_in.state, stand_in.clear = name, state, clear
+        return stand_in
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,16 +68,27 @@ class ShardedGradient(torch.Tensor):
             for tensor in tensors:
                 tensor.clear() if isinstance(tensor, cls) else tensor.zero_()
             return args[0]
-        guard = next(tensor for tensor in tensors if isinstance(tensor, cls))
+        stand_in = next(tensor for tensor in tensors if isinstance(tensor, cls))
+        if stand_in.state() != GradState.IN_FLIGHT:
+            raise UsageError(
+                f"The gradient of {stand_in.parameter_name} is sharded over the ranks by a "
+                f"DistributedOptimizer, so `{name}` cannot use it. Clip with optimizer.clip_grad_norm_(), "
+                "and scale the loss with DistributedOptimizer(loss_scale=...) instead of a GradScaler. To "
+                "read or edit gradients, call optimizer.gather_gradients() on every rank and use .grad, or "
+                "pass shard=False."
+            )
+        if _torch.backward_id() != -1:  # a hook that looks at another parameter
+            with _torch.without_subclass_hooks():
+                return function(*args, **(kwargs or {}))
+        if name in ("data", "detach", "detach_") and len(args) == 1:  # on the way to zero_()
+            return stand_in
         raise UsageError(
-            f"The gradient of {guard.parameter_name} is sharded over the ranks by a DistributedOptimizer, so "
-            f"`{name}` cannot use it. Clip with optimizer.clip_grad_norm_(), and scale the loss with "
-            "DistributedOptimizer(loss_scale=...) instead of a GradScaler. To read or edit gradients, call "
-            "optimizer.gather_gradients() on every rank and use .grad, or pass shard=False."
+            f"backward() raised while the gradient of {stand_in.parameter_name} was being averaged, so "
+            f"`{name}` cannot use it. Call zero_grad(), or model.allreduce_gradients(), on every rank."
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"ShardedGradient({self.parameter_name})"
+        return f"GradientStandIn({self.parameter_name})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return OrderedDict, ()  # pickled as a parameter's `main_grad`; `weights_only` loading allows this

@@ -1,12 +1,19 @@
 """Where a step's communication time went."""
 
+from collections import deque
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
+
+import torch
+
+from gradslab.device import Timestamp
+
+_RANKS = 2**20
 
 
 @dataclass(frozen=True)
 class BucketStats:
-    """Times are on the host's clock, in milliseconds since backward began."""
+    """Times are the device's, in milliseconds since backward began."""
 
     index: int
     bytes: int
@@ -34,28 +41,56 @@ class StepStats:
         return asdict(self)
 
 
-class Readings(NamedTuple):
-    """What each reduction records, by `time.perf_counter()`. It is worked up only when someone asks."""
+class Timings(NamedTuple):
+    """What each reduction records. It is worked up only when someone asks."""
 
-    buckets: list[tuple[int, int, float, float, float]]
+    buckets: list[tuple[int, int, Timestamp, Timestamp, Timestamp]]
     """Index, bytes, and when it was ready, sent and done."""
     bytes_sent: int
-    started_at: float
-    backward_ended_at: float
-    done_at: float
-    busy_s: list[float]
-    """Each rank's, since the ranks last met."""
+    started: Timestamp
+    backward_ended: Timestamp
+    done: Timestamp
+    busy: tuple[float, float]
+    """The least and the greatest of the ranks' `encode_busy`."""
 
     def stats(self) -> StepStats:
-        def since_start(moment: float) -> float:
-            return 1e3 * (moment - self.started_at)
-
-        busy = self.busy_s
+        buckets = [
+            BucketStats(index, size, *(moment.ms_since(self.started) for moment in moments))
+            for index, size, *moments in self.buckets
+        ]
+        (least_us, _), (most_us, last) = (divmod(code, _RANKS) for code in self.busy)
+        compared = self.busy[0] < self.busy[1]
         return StepStats(
-            [BucketStats(index, size, *map(since_start, moments)) for index, size, *moments in self.buckets],
+            buckets,
             self.bytes_sent,
-            backward_ms=since_start(self.backward_ended_at),
-            exposed_ms=1e3 * (self.done_at - self.backward_ended_at),
-            waited_for=busy.index(max(busy)) if len(busy) > 1 else None,
-            waited_ms=1e3 * (max(busy) - min(busy)),
+            backward_ms=self.backward_ended.ms_since(self.started),
+            exposed_ms=self.done.ms_since(self.backward_ended),
+            waited_for=int(last) if compared else None,
+            waited_ms=(most_us - least_us) / 1e3 if compared else 0.0,
         )
+
+
+def encode_busy(ms: float, rank: int) -> float:
+    """A time and its rank in one double, so that the maximum over the ranks says whose it is."""
+    return min(round(1e3 * ms), 2**32) * _RANKS + rank
+
+
+class BusyTime:
+    """From one reduction to the end of the next backward. All ranks end a reduction together, so this can
+    be compared without a common clock."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._since = Timestamp(device)
+        self._unread: deque[tuple[Timestamp, Timestamp]] = deque(maxlen=8)
+        self._ms = 0.0
+
+    def latest(self, backward_ended: Timestamp) -> float:
+        """Milliseconds, of the last step that the device has got that far in. Never waits."""
+        self._unread.append((self._since, backward_ended))
+        while self._unread and all(moment.ready() for moment in self._unread[0]):
+            start, end = self._unread.popleft()
+            self._ms = max(end.ms_since(start), 0.0)
+        return self._ms
+
+    def restart(self, now: Timestamp) -> None:
+        self._since = now

@@ -1,107 +1,274 @@
-"""The fixed-size report that the ranks swap wherever they must be in step."""
+"""What the ranks tell each other, and what follows from it. No tensors, processes or clocks."""
 
-import time
-from collections.abc import Iterable
-from datetime import timedelta
-from enum import IntEnum
+import math
+from collections.abc import Sequence
+from enum import Enum, IntEnum
+from itertools import zip_longest
 from typing import NamedTuple
 
-from gradslab.comm.control import Control
-from gradslab.errors import ReplicaError
+from gradslab.agreement import by_rank, name_ranks
+
+ABSTAIN = math.nan
+"""In a status: counts for neither the minimum nor the maximum."""
+
+RECOVER = "To go on, call zero_grad_buffer() on every rank and skip the batch."
 
 
 class SyncPoint(IntEnum):
-    """Where a rank is. Ranks at the places before NORM take part in the same reduction."""
+    """Where a rank is. Ranks at the points before NORM take part in the same reduction."""
 
     BACKWARD = 0
     ALLREDUCE = 1
-    DISTRIBUTED_OPTIMIZER = 2
-    STOCK_OPTIMIZER = 3
-    JOINED = 4
+    JOINED = 2
+    OPTIMIZER = 3
+    STOCK_OPTIMIZER = 4
     NORM = 5
     UPDATE = 6
     GATHER = 7
     CHECK = 8
 
 
+class Operation(IntEnum):
+    """A collective call of DistributedOptimizer, by its method's name."""
+
+    step = 0
+    clip_grad_norm_ = 1
+    scale_gradients = 2
+    count_zero_gradients = 3
+    gather_gradients = 4
+
+
+class Interleaving(IntEnum):
+    """Whether other code launched collectives during this backward."""
+
+    NO = 0
+    UNKNOWN = 1
+    YES = 2
+
+
 _WORDS = {
     SyncPoint.BACKWARD: "backward",
     SyncPoint.ALLREDUCE: "allreduce_gradients()",
-    SyncPoint.DISTRIBUTED_OPTIMIZER: "the optimizer",
-    SyncPoint.STOCK_OPTIMIZER: "optimizer.step()",
     SyncPoint.JOINED: "Join",
+    SyncPoint.STOCK_OPTIMIZER: "optimizer.step()",
     SyncPoint.NORM: "the gradient norm",
     SyncPoint.UPDATE: "the weight update",
-    SyncPoint.GATHER: "a gather of gradients or state",
+    SyncPoint.GATHER: "a gather of state",
     SyncPoint.CHECK: "check_replicas()",
 }
 
 
 class RankStatus(NamedTuple):
-    model: int
-    place: int
-    busy_s: float = 0.0
-    """Since the last meeting, which all ranks left together: comparable without a common clock."""
-    sent: int = 0
-    """Buckets in flight."""
-    present: int = 0
-    """A checksum, as `carried` and `buffers` are. Where one differs, the ranks swap the details."""
-    carried: int = 0
-    stepped: int = 0
-    unusual: int = 0
-    mode: int = 0
-    buffers: int = 0
-    weights_edited: int = 0
-    scale_was_read: int = 0
-    measure: float = 0.0
-    """At NORM: this rank's part of the norm, or of a count."""
+    """The message of a status exchange. Its size does not depend on the model or on the rank count."""
+
+    model: float = ABSTAIN
+    point: float = ABSTAIN
+    operation: float = ABSTAIN
+    optimizer: float = ABSTAIN
+    mode: float = ABSTAIN
+    """1 for sharded gradients, plus 2 for a communication hook."""
+    buckets: float = 0
+    """How many this rank has launched, or needs."""
+    present: float = ABSTAIN
+    """A checksum, as the next three are. Where one differs, the ranks swap the details."""
+    averaged: float = ABSTAIN
+    buffers: float = ABSTAIN
+    arrivals: float = ABSTAIN
+    """Of the order in which backward made the gradients."""
+    interleaving: float = Interleaving.NO
+    stepped: float = ABSTAIN
+    unusual: float = 0
+    weights_edited: float = ABSTAIN
+    unchanged: float = 0
+    """Whether this rank's gradients are as the last reduction left them."""
+    went_ahead: float = 0
+    """Whether this rank has acted without waiting for the others' statuses."""
+    threw: float = 0
+    thrower: float = ABSTAIN
+    active_rank: float = ABSTAIN
+    """This rank, unless it has joined."""
+    busy: float = ABSTAIN
+    """See `stats.encode_busy`."""
+    value: float = ABSTAIN
+    """What the call wants summed or compared, such as this rank's part of a norm."""
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    listed = [str(rank) for rank in ranks]
-    if len(listed) > 8:
-        return f"ranks {', '.join(listed[:8])} and {len(listed) - 8} more"
-    return f"rank {listed[0]}" if len(listed) == 1 else f"ranks {', '.join(listed)}"
+class Summary(NamedTuple):
+    """Each field's minimum, maximum and sum over the ranks."""
+
+    low: RankStatus
+    high: RankStatus
+    total: RankStatus
+
+    def differ(self, *fields: str) -> bool:
+        return any(getattr(self.low, field) < getattr(self.high, field) for field in fields)
 
 
-def by_rank(values: Iterable[str]) -> str:
-    """For example "ranks 0, 2: fp16; rank 1: bf16"."""
-    ranks: dict[str, list[int]] = {}
-    for rank, value in enumerate(values):
-        ranks.setdefault(value, []).append(rank)
-    return "; ".join(f"{name_ranks(group)}: {value}" for value, group in ranks.items())
+class Details(NamedTuple):
+    """What the ranks swap when the summary is not enough. Masks have a byte for each parameter, in hex."""
+
+    present: str
+    averaged: str
+    late: list[int]
+    problem: str | None
+    buffers: list[str]
 
 
-class StatusExchange:
-    """One model's meetings. A group's models share a line, so a mix-up is seen, not waited out."""
+class Decision(Enum):
+    AGREED = "All ranks did the same."
+    NEEDS_DETAILS = "They used other parameters, or something unusual happened on one."
+    THREW = "Backward raised on some."
+    OUT_OF_STEP = "They are at different calls."
+    UNMATCHED = "They have launched collectives that do not pair up."
 
-    def __init__(self, control: Control, timeout: timedelta) -> None:
-        self.control, self.model = control, control.next_serial()
-        self._timeout = timeout
-        self._left_at = time.perf_counter()
 
-    def meet(self, place: SyncPoint, timeout: timedelta | None = None, **fields: float) -> list[RankStatus]:
-        """Every rank's report. Raises on all if they are not at the same thing."""
-        own = RankStatus(self.model, place, time.perf_counter() - self._left_at, **fields)  # type: ignore[arg-type]
-        rows = self.control.gather_row(own, min(timeout or self._timeout, self._timeout))
-        self._left_at = time.perf_counter()
-        reports = [RankStatus._make(row) for row in rows]
-        if len({(report.model, max(report.place, SyncPoint.JOINED)) for report in reports}) > 1:
-            self._raise_out_of_step(reports)
-        return reports
+def decide(summary: Summary) -> Decision:
+    low, high = summary.low, summary.high
+    other_call = summary.differ("model", "operation", "optimizer") or (
+        high.point > SyncPoint.STOCK_OPTIMIZER and summary.differ("point")
+    )
+    other_state = summary.differ("stepped", "present", "averaged", "buffers") or high.unusual
+    if high.went_ahead and (other_call or other_state or summary.differ("went_ahead", "weights_edited")):
+        return Decision.UNMATCHED
+    if high.threw:
+        return Decision.THREW
+    if other_call:
+        return Decision.OUT_OF_STEP
+    if other_state or summary.differ("mode") or low.point < high.point == SyncPoint.STOCK_OPTIMIZER:
+        return Decision.NEEDS_DETAILS
+    return Decision.AGREED
 
-    def _raise_out_of_step(self, reports: list[RankStatus]) -> None:
-        models = dict(self.control.models)
-        counts = self.control.gather_json({str(serial): model.in_flight for serial, model in models.items()})
-        for serial in sorted(models):
-            models[serial].abandon(max(row.get(str(serial), 0) for row in counts))
-        serials = sorted({report.model for report in reports})
-        places = [
-            _WORDS[SyncPoint(int(report.place))]
-            + (f" of wrapped model {serials.index(report.model) + 1}" if len(serials) > 1 else "")
-            for report in reports
+
+def find_refusal(statuses: Sequence[RankStatus], details: Sequence[Details], names: list[str]) -> str | None:
+    """Why the reduction cannot be right, if it cannot."""
+    if len({status.mode for status in statuses}) > 1:
+        modes = [
+            ("a sharded optimizer" if status.mode % 2 else "no sharding") + " and a hook" * (status.mode > 1)
+            for status in statuses
         ]
-        raise ReplicaError(
-            f"The ranks are out of step ({by_rank(places)}). Make the same calls on every rank. A rank whose "
-            "loss does not use a wrapped model must call that model's allreduce_gradients() instead."
+        return (
+            f"The ranks communicate in different ways ({by_rank(modes)}). Build the DistributedOptimizer, "
+            "and register the communication hook, on every rank."
         )
+    if problem := next((detail.problem for detail in details if detail.problem), None):
+        ranks = [rank for rank, detail in enumerate(details) if detail.problem == problem]
+        return problem if len(ranks) == len(details) else f"On {name_ranks(ranks)}: {problem}"
+    active = [rank for rank, status in enumerate(statuses) if status.point != SyncPoint.JOINED]
+    ahead = [rank for rank in active if statuses[rank].point == SyncPoint.STOCK_OPTIMIZER]
+    if len(ahead) in (0, len(active)):
+        ahead = [rank for rank in active if statuses[rank].stepped]
+    if 0 < len(ahead) < len(active):
+        return (
+            f"The optimizer stepped on {name_ranks(ahead)} while the others were still reducing gradients. "
+            "Run backward equally often outside no_sync() on every rank. A rank that has no loss from this "
+            "model must call model.allreduce_gradients() instead; for ranks that run out of data, use Join. "
+            "The weights may differ by now: load the same state on every rank before going on."
+        )
+    masks = (bytes.fromhex(details[rank].averaged) for rank in active)
+    for name, row in zip(names, zip(*masks, strict=True), strict=True):
+        if any(row) and not all(row):
+            cleared = name_ranks(rank for rank, kept in zip(active, row, strict=True) if not kept)
+            return (
+                f"The gradient of {name} was cleared on {cleared} only, after it had been averaged. "
+                "Call zero_grad() in the same way on every rank."
+            )
+    for kinds in zip_longest(*(detail.buffers for detail in details), fillvalue="nothing"):
+        if len(set(kinds)) > 1:
+            return (
+                f"A buffer of the model differs between the ranks ({by_rank(kinds)}). Register caches with "
+                "persistent=False, or pass broadcast_buffers=False."
+            )
+    return None
+
+
+def union(masks: Sequence[str]) -> bytes:
+    return bytes(map(any, zip(*map(bytes.fromhex, masks), strict=True)))
+
+
+def out_of_step(statuses: Sequence[RankStatus]) -> str:
+    def ordinal(status: RankStatus, field: str, words: str) -> str:
+        serials = sorted({value for each in statuses if (value := getattr(each, field)) >= 0})
+        return f" of {words} {serials.index(getattr(status, field)) + 1}" if len(serials) > 1 else ""
+
+    calls = [
+        (
+            f"{Operation(int(status.operation)).name}(){ordinal(status, 'optimizer', 'optimizer')}"
+            if status.point == SyncPoint.OPTIMIZER
+            else _WORDS[SyncPoint(int(status.point))]
+        )
+        + ordinal(status, "model", "wrapped model")
+        for status in statuses
+    ]
+    return (
+        f"The ranks are out of step ({by_rank(calls)}). Make the same calls on every rank. A rank whose "
+        "loss does not use a wrapped model must call that model's allreduce_gradients() instead."
+    )
+
+
+def uneven_exception(summary: Summary, ranks: int) -> str | None:
+    count = int(summary.total.threw)
+    more = f" and {count - 1} more" * (count > 1)
+    text = f"backward() raised an exception on rank {summary.low.thrower:.0f}{more} only. {RECOVER}"
+    return text if count < ranks else None
+
+
+def unmatched(summary: Summary) -> str:
+    if summary.high.threw:
+        cause = f"backward raised on rank {summary.low.thrower:.0f}"
+    elif summary.differ("went_ahead"):
+        cause = "others made a further backward or another call, or changed their gradients"
+    else:
+        cause = "their weights or gradients had been changed in different ways since backward"
+    return (
+        f"The ranks are out of step: some went on with the optimizer, as in earlier steps, while {cause}. "
+        "Make the same calls on every rank, with every backward but a step's last inside no_sync(). "
+        "The weights may differ by now: restart from a checkpoint."
+    )
+
+
+class Call(NamedTuple):
+    """What tells one exchange of a step from another."""
+
+    model: float
+    point: float
+    operation: float = -1
+    optimizer: float = -1
+    unchanged: float = 0
+
+    @classmethod
+    def of(cls, status: RankStatus) -> "Call":
+        if status.point == SyncPoint.OPTIMIZER:
+            return cls(status.model, status.point, status.operation, status.optimizer, status.unchanged)
+        return cls(status.model, status.point)
+
+
+class CallHistory:
+    """Predicts the next call from the earlier ones. It sees only summaries, so all ranks predict alike.
+
+    On an accelerator the ranks must launch collectives in one order. Only the predicted call may launch
+    before it has the others' statuses, so no two ranks can go ahead with different things.
+    """
+
+    _LONGEST_RUN = 64
+
+    def __init__(self) -> None:
+        self._followers: dict[tuple[Call | None, int], Call] | None = {}
+        """None once the ranks have been seen to differ: then nothing goes ahead but backward."""
+        self._last: tuple[Call | None, int] = None, 0
+        self._last_backward: Call | None = None
+
+    def record(self, summary: Summary) -> None:
+        call, (previous, run) = Call.of(summary.low), self._last
+        if summary.differ("point", "weights_edited") or Call.of(summary.high) != call:
+            self._followers = None
+        if self._followers is not None:
+            self._followers[self._last] = call
+        self._last = call, min(run + 1, self._LONGEST_RUN) if call == previous else 0
+        if call.point == SyncPoint.BACKWARD:
+            self._last_backward = call
+
+    def may_go_ahead(self, call: Call) -> bool:
+        expected = (self._followers or {}).get(self._last)
+        if expected is None or not (expected.unchanged or expected.point == SyncPoint.BACKWARD):
+            expected = self._last_backward
+        return call == expected

@@ -1,77 +1,79 @@
 """Watches stock optimizers, which would step on unreduced gradients without a word."""
 
+import warnings
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from gradslab import _torch
-from gradslab.ddp.reducer import BucketReducer, LocalStatus
-from gradslab.ddp.stand_in import ShardedGradient
-from gradslab.ddp.status import SyncPoint
-from gradslab.ddp.store import GradStore
+from gradslab.ddp.reducer import BucketReducer, StepState
+from gradslab.ddp.stand_in import GradientStandIn
+from gradslab.ddp.status import RankStatus, SyncPoint
+from gradslab.ddp.store import LOCAL
 from gradslab.errors import UsageError
 
-_watches: "weakref.WeakSet[StepWatch]" = weakref.WeakSet()
+_guards: "weakref.WeakSet[StepGuard]" = weakref.WeakSet()
+_dropped = WeakTensorKeyDictionary()
+"""The names of parameters whose wrapper was collected, which leaves each rank to train alone."""
 
 
-class StepWatch:
-    def __init__(self, order: int, gradients: GradStore, rounds: BucketReducer, ranks: int) -> None:
-        self.order, self._gradients, self._rounds, self._ranks = order, gradients, rounds, ranks
-        self._index_of = {id(parameter): index for index, parameter in enumerate(gradients.parameters)}
-        self._widens = any(gradients.dtype_of(i) != p.dtype for i, p in enumerate(gradients.parameters))
-        self.local_steps_allowed = False
+class StepGuard:
+    def __init__(self, reducer: BucketReducer, local_steps_allowed: Callable[[], bool]) -> None:
+        self.serial, self._reducer, self._local_steps_allowed = reducer.serial, reducer, local_steps_allowed
+        store = reducer.store
+        self._index_of = {id(parameter): index for index, parameter in enumerate(store.parameters)}
+        self._widens = any(store.dtype_of(i) != p.dtype for i, p in enumerate(store.parameters))
         self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
-        """Those that hold the model's parameters, each with the round count at its last step."""
+        """Those that hold the model's parameters, each with the reducer's count at its last step."""
+        for parameter in store.parameters if _dropped else ():
+            _dropped.pop(parameter, None)
         _install_hook()
-        _watches.add(self)
+        _guards.add(self)
 
-    def stop(self) -> None:
-        _watches.discard(self)
-
-    def held_by(self, optimizer: torch.optim.Optimizer) -> list[int]:
-        found = (self._index_of.get(id(p)) for group in optimizer.param_groups for p in group["params"])
-        return [index for index in found if index is not None]
+    def stop(self, dropped: bool) -> None:
+        _guards.discard(self)
+        if dropped and self._reducer.control.size > 1:
+            _dropped.update(dict(zip(self._reducer.store.parameters, self._reducer.store.names, strict=True)))
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
-        held = self.held_by(optimizer)
-        if not held:
+        found = (self._index_of.get(id(p)) for group in optimizer.param_groups for p in group["params"])
+        if not (held := [index for index in found if index is not None]):
             return
-        gradients, rounds = self._gradients, self._rounds
-        if self._widens or gradients.sharded:
+        reducer, store = self._reducer, self._reducer.store
+        reducer.check_usable()
+        if self._widens or store.sharded:
             self._check_usable_by(optimizer, held)
-        rounds.check_usable()
-        if self._ranks > 1 and not self.local_steps_allowed:
-            # With no backward here, the others may be waiting in theirs.
-            idle = self.optimizers.get(optimizer, 0) == rounds.count
-            if rounds.unreduced and (name := self._first_unreduced(held)):
-                problem = (
-                    f"optimizer.step() would use this rank's own gradient of {name}, which has not been "
-                    "averaged. Run the last backward outside no_sync(), or call model.allreduce_gradients()."
+        if reducer.control.size > 1 and not self._local_steps_allowed():
+            here, accumulated = (
+                RankStatus(point=SyncPoint.STOCK_OPTIMIZER),
+                reducer.state is StepState.ACCUMULATED,
+            )
+            store.observe(held)
+            local = next((store.names[index] for index in held if store.states[index] == LOCAL), None)
+            if accumulated and local:
+                reducer.finalize(
+                    here,
+                    f"optimizer.step() would use this rank's own gradient of {local}, which has not been "
+                    "averaged. Run the last backward outside no_sync(), or call model.allreduce_gradients().",
                 )
-                rounds.run(SyncPoint.STOCK_OPTIMIZER, LocalStatus(problem=problem))
-            elif not rounds.unreduced and (idle or any(map(gradients.is_assigned, held))):
-                rounds.run(SyncPoint.STOCK_OPTIMIZER)
-        rounds.stepped = True
-        self.optimizers[optimizer] = rounds.count
-
-    def _first_unreduced(self, held: list[int]) -> str | None:
-        gradients = self._gradients
-        for index in held:
-            bucket = gradients.bucket_of[index]
-            if gradients.parameters[index].grad is not None and (bucket is None or bucket.dirty):
-                return gradients.names[index]
-        return None
+            # With no backward here, the others may be waiting in theirs.
+            elif local or (not accumulated and self.optimizers.get(optimizer, 0) == reducer.count):
+                reducer.finalize(here)
+        reducer.note_step()
+        self.optimizers[optimizer] = reducer.count
 
     def _check_usable_by(self, optimizer: torch.optim.Optimizer, held: list[int]) -> None:
-        kind, gradients = type(optimizer).__name__, self._gradients
+        kind, gradients = type(optimizer).__name__, self._reducer.store
         for index in held:
             parameter, name = gradients.parameters[index], gradients.names[index]
             if parameter.grad is None:
                 continue
-            if isinstance(parameter.grad, ShardedGradient):
+            if isinstance(parameter.grad, GradientStandIn):
                 raise UsageError(
                     f"{kind} cannot update {name}: a DistributedOptimizer has sharded the gradients. "
                     "Give all its parameters to DistributedOptimizers, or build that one with shard=False. "
@@ -93,14 +95,24 @@ def _takes_wide_gradients(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+@_torch.never_compiled
 def _check(optimizer: torch.optim.Optimizer) -> None:
-    if not getattr(optimizer, "reduces_gradients_itself", False):
-        for watch in sorted(_watches, key=lambda watch: watch.order):
-            watch.check(optimizer)
+    if getattr(optimizer, "reduces_gradients_itself", False):
+        return
+    for guard in sorted(_guards, key=lambda guard: guard.serial):
+        guard.check(optimizer)
+    held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if _dropped and (name := next(filter(None, map(_dropped.get, held)), None)):
+        _dropped.clear()
+        warnings.warn(
+            f"The LocalDDP around {name} is no longer referenced, so its gradients are not averaged and each "
+            "rank trains alone. Keep the wrapper, or call its detach() if that is meant.",
+            stacklevel=4,
+        )
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    if not _watches or torch.compiler.is_compiling():
+    if not (_guards or _dropped) or torch.compiler.is_compiling():
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
@@ -118,6 +130,3 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
 @cache
 def _install_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
-
-
-_torch.hide_from_compiler(_check)

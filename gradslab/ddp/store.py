@@ -1,22 +1,22 @@
-"""Where gradients live between backward and the optimizer.
+"""Where gradients live between backward and the optimizer, and the state that each is in.
 
 One rule holds throughout: the true gradient is the mean over the ranks of their `.grad`, None counting
 as zero. A local gradient meets it, and so does a reduced one, so reducing again is always safe. Only a
-ShardedGradient does not, and it is converted back before anything is added to it.
+sharded one does not, and it is converted back before anything is added to it.
 """
 
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from operator import attrgetter, is_not
+from enum import IntEnum
+from operator import and_, attrgetter
 
 import torch
 from torch import nn
 
 from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
-from gradslab.comm.protocol import Collective
 from gradslab.ddp import layout
 from gradslab.tensors import shaped_like
 
@@ -24,38 +24,64 @@ _LAST_BUCKET_BYTES = 1 << 20
 _grad = attrgetter("grad")
 
 
-@dataclass(eq=False)
+class GradState(IntEnum):
+    NONE = 0
+    """`.grad` is None."""
+    ZEROED = 1
+    """`.grad` is None and the slot has been cleared, so what a kernel adds to `main_grad` counts."""
+    LOCAL = 2
+    """`.grad` holds something that the other ranks have not seen."""
+    IN_FLIGHT = 3
+    """Its bucket belongs to the collective."""
+    REDUCED = 4
+    """`.grad` is the mean."""
+    SHARDED = 5
+    """This rank holds its part of the mean, and `.grad` is a stand-in."""
+
+
+NONE, ZEROED, LOCAL, IN_FLIGHT, REDUCED, SHARDED = GradState
+
+
+@dataclass(frozen=True, eq=False)
 class Bucket:
     index: int
     span: layout.Span
     dtype: torch.dtype
-    buffer: MemoryBuffer | None
     members: list[int]
-    dirty: bool = False
-    """Whether this rank has added something that the others have not seen."""
+    buffer: MemoryBuffer | None
 
     @property
     def numel(self) -> int:
         return self.span.stop - self.span.start
 
 
-class GradStore:
-    """Per-parameter gradients, coalesced for each transfer. Parameters are known by their index."""
+def nothing() -> None:
+    return None
 
-    def __init__(
-        self, named: dict[str, nn.Parameter], collective: Collective, ranks: int, widen: bool
-    ) -> None:
+
+def fingerprint(parameters: Iterable[nn.Parameter]) -> object:
+    """Changes when a gradient is cleared, replaced or written."""
+    return [g if g is None else (id(g), _torch.write_count(g)) for g in map(_grad, parameters)]
+
+
+class GradStore(ABC):
+    """Parameters are known by their index. Users may clear or assign `.grad`, which `observe` finds."""
+
+    sharded = False
+
+    def __init__(self, named: dict[str, nn.Parameter], ranks: int, widen: bool) -> None:
         self.names, self.parameters = list(named), list(named.values())
         self.buckets: list[Bucket] = []
         self.bucket_of: list[Bucket | None] = [None] * len(named)
         self.unbucketed = list(range(len(named)))
-        """Parameters with no bucket: they have been frozen since wrapping."""
-        self.carried = bytearray(len(named))
-        """1 where the last reduction's result has not been seen cleared."""
-        self.sharded = False
-        self._collective, self._ranks, self._widen = collective, ranks, widen
+        """Parameters that have been frozen since wrapping."""
+        self.states = bytearray(len(named))
+        self._ranks, self._widen = ranks, widen
+        self._shown: list[Callable[[], torch.Tensor | None]] = [nothing] * len(named)
+        """Weak references to what `.grad` was when its state was set."""
+        self._averaged = bytearray(len(named))
+        self._before_late: dict[int, torch.Tensor | None] = {}
         self._stamp: object = None
-        self._reduced: dict[int, weakref.ref[torch.Tensor]] = {}
 
     def dtype_of(self, index: int) -> torch.dtype:
         dtype = self.parameters[index].dtype
@@ -63,7 +89,7 @@ class GradStore:
 
     def add_buckets(self, indices: Sequence[int], cap_bytes: int) -> list[Bucket]:
         """Give parameters buckets, after the existing ones. Called by all ranks together."""
-        added = []
+        planned = []
         for dtype in dict.fromkeys(map(self.dtype_of, indices)):
             sharing = [(i, self.parameters[i]) for i in indices if self.dtype_of(i) == dtype]
             caps = cap_bytes // dtype.itemsize, _LAST_BUCKET_BYTES // dtype.itemsize
@@ -73,101 +99,154 @@ class GradStore:
                 sizes = [(i, p.numel()) for i, p in sharing if p.dtype == weight_dtype]
                 spans += layout.plan(sizes, *caps, self._ranks, spans[-1].stop if spans else 0)
             buffer = self._allocate(spans[-1].stop, dtype)
-            added += [
-                Bucket(0, span, dtype, buffer, [slot.parameter for slot in span.slots]) for span in spans
-            ]
+            planned += [(span, dtype, [slot.parameter for slot in span.slots], buffer) for span in spans]
         # Backward runs from the last parameter to the first, and a bucket is full when its first is done.
-        added.sort(key=lambda bucket: -bucket.members[-1])
+        planned.sort(key=lambda plan: -plan[2][-1])
+        added = [Bucket(index, *plan) for index, plan in enumerate(planned, len(self.buckets))]
+        self.buckets += added
         for bucket in added:
-            bucket.index = len(self.buckets)
-            self.buckets.append(bucket)
-            for slot in bucket.span.slots:
-                self.bucket_of[slot.parameter] = bucket
-                self._settle_in(bucket, slot)
+            for index in bucket.members:
+                self.bucket_of[index] = bucket
         self.unbucketed = [i for i in self.unbucketed if self.bucket_of[i] is None]
         return added
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> MemoryBuffer | None:
         return None
 
-    def _settle_in(self, bucket: Bucket, slot: layout.Slot) -> None:
-        pass
-
-    def present(self) -> bytes:
-        """1 for each parameter that has a gradient."""
-        return bytes(map(partial(is_not, None), map(_grad, self.parameters)))
-
-    def note_if_cleared(self, index: int) -> None:
-        if self.parameters[index].grad is None:
-            self.carried[index] = 0
-
-    def before_write(self, index: int) -> None:
-        self.note_if_cleared(index)
-
-    def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:
-        """The tensor for a kernel to write to, and whether it must add to it rather than overwrite it."""
-        return None
-
-    def repair_views(self) -> None:
-        pass
-
-    def after_write(self, index: int) -> None:
-        pass
-
     def places(self, bucket: Bucket, flat: torch.Tensor) -> list[torch.Tensor]:
         """Each member's part of the bucket's `flat` tensor."""
         start, slots = bucket.span.start, bucket.span.slots
         return [shaped_like(flat[slot.start - start :], self.parameters[slot.parameter]) for slot in slots]
 
-    def pack(self, bucket: Bucket) -> torch.Tensor:
-        """The flat tensor to send, with zeros for missing gradients."""
-        flat = torch.zeros(bucket.numel, dtype=bucket.dtype, device=self.parameters[0].device)
-        for index, place in zip(bucket.members, self.places(bucket, flat), strict=True):
-            if (gradient := self.parameters[index].grad) is not None:
-                place.copy_(gradient)
-        return flat
+    def _set(self, index: int, state: GradState, gradient: torch.Tensor | None) -> None:
+        self.parameters[index].grad, self.states[index] = gradient, state
+        self._shown[index] = nothing if gradient is None else weakref.ref(gradient)
 
-    def unpack(self, bucket: Bucket, flat: torch.Tensor, present: bytes, lossy: bool) -> None:
-        """Show the reduced bucket in `.grad`, for the parameters that any rank had a gradient for."""
-        for index, place in zip(bucket.members, self.places(bucket, flat), strict=True):
-            if present[index]:
-                parameter = self.parameters[index]
-                if parameter.grad is None:
-                    parameter.grad = place.clone()
-                else:
-                    parameter.grad.copy_(place)
-                self._reduced[index] = weakref.ref(parameter.grad)
+    def observe(self, indices: Iterable[int] | None = None) -> bool:
+        """Take note of gradients that were cleared or assigned. Returns whether there were any."""
+        changed, states = False, self.states
+        for index in range(len(states)) if indices is None else indices:
+            gradient, state = self.parameters[index].grad, states[index]
+            same = state <= ZEROED if gradient is None else gradient is self._shown[index]()
+            if not (same or state == IN_FLIGHT):
+                self._set(index, NONE if gradient is None else LOCAL, gradient)
+                self._averaged[index], changed = 0, True
+        return changed
 
-    def add(self, index: int, gradient: torch.Tensor) -> None:
-        """Add a local gradient by hand."""
-        self.before_write(index)
-        parameter = self.parameters[index]
-        parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-        self.after_write(index)
+    def before_accumulate(self, index: int) -> None:
+        """Autograd is about to add to `.grad`."""
+        if self.states[index] != IN_FLIGHT:
+            self.observe((index,))
+        elif index not in self._before_late:
+            # Waiting for the bucket here could deadlock, so the late gradient is collected beside it.
+            parameter = self.parameters[index]
+            self._before_late[index], parameter.grad = parameter.grad, None
 
-    def find_assigned(self, except_for: Container[int]) -> None:
-        """Note gradients that were assigned, rather than computed."""
-        for index, bucket in enumerate(self.bucket_of):
-            if bucket is not None and self.is_assigned(index) and index not in except_for:
-                bucket.dirty, self.carried[index] = True, 0
+    def after_accumulate(self, index: int) -> None:
+        if self.states[index] != IN_FLIGHT and (gradient := self.parameters[index].grad) is not None:
+            self._set(index, LOCAL, self._take_in(index, gradient))
 
-    def is_assigned(self, index: int) -> bool:
-        """Whether `.grad` is a tensor that no reduction has seen."""
-        gradient, reduced = self.parameters[index].grad, self._reduced.get(index)
-        return gradient is not None and (reduced is None or reduced() is not gradient)
+    def _take_in(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
 
-    def mark_all_dirty(self) -> None:
-        for bucket in self.buckets:
-            bucket.dirty = True
+    def add(self, gradients: dict[int, torch.Tensor]) -> None:
+        for index, gradient in gradients.items():
+            self.before_accumulate(index)
+            parameter = self.parameters[index]
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+            self.after_accumulate(index)
 
-    def buffer_moved(self) -> bool:
-        return False
+    def set_mean(self, index: int, mean: torch.Tensor | None) -> None:
+        """Show a result that the other ranks already hold."""
+        self._set(index, NONE, None)
+        if mean is not None:
+            self._set(index, REDUCED, self._take_in(index, mean))
+        self._averaged[index] = mean is not None
 
-    def note_direct_write(self, index: int) -> None:
+    def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:
+        """The tensor for a kernel to write to, and whether it must add to it rather than overwrite it."""
+        return None
+
+    def note_direct_write(self, index: int) -> None:  # noqa: B027 - only a buffer has `main_grad`
         """Autograd brought no gradient, as when one of Megatron's kernels has added it to `main_grad`."""
 
+    def repair(self) -> str | None:
+        """Undo what users' code has done to the storage, or say why that cannot be done."""
+        return None
+
+    @property
+    def late(self) -> Collection[int]:
+        """Parameters whose gradient came again after their bucket had left."""
+        return self._before_late.keys()
+
+    def present(self) -> bytes:
+        """1 for each parameter that has a gradient."""
+        present = bytearray(gradient is not None for gradient in map(_grad, self.parameters))
+        for index, earlier in self._before_late.items():
+            present[index] |= earlier is not None
+        return bytes(present)
+
+    def averaged(self, present: bytes) -> bytes:
+        """1 where the gradient includes the result of an earlier reduction."""
+        return bytes(map(and_, self._averaged, present))
+
+    def has_unsent(self, bucket: Bucket) -> bool:
+        return any(ZEROED <= self.states[index] <= LOCAL for index in bucket.members)
+
+    def buckets_needed(self) -> int:
+        """How many must travel, since they leave in order."""
+        if LOCAL not in self.states and ZEROED not in self.states:
+            return 0
+        return next((bucket.index + 1 for bucket in reversed(self.buckets) if self.has_unsent(bucket)), 0)
+
+    @abstractmethod
+    def pack(self, bucket: Bucket) -> torch.Tensor:
+        """The flat tensor to send, with zeros for missing gradients."""
+
+    def mark_in_flight(self, bucket: Bucket, exposed: bool) -> None:
+        """`exposed`: users' code will run before the bucket is back."""
+        for index in bucket.members:
+            self.states[index] = IN_FLIGHT
+
+    @abstractmethod
+    def unpack(self, bucket: Bucket, flat: torch.Tensor, present: bytes, lossy: bool) -> None:
+        """Show the reduced bucket in `.grad`, for the parameters that any rank had a gradient for."""
+
+    def clear_padding(self) -> None:  # noqa: B027 - only a buffer keeps its padding
+        """No later gradient would overwrite what a lossy reduction has left there."""
+
+    def take_late(self) -> dict[int, torch.Tensor]:
+        """Remove the late gradients, to `add` them once their buckets are back."""
+        late = {index: g for index in self._before_late if (g := self.parameters[index].grad) is not None}
+        for index, earlier in self._before_late.items():
+            self.parameters[index].grad = earlier
+        self._before_late = {}
+        return late
+
+    def take(self, buckets: Sequence[Bucket], copy: bool) -> dict[int, torch.Tensor]:
+        """Remove these buckets' gradients, so that the buckets can travel without them."""
+        taken = {}
+        for index in (index for bucket in buckets for index in bucket.members):
+            self.before_accumulate(index)
+            if copy and (gradient := self.parameters[index].grad) is not None:
+                taken[index] = gradient.clone()
+            self._set(index, NONE, None)
+        return taken
+
+    def kept_in_flight(self) -> dict[int, bool]:
+        """After an exception, for each gradient that exists only in flight: has the handler left it be?"""
+        for index in self._before_late:
+            if (late := self.parameters[index].grad) is None or not late.any():
+                self._before_late[index] = None  # clearing the late part was meant for all of it
+        return {}
+
+    def end_reduction(self, averaged: bytes, stamp: bool) -> None:
+        self._averaged = bytearray(averaged)
+        if stamp:
+            self.stamp()
+
     def fingerprint(self) -> object:
-        return [g if g is None else (id(g), _torch.write_count(g)) for g in map(_grad, self.parameters)]
+        return fingerprint(self.parameters)
 
     def stamp(self) -> None:
         self._stamp = self.fingerprint()
@@ -177,14 +256,28 @@ class GradStore:
         return self._stamp != self.fingerprint()
 
     def zero(self) -> None:
-        self._stamp = None
-        for parameter in self.parameters:
-            parameter.grad = None
-        self.mark_all_dirty()  # `main_grad` may now be written by hand
+        self._stamp, self._averaged = None, bytearray(len(self.states))
+        for index in range(len(self.states)):
+            self._set(index, NONE, None)
 
-    def release(self) -> None:
+    def release(self) -> None:  # noqa: B027 - only a buffer changes the parameters
         """Leave the parameters with ordinary gradients."""
 
 
-def indices_of(flags: Iterable[int]) -> list[int]:
-    return [index for index, flag in enumerate(flags) if flag]
+class PerParameterStore(GradStore):
+    """Autograd's own tensors, coalesced for each transfer."""
+
+    def pack(self, bucket: Bucket) -> torch.Tensor:
+        flat = torch.zeros(bucket.numel, dtype=bucket.dtype, device=self.parameters[0].device)
+        for index, place in zip(bucket.members, self.places(bucket, flat), strict=True):
+            if (gradient := self.parameters[index].grad) is not None:
+                place.copy_(gradient)
+        return flat
+
+    def unpack(self, bucket: Bucket, flat: torch.Tensor, present: bytes, lossy: bool) -> None:
+        for index, place in zip(bucket.members, self.places(bucket, flat), strict=True):
+            gradient = self.parameters[index].grad
+            if present[index]:
+                self._set(index, REDUCED, place.clone() if gradient is None else gradient.copy_(place))
+            else:
+                self._set(index, NONE if gradient is None else LOCAL, gradient)

@@ -1,6 +1,5 @@
 """Notices parameters that were replaced, added, cast or moved after wrapping."""
 
-from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -41,10 +40,8 @@ def describe(tensor: torch.Tensor) -> str:
 class Structure:
     """The usual check compares identities and addresses only; names and types are read when those differ."""
 
-    def __init__(
-        self, module: nn.Module, named: dict[str, nn.Parameter], buffer_moved: Callable[[], bool]
-    ) -> None:
-        self._module, self._named, self._buffer_moved = module, named, buffer_moved
+    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter]) -> None:
+        self._module, self._named = module, named
         self._parameters = list(named.values())
         self._kinds = [(describe(p), p.device) for p in self._parameters]
         self._remember()
@@ -65,20 +62,13 @@ class Structure:
         found = (getattr(module, name, None) for module, name in self._buffer_places)
         return [buffer for buffer in found if buffer is not None]
 
-    def problem(self) -> str | None:
-        if self._buffer_moved():
-            change: str | None = "The gradients were moved, as share_memory() does,"
-        elif self._current_state() == self._state:
+    def change(self) -> str | None:
+        """What has been done to the parameters, as the start of a sentence."""
+        if self._current_state() == self._state:
             return None
-        else:
-            change = self._find_change()
-        if change is None:
+        if (change := self._find_change()) is None:
             self._remember()
-            return None
-        return (
-            f"{change} after the model was wrapped. Make such changes before wrapping, or call detach(), "
-            "make them, and wrap the module and build the optimizer again."
-        )
+        return change
 
     def _find_change(self) -> str | None:
         now = named_parameters(self._module)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -75,7 +76,9 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         broadcast_buffers: copy the first rank's persistent buffers to all after each reduction.
         fuse_grad_accumulation: large Linear and Embedding layers write straight into the buffer.
         device_ids, output_device: as in torch, a device that inputs are moved to.
-        find_unused_parameters, static_graph, gradient_as_bucket_view, dim, init_sync: accepted and unused.
+        static_graph: a promise that all ranks run the same layers, so that on an accelerator buckets may
+            leave between collectives of your own in backward, such as SyncBatchNorm's.
+        find_unused_parameters, gradient_as_bucket_view, dim, init_sync: accepted and unused.
     """
 
     def __init__(
@@ -114,6 +117,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             timeout,
             broadcast_buffers,
             fuse_grad_accumulation,
+            bool(static_graph),
         )
         self._reducer: Reducer | None = Reducer(module, options, process_group)
         self.device, self.device_ids, self.output_device = self._reducer.device, device_ids, output_device
@@ -127,6 +131,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             _refuse_training()
         return self._reducer  # type: ignore[return-value]
 
+    # Under torch.compile(wrapper), the module's hooks then run outside the graph.
+    @partial(_torch.never_compiled, callees_too=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids and self.device.type != "cpu":
             args, kwargs = _torch.move_tensors((args, kwargs), self.device)

@@ -11,22 +11,25 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from gradslab import _torch
-from gradslab.ddp import consistency as replicas
-from gradslab.ddp.flat_store import FlatStore
+from gradslab.agreement import run_on_all_ranks
+from gradslab.ddp import consistency
+from gradslab.ddp.gradients import ShardedGradients
 from gradslab.ddp.handle import Reducer, reducer_of
 from gradslab.ddp.optimizer_json import plain_settings
-from gradslab.ddp.params import ParamBuffer
+from gradslab.ddp.protocol import Gradients
+from gradslab.ddp.status import Operation
 from gradslab.ddp.structure import named_parameters
 from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.optim import state as conversions
 from gradslab.optim.inner import InnerOptimizer, OptimizerFactory, settings_of
-from gradslab.optim.loss_scale import LossScale, Scaler
-from gradslab.optim.segments import Segments, ShardedSegments, State
-from gradslab.optim.updater import StepOutcome, Updater
+from gradslab.optim.loss_scale import LossScale, Scaler, check_rule
+from gradslab.optim.outcome import StepOutcome
+from gradslab.optim.segments import Segments, State
+from gradslab.optim.updater import Updater
 from gradslab.runtime import resolve_group
 from gradslab.shards import Extent, NamedState
+from gradslab.weak import weakly
 
 
 class DistributedOptimizer(torch.optim.Optimizer, Joinable):
@@ -71,37 +74,33 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._names, self._parameters = list(named), list(named.values())
         self._index_of = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         self._group_of: dict[int, int] = {}
-        problem = None
-        try:
-            kernel, self._scaler = self._check(module, params, shard, defaults), Scaler(loss_scale)
-        except UsageError as error:
-            if reducer is None:
-                raise
-            problem = str(error)
-        self._weights = None
-        self._pieces: Segments
-        if reducer is not None:
-            replicas.raise_together(reducer.control, problem or reducer.structure.problem())
-            self._check_same_everywhere(
-                reducer, [kernel.name, shard, loss_scale, share_weights, skip_nonfinite]
-            )
-        if shard and reducer and reducer.control.size > 1 and isinstance(reducer.gradients, FlatStore):
-            self._weights = reducer.weights = reducer.weights or ParamBuffer(
-                reducer, share_weights, overlap_param_gather
-            )
-            reducer.gradients.shard(reducer.control.rank)
-            self._pieces = ShardedSegments(reducer.gradients, self._weights, kernel, reuse_fp32_param)
+
+        def check() -> None:
+            check_rule(loss_scale)
+            self._inner = self._check(module, params, shard, defaults)
+
+        if reducer is None:
+            check()
+            self._gradients = Gradients(named, self._parameters[0].device)
         else:
-            self._pieces = Segments(self._parameters, kernel, reuse_fp32_param)
-        self._pieces.group_of = self._group_of
+            run_on_all_ranks(reducer.control.gather_json, check)
+            self._check_same_everywhere(
+                reducer, [self._inner.name, shard, loss_scale, share_weights, skip_nonfinite]
+            )
+            self._gradients = reducer.gradients_for_optimizer(shard, share_weights, overlap_param_gather)
+        self._scaler = Scaler(loss_scale, self._gradients.one)
+        self._segments = Segments(self._gradients, self._inner, self._group_of, reuse_fp32_param)
         self._updater = Updater(
-            self._parameters, self._pieces, kernel, self._scaler, reducer, self._weights, skip_nonfinite
+            self._gradients, self._segments, self._inner, self._scaler, weakly(self._groups), skip_nonfinite
         )
-        self._updater.groups = self.param_groups
         Joinable.__init__(self)
 
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.param_groups  # users may assign a new list
+
     def _check(self, module: nn.Module, params: Any, shard: bool, defaults: dict[str, Any]) -> InnerOptimizer:
-        reducer = self._reducer
+        if (reducer := self._reducer) is not None:
+            reducer.check_unchanged()
         if not (params is None or isinstance(params, Iterable)) or torch.is_tensor(params):
             raise UsageError(
                 f"params is a {type(params).__name__}. Give a list of parameters or groups, and the "
@@ -120,13 +119,13 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         real = not any(parameter.is_complex() for parameter in self._parameters)
         if shard and not real:
             raise UsageError("Complex parameters cannot be sharded. Pass shard=False.")
-        kernel = InnerOptimizer(self.optimizer_class, defaults, self._parameters[0].device, fuse=real)
+        inner = InnerOptimizer(self.optimizer_class, defaults, self._parameters[0].device, fuse=real)
         if shard:
-            kernel.check_elementwise()
+            inner.check_elementwise()
         super().__init__(
-            list(named_parameters(module).values()) if params is None else params, kernel.defaults
+            list(named_parameters(module).values()) if params is None else params, inner.defaults
         )
-        return kernel
+        return inner
 
     def _check_same_everywhere(self, reducer: Reducer, options: list[Any]) -> None:
         lines = [f"(class, shard, loss_scale, share_weights, skip_nonfinite) = {tuple(options)}"]
@@ -136,7 +135,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         lines += [
             f"{self._names[index]} is in group {self._group_of[index]}" for index in sorted(self._group_of)
         ]
-        if difference := replicas.first_difference(reducer.control, lines):
+        if difference := consistency.first_difference(reducer.control, lines):
             raise ReplicaError(
                 f"The ranks' optimizers differ ({difference}). Build the same one on every rank."
             )
@@ -152,17 +151,11 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             )
         self._group_of.update(dict.fromkeys(indices, len(self.param_groups) - 1))  # type: ignore[arg-type]
 
-    def _run(self, name: str, **arguments: Any) -> Any:
-        self._updater.groups = self.param_groups  # users may assign a new list
-        with torch.no_grad():
-            self._updater.settle(before_update=name == "update")
-            return self._updater.call(name, **arguments)
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, or skip the step on every rank: see `last_step`."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._run("update")
+        self._updater.call(Operation.step)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -171,39 +164,38 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
                 self._parameters[index].grad = None
         else:
             super().zero_grad(set_to_none=False)
-        self._updater.gradients_cleared()
+        self._gradients.cleared()
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip as `torch.nn.utils.clip_grad_norm_` does. Returns the global norm, without the loss scale."""
         if not isinstance(max_norm, Real) and not (torch.is_tensor(max_norm) and max_norm.numel() == 1):
             raise UsageError("Give the limit alone, as in optimizer.clip_grad_norm_(1.0), and no parameters.")
-        if not (float(max_norm) >= 0 and float(norm_type) > 0):
+        limit = _number(max_norm)
+        if not ((torch.is_tensor(limit) or limit >= 0) and float(norm_type) > 0):
             raise UsageError(f"Cannot clip the {norm_type}-norm to {max_norm}. Give positive numbers.")
-        norm = self._run("clip", max_norm=float(max_norm), order=float(norm_type))
-        return torch.tensor(
-            norm, dtype=torch.promote_types(self._parameters[0].dtype.to_real(), torch.float32)
-        )
+        norm = self._updater.call(Operation.clip_grad_norm_, limit, float(norm_type))
+        return norm.to(torch.promote_types(self._parameters[0].dtype.to_real(), torch.float32), copy=True)
 
     def scale_gradients(self, factor: float | torch.Tensor) -> None:
         """Multiply the gradients, as by ranks / tokens for a mean over tokens. Sharded, it costs nothing."""
-        if not math.isfinite(factor := float(factor)):
+        if not (torch.is_tensor(factor := _number(factor)) or math.isfinite(factor)):
             raise UsageError(f"Cannot scale the gradients by {factor}. Give a finite number.")
-        self._run("multiply", factor=factor)
+        self._updater.call(Operation.scale_gradients, factor)
 
     def count_zero_gradients(self) -> int:
-        return self._run("count_zeros")
+        return self._updater.call(Operation.count_zero_gradients)
 
     def gather_gradients(self) -> None:
         """Give every rank the whole mean in `.grad`, to read, or to edit in the same way on all."""
-        self._run("gather_gradients")
+        self._updater.call(Operation.gather_gradients)
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss * self.loss_scale if self._scaler.enabled else loss
+        return self._scaler.scaled(loss)
 
     @property
     def loss_scale(self) -> float:
-        self._updater.scale_was_read = True
-        return self._scaler.scale
+        """Reading a dynamic scale waits for the device. `last_step.loss_scale` can be read later."""
+        return self._scaler.read()
 
     @property
     def last_step(self) -> StepOutcome:
@@ -211,25 +203,19 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     def synchronize(self) -> None:
         """Wait for the weights' gather. Any use of a parameter does that by itself."""
-        self._updater.synchronize()
+        self._gradients.synchronize()
 
     def describe(self) -> str:
-        kind = ("fused " if self.defaults.get("fused") else "") + getattr(
-            self.optimizer_class, "__name__", "optimizer"
-        )
-        if self._weights is None or self._reducer is None:
-            return f"{kind}, not sharded"
-        gather = "gathered during forward" if self._weights.overlaps else "gathered after each step"
-        weights = "stored once" if self._weights.shared else gather
-        return f"{kind}, sharded over {self._reducer.control.size} ranks, weights {weights}"
+        name = getattr(self.optimizer_class, "__name__", "optimizer")
+        return f"{'fused ' * bool(self.defaults.get('fused'))}{name}, {self._gradients.describe()}"
 
     def extents(self) -> dict[str, Extent]:
         """The elements of each parameter whose state this rank holds."""
-        return {self._names[index]: self._pieces.extent(index) for index in self._group_of}
+        return {self._names[index]: self._gradients.extent(index) for index in self._group_of}
 
     def _states(self) -> dict[int, State]:
         with torch.no_grad():
-            return self._pieces.state()
+            return self._segments.state()
 
     def named_state(self) -> NamedState:
         """This rank's state by parameter name, for checkpoints. Its tensors may alias the live state."""
@@ -256,11 +242,11 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             )
         for index, values in states.items():
             conversions.check_fits(
-                self._names[index], values, self._pieces.extent(index), self._weights is not None
+                self._names[index], values, self._gradients.extent(index), self._gradients.sharded
             )
         self.synchronize()
         with torch.no_grad():
-            self._pieces.load(states)
+            self._segments.load(states)
         for group, saved in zip(self.param_groups, groups, strict=True):
             kernel_choice = {key: group[key] for key in ("fused", "foreach", "capturable") if key in group}
             group.update(copy.deepcopy(settings_of(saved)) | kernel_choice)
@@ -278,7 +264,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     def state(self, state: Any) -> None:
         if state:
             raise UsageError("optimizer.state cannot be assigned. Use load_state_dict().")
-        if hasattr(self, "_pieces"):  # the base class assigns an empty one first
+        if hasattr(self, "_segments"):  # the base class assigns an empty one first
             self._load({}, self.param_groups, {})
 
     def _pack(self, states: dict[int, dict[str, Any]], extents: dict[int, Extent]) -> dict[str, Any]:
@@ -289,16 +275,19 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         states = {
             i: conversions.to_tensors(state, self._parameters[i]) for i, state in self._states().items()
         }
-        extents = {index: self._pieces.extent(index) for index in self._group_of} if self._weights else {}
+        extents = (
+            {index: self._gradients.extent(index) for index in self._group_of}
+            if self._gradients.sharded
+            else {}
+        )
         return self._pack(states, extents)
 
     def full_state_dict(self) -> dict[str, Any]:
         """The whole state on every rank, as the unsharded optimizer would have it. All ranks must call it."""
-        if self._weights is None or self._reducer is None:
+        if not isinstance(self._gradients, ShardedGradients):
             return self.state_dict()
-        self.synchronize()
         with torch.no_grad():
-            return self._pack(conversions.gather_states(self._reducer, self._pieces), {})
+            return self._pack(conversions.gather_states(self._gradients, self._states()), {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's own `state_dict()`, or a whole one, such as a stock optimizer's."""
@@ -306,7 +295,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         saved, shared = conversions.unpack(state_dict)
         states = {}
         for index, (values, extent) in zip(order, saved, strict=False):
-            wanted = self._pieces.extent(index)
+            wanted = self._gradients.extent(index)
             offset, length = extent or (0, self._parameters[index].numel())
             held = replace(wanted, offset=offset, length=length)
             if not conversions.covers(held, wanted):
@@ -330,4 +319,6 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         return self._reducer.process_group if self._reducer else None
 
 
-_torch.hide_from_compiler(DistributedOptimizer._run)
+def _number(value: Any) -> Any:
+    """A tensor on an accelerator stays there, unread."""
+    return value.detach().reshape(()) if torch.is_tensor(value) and not value.is_cpu else float(value)

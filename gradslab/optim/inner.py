@@ -1,7 +1,9 @@
 """The stock optimizer that does the arithmetic, on whatever tensors it is handed."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -51,6 +53,7 @@ class InnerOptimizer:
             )
         if fuse and "fused" in self._optimizer.defaults and not {"fused", "foreach"} & set(defaults):
             self._try_fused()
+        self._scales, self._skips = self._try_kernel()
         self._starts_with_state = bool(self._optimizer.state)
         self.state = self._optimizer.state
         self.state.clear()
@@ -66,6 +69,9 @@ class InnerOptimizer:
         return self._factory(params, **self._defaults, **more)
 
     def _try_fused(self) -> None:
+        kind = next(c for c in type(self._optimizer).__mro__ if c.__module__.startswith("torch.optim."))
+        if _torch.runs_on_the_cpu_instead(f"_fused_{kind.__name__.lower()}_", self._device):
+            return
         trial = self._stand_in()
         trial.grad = self._stand_in()
         try:
@@ -74,6 +80,32 @@ class InnerOptimizer:
             return  # this device, or these settings, have no fused kernel
         self._defaults = self._defaults | {"fused": True}
         self._optimizer = self._build([self._stand_in()])
+
+    def _try_kernel(self) -> tuple[bool, bool]:
+        """Whether it honours `grad_scale`, and `found_inf`. Ascend's AdamW takes the first and ignores it."""
+
+        def after(factor: float | None, **attributes: float) -> torch.Tensor:
+            """Weight and state after a step, and a second one with its gradient times `factor`."""
+            weight = self._stand_in() + 1
+            optimizer = self._build([{"params": [weight], "lr": 0.5}])
+            weight.grad = torch.full_like(weight, 0.25)
+            optimizer.step()
+            if factor is not None:
+                weight.grad = torch.full_like(weight, -0.5 * factor)
+                vars(optimizer).update({k: weight.new_full((), v) for k, v in attributes.items()})
+                optimizer.step()
+            state = filter(torch.is_tensor, optimizer.state[weight].values())
+            return torch.cat([each.reshape(-1).cpu() for each in (weight, *state)])
+
+        def honours(want: torch.Tensor, factor: float, **attributes: float) -> bool:
+            try:
+                return torch.equal(after(factor, **attributes), want) and not torch.equal(after(factor), want)
+            except (RuntimeError, AssertionError):
+                return False
+
+        if not (type(self._optimizer).__module__.startswith("torch.optim") and self.defaults.get("fused")):
+            return False, False
+        return honours(after(1), 4, grad_scale=4), honours(after(None), math.nan, found_inf=1)
 
     def check_elementwise(self) -> None:
         """An unknown optimizer is tried: a matrix must end the same whole as in flat parts."""
@@ -119,35 +151,44 @@ class InnerOptimizer:
         on_host = key in ("step", "mu_product") and not (defaults.get("fused") or defaults.get("capturable"))
         return value.to("cpu" if on_host else self._device, copy=True)
 
-    def step(self, groups: list[dict[str, Any]], tensors: list[list[torch.Tensor]], factor: float) -> None:
-        """Update each group's `tensors` from `factor` times their `.grad`."""
+    def can_skip(self, groups: list[dict[str, Any]], tensors: Iterable[tuple[int, torch.Tensor]]) -> bool:
+        """Whether a flag that only the device knows can skip a step of `tensors`, given with their groups."""
+        if not (self._skips and all(group.get("fused") for group in groups)):
+            return False
+        # SGD's first step makes momentum buffers, and would leave them unwritten.
+        return not isinstance(self._optimizer, torch.optim.SGD) or all(
+            self.state.get(tensor) or not groups[group]["momentum"] for group, tensor in tensors
+        )
+
+    def step(
+        self,
+        groups: list[dict[str, Any]],
+        tensors: list[list[torch.Tensor]],
+        factor: torch.Tensor | None,
+        skip: torch.Tensor | None,
+    ) -> None:
+        """Update each group's `tensors` from `factor` times their `.grad`, unless `skip` is 1."""
         optimizer = self._optimizer
         for group, members in zip(groups, tensors, strict=True) if self._starts_with_state else ():
             if new := [tensor for tensor in members if not self.state.get(tensor)]:
                 self.state.update(self._build([settings_of(group) | {"params": new}]).state)
+        everything = list(chain.from_iterable(tensors))
+        divides = self._scales and all(g.get("fused") for g in groups)
+        divisor = None
+        if factor is not None and divides and all(tensor.dtype == torch.float32 for tensor in everything):
+            divisor = factor.reciprocal().float()
+        elif factor is not None:
+            _torch.multiply_each([tensor.grad for tensor in everything], factor)  # type: ignore[misc]
+        vars(optimizer).update(grad_scale=divisor, found_inf=skip)
         batches = [tensors]
         if isinstance(optimizer, torch.optim.SGD):  # its fused kernel needs all or none to have momentum
             batches = [
                 [[t for t in ts if bool(self.state.get(t)) == old] for ts in tensors] for old in (True, False)
             ]
-        for batch in filter(any, batches):
+        for batch in (batch for batch in batches if any(batch)):
             optimizer.param_groups = [
                 settings_of(g) | {"params": ts} for g, ts in zip(groups, batch, strict=True)
             ]
-            self._scale(batch, factor)
             optimizer.step()
             for group, used in zip(groups, optimizer.param_groups, strict=True):
                 group.update(settings_of(used))  # some optimizers keep counters there
-
-    def _scale(self, batch: list[list[torch.Tensor]], factor: float) -> None:
-        vars(self._optimizer).pop("grad_scale", None)
-        single = all(
-            tensor.dtype == torch.float32 for tensors in batch for tensor in tensors
-        )  # as the scale is
-        if factor > 1e-30 and factor != 1 and single and _torch.divides_gradients_itself(self._optimizer):
-            vars(self._optimizer)["grad_scale"] = torch.tensor(
-                1 / factor, dtype=torch.float32, device=self._device
-            )
-        elif factor != 1:
-            for tensor in (tensor for tensors in batch for tensor in tensors):
-                tensor.grad.mul_(factor)  # type: ignore[union-attr]

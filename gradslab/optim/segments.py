@@ -1,224 +1,198 @@
-"""The tensors that this rank's stock optimizer updates, and their state by parameter."""
+"""The tensors that this rank's inner optimizer updates, and their state by parameter."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import torch
-from torch import nn
 
-from gradslab.ddp import layout
-from gradslab.ddp.flat_store import FlatStore
-from gradslab.ddp.params import ParamBuffer
-from gradslab.ddp.store import Bucket
+from gradslab import _torch
+from gradslab.ddp.layout import ALIGNMENT
+from gradslab.ddp.protocol import Gradients, OwnedRun
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.masters import Master, Remainder
-from gradslab.shards import MASTER, Extent, Shard
-from gradslab.tensors import dense_strides, flatten, memory_order
+from gradslab.shards import MASTER, Shard
+from gradslab.tensors import flatten, memory_order, round_up, shaped_like
 
 State = dict[str, Any]
 """One parameter's: a Shard or a plain value for each key."""
 
+DEVICE_BATCH = 1 << 25
+"""Elements. On an accelerator a larger batch needs fewer launches, and more temporary memory."""
+
 
 @dataclass(eq=False)
 class ParamSegment:
-    """One whole parameter; or this rank's part of neighbours in a bucket that are updated alike."""
+    """Elements that have one group and one step count."""
 
-    members: dict[int, slice]
-    """Each parameter's place among the piece's elements, in memory order."""
+    run: OwnedRun
     group: int
-    weight: torch.Tensor
-    seen: torch.Tensor
-    """The weight as the model sees it, with this rank's edits."""
-    bucket: Bucket | None = None
-    gradient: torch.Tensor | None = None
+    handle: torch.Tensor
+    """The inner optimizer's parameter. It holds data only during a step."""
+    start: int = 0
+    """In its batch."""
+
+
+@dataclass(eq=False)
+class Batch:
+    """Segments of one type that are updated together. If that is 16 bits, their masters are one tensor."""
+
+    segments: list[ParamSegment]
+    numel: int = 0
     master: Master | None = None
 
-    def __post_init__(self) -> None:
-        self.handle = self.weight.new_empty(0)
-        """The stock optimizer's parameter. It holds data only during a step."""
+    def weights(self) -> torch.Tensor:
+        """Flat, with each segment at its `start`."""
+        flats = [flatten(seen := each.run.seen, memory_order(seen)) for each in self.segments]
+        if any(len(flat) % ALIGNMENT for flat in flats):
+            zeros = flats[0].new_zeros(ALIGNMENT)
+            flats = [part for flat in flats for part in (flat, zeros[: -len(flat) % ALIGNMENT])]
+        return flats[0] if len(flats) == 1 else torch.cat(flats)
+
+    @contextmanager
+    def opened(self, active: list[ParamSegment]) -> Iterator[None]:
+        """Give the handles their values and gradients, and write the result to the weights."""
+        weights, gradients = [each.run.weight for each in active], [each.run.gradient for each in active]
+        values = weights
+        if self.master is not None:
+            flat = self.master.value(self.weights())
+            values = [shaped_like(flat[each.start :], w) for each, w in zip(active, weights, strict=True)]
+        # Fused kernels pair elements by address.
+        odd = [k for k, (g, v) in enumerate(zip(gradients, values, strict=True)) if not _alike(g, v)]
+        copies = {k: torch.empty_like(values[k]) for k in odd}
+        _torch.copy_each(list(copies.values()), [gradients[k] for k in odd])
+        for k, each in enumerate(active):
+            each.handle.data = values[k]
+            each.handle.grad = copies.get(k, gradients[k])
+        try:
+            yield
+        finally:
+            empty = values[0].new_empty(0)
+            for each in active:
+                each.handle.grad, each.handle.data = None, empty
+        if self.master is not None:
+            self.master.store(flat)
+            _torch.copy_each(weights, values)
+        torch.autograd.graph.increment_version(weights)
 
 
-def _at_least_1d(tensor: torch.Tensor) -> torch.Tensor:
-    """So that a scalar's state can be told from its step count."""
-    return tensor if tensor.dim() else tensor.view(1)
+def _alike(gradient: torch.Tensor, value: torch.Tensor) -> bool:
+    return gradient.dtype == value.dtype and gradient.stride() == value.stride()
 
 
 class Segments:
-    """Whole parameters: nothing is sharded."""
-
     def __init__(
-        self, parameters: list[nn.Parameter], kernel: InnerOptimizer, reuse_fp32_param: bool
+        self, gradients: Gradients, inner: InnerOptimizer, group_of: Mapping[int, int], reuse_fp32_param: bool
     ) -> None:
-        self._parameters, self._kernel, self._reuse = parameters, kernel, reuse_fp32_param
-        self.group_of: dict[int, int] = {}
-        """Every parameter of the optimizer."""
-        self.pieces: list[ParamSegment] = []
+        """`group_of` has every parameter of the optimizer, and may grow."""
+        self._gradients, self._inner, self.group_of = gradients, inner, group_of
+        self._reuse = reuse_fp32_param
+        self._batches: list[Batch] = []
         self._placed: set[int] = set()
         self._waiting: dict[int, State] = {}
-        """Loaded state of parameters that have no piece yet."""
+        """The state of parameters that have no segment yet."""
 
-    def extent(self, index: int) -> Extent:
-        return Extent.whole(self._parameters[index])
+    def active(self) -> dict[Batch, list[ParamSegment]]:
+        """The segments of the parameters that have gradients."""
+        present = self._gradients.present()
 
-    def gradient(self, piece: ParamSegment) -> torch.Tensor:
-        return _at_least_1d(self._parameters[next(iter(piece.members))].grad)  # type: ignore[arg-type]
+        def count(segment: ParamSegment) -> int:
+            return sum(map(present.__getitem__, segment.run.members))
 
-    def active(self, present: bytes) -> list[ParamSegment]:
-        """The pieces of the parameters that have gradients."""
-        if len(self._placed) < len(self.group_of):
-            self._place([i for i in self.group_of if present[i] and i not in self._placed], present)
-        found = []
-        for piece in list(self.pieces):
-            count = sum(map(present.__getitem__, piece.members))
-            if count == len(piece.members):
-                found.append(piece)
-            elif count:  # from now on their step counts differ
-                self._waiting.update(self._state_of(piece))
-                self.pieces.remove(piece)
-                self._kernel.state.pop(piece.handle, None)
-                found += [
-                    p for p in self._place(list(piece.members), present) if present[next(iter(p.members))]
-                ]
-        return found
+        new = [index for index in self.group_of.keys() - self._placed if present[index]]
+        # Where only some members have a gradient, their step counts differ from now on.
+        for batch in [b for b in self._batches if any(0 < count(s) < len(s.run.members) for s in b.segments)]:
+            self._waiting.update(states := self._state_of(batch))
+            self._batches.remove(batch)
+            new += states
+            for segment in batch.segments:
+                self._inner.state.pop(segment.handle, None)
+        if new:
+            self._place(sorted(new), present)
+        found = {batch: [s for s in batch.segments if count(s)] for batch in self._batches}
+        return {batch: segments for batch, segments in found.items() if segments}
 
-    def refresh(self, piece: ParamSegment) -> None:
-        """Follow `parameter.data = ...`."""
-        piece.weight = piece.seen = _at_least_1d(self._parameters[next(iter(piece.members))].detach())
-
-    def _cut(self, indices: list[int], likeness: Mapping[int, Any]) -> Iterable[ParamSegment]:
-        for index in indices:
-            weight = _at_least_1d(self._parameters[index].detach())
-            yield ParamSegment({index: slice(0, weight.numel())}, self.group_of[index], weight, weight)
-
-    def _place(self, indices: list[int], present: bytes) -> list[ParamSegment]:
+    def _place(self, indices: list[int], present: bytes) -> None:
         states = {index: self._waiting.pop(index, {}) for index in indices}
         likeness = {i: (self.group_of[i], present[i], _scalars(state)) for i, state in states.items()}
-        pieces = list(self._cut(indices, likeness))
-        for piece in pieces:
-            self._fill(piece, states)
+        filling: dict[torch.dtype, Batch] = {}
+        first_new = len(self._batches)
+        for run in self._gradients.runs(likeness):
+            weight = run.seen
+            batch = filling.get(weight.dtype)
+            if batch is None or weight.is_cpu or batch.numel >= DEVICE_BATCH:
+                self._batches.append(batch := Batch([]))
+                filling[weight.dtype] = batch
+            group = self.group_of[next(iter(run.members))]
+            batch.segments.append(ParamSegment(run, group, weight.new_empty(0), batch.numel))
+            batch.numel += round_up(weight.numel(), ALIGNMENT)
+        for batch in self._batches[first_new:]:
+            self._fill(batch, states)
         self._placed.update(indices)
-        self.pieces += pieces
-        return pieces
 
-    def _fill(self, piece: ParamSegment, states: dict[int, State]) -> None:
-        weight = piece.seen
-        working = torch.float32 if weight.itemsize < 4 else weight.dtype
-
-        def join(key: str, start: torch.Tensor) -> torch.Tensor:
-            flat = start.as_strided((start.numel(),), (1,))
-            for index, place in piece.members.items():
+    def _fill(self, batch: Batch, states: dict[int, State]) -> None:
+        def join(segment: ParamSegment, key: str, flat: torch.Tensor) -> torch.Tensor:
+            for index, place in segment.run.members.items():
                 if (shard := states[index].get(key)) is not None:
-                    offset = self.extent(index).offset - shard.extent.offset
+                    offset = self._gradients.extent(index).offset - shard.extent.offset
                     flat[place] = shard.data[offset : offset + place.stop - place.start]
-            return start
+            return flat
 
-        def blank(dtype: torch.dtype) -> torch.Tensor:
-            return weight.new_empty_strided(weight.shape, dense_strides(weight), dtype=dtype)
+        dtype = batch.segments[0].run.seen.dtype
+        working = torch.float32 if dtype.itemsize < 4 else dtype
+        if working != dtype:
+            value = batch.weights().to(working)
+            for segment in batch.segments:
+                join(segment, MASTER, value[segment.start :])
+            batch.master = (Remainder if self._reuse and dtype == torch.bfloat16 else Master)(value)
+        for segment in batch.segments:
+            weight, state = segment.run.seen, {}
+            for key, value in states[next(iter(segment.run.members))].items():
+                if isinstance(value, Shard) and key != MASTER:
+                    kind = working if value.data.is_floating_point() else value.data.dtype
+                    state[key] = shaped_like(
+                        join(segment, key, weight.new_zeros(weight.numel(), dtype=kind)), weight
+                    )
+                elif key != MASTER:
+                    state[key] = self._inner.placed(key, value) if torch.is_tensor(value) else value
+            if state:
+                self._inner.state[segment.handle] = state
 
-        if working != weight.dtype:
-            kind = Remainder if self._reuse and weight.dtype == torch.bfloat16 else Master
-            piece.master = kind(join(MASTER, blank(working).copy_(weight)))
-        state = {}
-        for key, value in states[next(iter(piece.members))].items():
-            if isinstance(value, Shard) and key != MASTER:
-                dtype = working if value.data.is_floating_point() else value.data.dtype
-                state[key] = join(key, blank(dtype).zero_())
-            elif key != MASTER:
-                state[key] = self._kernel.placed(key, value) if torch.is_tensor(value) else value
-        if state:
-            self._kernel.state[piece.handle] = state
-
-    def _state_of(self, piece: ParamSegment) -> dict[int, State]:
-        self.refresh(piece)
-        held = dict(self._kernel.state.get(piece.handle, {}))
-        if piece.master is not None:
-            held[MASTER] = piece.master.value(piece.seen)
-        flats = {
-            k: flatten(v, memory_order(piece.weight))
-            for k, v in held.items()
-            if torch.is_tensor(v) and v.shape == piece.weight.shape
-        }
-        return {
-            index: {
-                k: Shard(flats[k][place], self.extent(index)) if k in flats else v for k, v in held.items()
+    def _state_of(self, batch: Batch) -> dict[int, State]:
+        masters, states = None if batch.master is None else batch.master.value(batch.weights()), {}
+        for segment in batch.segments:
+            weight, held = segment.run.seen, dict(self._inner.state.get(segment.handle, {}))
+            flats = {
+                key: flatten(value, memory_order(weight))
+                for key, value in held.items()
+                if torch.is_tensor(value) and value.shape == weight.shape
             }
-            for index, place in piece.members.items()
-        }
+            if masters is not None:
+                held[MASTER] = flats[MASTER] = masters[segment.start :]
+            for index, place in segment.run.members.items():
+                extent = self._gradients.extent(index)
+                states[index] = {
+                    k: Shard(flats[k][place], extent) if k in flats else v for k, v in held.items()
+                }
+        return states
 
     def state(self) -> dict[int, State]:
         """By parameter. Tensors may alias the live state."""
-        states = dict(self._waiting)
-        for piece in self.pieces:
-            states.update(self._state_of(piece))
-        return states
+        return self._waiting | {
+            i: state for batch in self._batches for i, state in self._state_of(batch).items()
+        }
 
     def load(self, states: dict[int, State]) -> None:
         """Each Shard must cover this rank's extent. Nothing keeps a reference to the given tensors."""
-        self._kernel.state.clear()
-        self.pieces, self._placed = [], set()
+        self._inner.state.clear()
+        self._batches, self._placed = [], set()
         self._waiting = {index: state for index, state in states.items() if state}
         self._place(
-            [index for index in self._waiting if self._can_place(index)], bytes(len(self._parameters))
+            sorted(filter(self._gradients.can_update, self._waiting)), bytes(len(self._gradients.names))
         )
         self._waiting = copy.deepcopy(self._waiting)
-
-    def _can_place(self, index: int) -> bool:
-        return True
-
-
-class ShardedSegments(Segments):
-    def __init__(
-        self, gradients: FlatStore, weights: ParamBuffer, kernel: InnerOptimizer, reuse_fp32_param: bool
-    ) -> None:
-        super().__init__(gradients.parameters, kernel, reuse_fp32_param)
-        self._gradients, self._weights = gradients, weights
-
-    def _can_place(self, index: int) -> bool:
-        return self._gradients.bucket_of[index] in self._weights.seen
-
-    def _range(self, bucket: Bucket, index: int) -> slice:
-        """This rank's part of a parameter, counted from the start of its bucket."""
-        shard, origin = self._weights.shard_of(bucket), bucket.span.start
-        start, stop = layout.overlap(
-            self._gradients.slots[index], (origin + shard.start, origin + shard.stop)
-        )
-        return slice(start - origin, stop - origin)
-
-    def extent(self, index: int) -> Extent:
-        whole, bucket = super().extent(index), self._gradients.bucket_of[index]
-        if bucket is None:
-            return whole
-        part = self._range(bucket, index)
-        offset = bucket.span.start + part.start - self._gradients.slots[index].start
-        return Extent(offset, part.stop - part.start, whole.shape, whole.dim_order)
-
-    def gradient(self, piece: ParamSegment) -> torch.Tensor:
-        return piece.gradient  # type: ignore[return-value]
-
-    def refresh(self, piece: ParamSegment) -> None:
-        pass
-
-    def _cut(self, indices: list[int], likeness: Mapping[int, Any]) -> Iterable[ParamSegment]:
-        for bucket in dict.fromkeys(filter(None, map(self._gradients.bucket_of.__getitem__, indices))):
-            parts = {index: self._range(bucket, index) for index in bucket.members}
-            held = [index for index, part in parts.items() if part.stop > part.start]
-            for kind, run in groupby(held, key=likeness.get):
-                if kind is not None:
-                    yield self._piece(bucket, {index: parts[index] for index in run})
-
-    def _piece(self, bucket: Bucket, parts: dict[int, slice]) -> ParamSegment:
-        first, *_ = parts
-        start, stop = (
-            parts[first].start,
-            layout.round_up(max(p.stop for p in parts.values()), layout.ALIGNMENT),
-        )
-        flats = self._weights.written[bucket], self._weights.seen[bucket], self._gradients.flat(bucket)
-        weight, seen, gradient = (flat[start:stop] for flat in flats)
-        members = {index: slice(part.start - start, part.stop - start) for index, part in parts.items()}
-        return ParamSegment(members, self.group_of[first], weight, seen, bucket, gradient)
 
 
 def _scalars(state: State) -> list[tuple[str, Any]]:

@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 
-from gradslab.ddp.handle import Reducer
-from gradslab.ddp.status import SyncPoint
-from gradslab.ddp.store import Bucket
+from gradslab.ddp.gradients import ShardedGradients
 from gradslab.errors import UsageError
-from gradslab.optim.segments import Segments, State
+from gradslab.optim.segments import State
 from gradslab.shards import SCALAR_KEYS, Extent, Shard
 from gradslab.tensors import dtype_name, flatten, shaped_like
 
@@ -117,10 +115,8 @@ def other_shard_error(name: str) -> UsageError:
     )
 
 
-def gather_states(reducer: Reducer, pieces: Segments) -> dict[int, dict[str, Any]]:
-    """Whole state tensors on every rank's CPU, one bucket at a time. Called by all ranks together."""
-    reducer.meetings.meet(SyncPoint.GATHER)
-    gradients, states = reducer.gradients, pieces.state()
+def gather_states(gradients: ShardedGradients, states: dict[int, State]) -> dict[int, dict[str, Any]]:
+    """Whole state tensors on every rank's CPU. Called by all ranks together."""
 
     def describe(value: Any) -> dict[str, Any]:
         tensor = value.data if isinstance(value, Shard) else value
@@ -129,39 +125,21 @@ def gather_states(reducer: Reducer, pieces: Segments) -> dict[int, dict[str, Any
         scalar = {} if isinstance(value, Shard) else {"scalar": tensor.item()}
         return scalar | {"dtype": dtype_name(tensor.dtype)}
 
-    rows = reducer.control.gather_json(
-        [(i, {k: describe(v) for k, v in s.items()}) for i, s in states.items()]
-    )
-    kinds = {index: keys for row in rows for index, keys in row}
-    whole = {
-        i: to_tensors(states[i], gradients.parameters[i]) for i in kinds if gradients.bucket_of[i] is None
-    }
-    for bucket in gradients.buckets:
-        gathered: dict[str, list[torch.Tensor]] = {}
-        for position, index in enumerate(bucket.members):
-            for key, kind in kinds.get(index, {}).items():
-                if "plain" in kind:
-                    value = kind["plain"]
-                elif "scalar" in kind:
-                    value = torch.tensor(kind["scalar"], dtype=getattr(torch, kind["dtype"]))
-                else:
-                    if key not in gathered:
-                        gathered[key] = _gather_bucket(
-                            reducer, bucket, states, key, getattr(torch, kind["dtype"])
-                        )
-                    value = gathered[key][position].to("cpu", copy=True)
-                whole.setdefault(index, {})[key] = value
+    rows = gradients.gather_json([(i, {k: describe(v) for k, v in s.items()}) for i, s in states.items()])
+    whole: dict[int, dict[str, Any]] = {}
+    wanted: dict[tuple[str, str], set[int]] = {}
+    for index, kinds in {index: kinds for row in rows for index, kinds in row}.items():
+        if not gradients.can_update(index):
+            whole[index] = to_tensors(states[index], gradients.parameters[index])
+            continue
+        whole[index] = {key: kind.get("plain") for key, kind in kinds.items()}
+        for key, kind in kinds.items():
+            if "scalar" in kind:
+                whole[index][key] = torch.tensor(kind["scalar"], dtype=getattr(torch, kind["dtype"]))
+            elif "dtype" in kind:
+                wanted.setdefault((key, kind["dtype"]), set()).add(index)
+    for (key, dtype), indices in wanted.items():
+        parts = {index: states[index][key].data for index in indices if index in states}
+        for index, tensor in gradients.gather_whole(parts, indices, getattr(torch, dtype)).items():
+            whole[index][key] = tensor
     return whole
-
-
-def _gather_bucket(
-    reducer: Reducer, bucket: Bucket, states: dict[int, State], key: str, dtype: torch.dtype
-) -> list[torch.Tensor]:
-    with torch.inference_mode(False):  # another thread writes to it
-        flat = torch.zeros(bucket.numel, dtype=dtype, device=reducer.device)
-    for slot in bucket.span.slots:
-        if (shard := states.get(slot.parameter, {}).get(key)) is not None:
-            start = slot.start - bucket.span.start + shard.extent.offset
-            flat[start : start + shard.extent.length] = shard.data
-    reducer.control.wait(reducer.collective.all_gather(flat).wait)
-    return reducer.gradients.places(bucket, flat)

@@ -1,301 +1,185 @@
-"""One optimizer step: settle the gradients, measure them, then update or skip on all ranks together."""
+"""One optimizer step: finish the reduction, measure the gradients, then update or skip on all ranks.
 
-import logging
+The norm, the clip factor, the skip flag and the loss scale are tensors on the parameters' device. Only on
+a CPU, or for a kernel that cannot skip, does the host read one.
+"""
+
 import math
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import groupby
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 
 from gradslab import _torch
-from gradslab.ddp import consistency as replicas
-from gradslab.ddp import norms
-from gradslab.ddp.handle import Reducer
-from gradslab.ddp.nonfinite import NonFiniteTracker
 from gradslab.ddp.optimizer_json import apply_settings, plain_settings
-from gradslab.ddp.params import ParamBuffer
-from gradslab.ddp.reducer import LocalStatus
-from gradslab.ddp.stand_in import ShardedGradient
-from gradslab.ddp.status import SyncPoint, name_ranks
+from gradslab.ddp.protocol import Gradients
+from gradslab.ddp.status import Operation
+from gradslab.device import is_capturing
 from gradslab.errors import UsageError
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.loss_scale import Scaler
 from gradslab.optim.masters import Remainder
-from gradslab.optim.segments import ParamSegment, Segments
-from gradslab.weak import weakly
+from gradslab.optim.outcome import LateOutcome, StepOutcome
+from gradslab.optim.segments import Batch, ParamSegment, Segments
 
-_log = logging.getLogger("gradslab")
-
-
-@dataclass(frozen=True)
-class StepOutcome:
-    skipped: bool = False
-    nonfinite_ranks: tuple[int, ...] = ()
-    """Whose own gradients held a NaN or infinity. Empty if that cannot be known, as under torch's DDP."""
+Active = dict[Batch, list[ParamSegment]]
+Number = float | torch.Tensor
 
 
 class Updater:
-    """`reducer` is None for a model that gradslab does not reduce, and `weights` when nothing is sharded."""
-
     def __init__(
         self,
-        parameters: list[nn.Parameter],
-        pieces: Segments,
-        kernel: InnerOptimizer,
+        gradients: Gradients,
+        segments: Segments,
+        inner: InnerOptimizer,
         scaler: Scaler,
-        reducer: Reducer | None,
-        weights: ParamBuffer | None,
+        groups: Callable[[], list[dict[str, Any]]],
         skip_nonfinite: bool,
     ) -> None:
-        self._parameters, self._pieces, self._kernel, self._scaler = parameters, pieces, kernel, scaler
-        self._reducer, self._weights = reducer, weights
-        self._skips = skip_nonfinite or scaler.enabled
-        self.groups: list[dict[str, Any]] = []
+        self._gradients, self._segments, self._inner, self._scaler = gradients, segments, inner, scaler
+        self._groups, self._skips = groups, skip_nonfinite or scaler.enabled
         self.outcome = StepOutcome()
-        self.scale_was_read = False
-        self._factor = 1.0
-        """Still to be applied to sharded gradients. The stock kernel does it in passing."""
-        self._present = b""
-        self._measured: tuple[Any, float] | None = None
-        self._blame = (
-            NonFiniteTracker(reducer) if reducer and self._skips and reducer.control.size > 1 else None
-        )
-        if reducer is not None:
-            self._serial = reducer.control.next_serial()
-            reducer.replays[self._serial] = self
-            reducer.backward.before_pass.append(weakly(self._before_more_gradients))
+        self._unread: deque[LateOutcome] = deque()
+        """A skipped step is logged once the device has got that far."""
+        self._serial = gradients.register(self, self._skips)
 
-    def _before_more_gradients(self) -> None:
-        self._apply_factor()
-        if self._blame is not None:
-            self._blame.look_at_shards()
+    @_torch.never_compiled
+    def call(self, operation: Operation, *arguments: Number) -> Any:
+        def as_json() -> dict[str, Any]:
+            return {
+                "arguments": list(map(float, arguments)),
+                "groups": list(map(plain_settings, self._groups())),
+            }
 
-    def _apply_factor(self) -> None:
-        if self._factor != 1:
-            for piece in self._pieces.active(self._present):
-                self._pieces.gradient(piece).mul_(self._factor)
-            self._factor, self._measured = 1.0, None
-
-    def gradients_cleared(self) -> None:
-        self._factor, self._measured = 1.0, None
-        if self._blame is not None:
-            self._blame.forget()
-
-    def settle(self, before_update: bool = False) -> None:
-        """Finish any reduction that is due. Over shared weights, this is also the barrier before writing."""
-        reducer, weights = self._reducer, self._weights
-        if reducer is None:
-            return
-        reducer.check_attached()
-        reducer.rounds.check_usable()
-        if weights is None and reducer.gradients.sharded:
-            raise UsageError(
-                "Another DistributedOptimizer has sharded this model's gradients. Pass the same `shard` to "
-                "all its optimizers: False, if one of them is not elementwise."
-            )
-        self.synchronize()
-        while True:
-            found = LocalStatus(problem=reducer.structure.problem())
-            found.weights_edited = (
-                before_update and not found.problem and weights is not None and weights.edited()
-            )
-            reports = reducer.rounds.run(SyncPoint.DISTRIBUTED_OPTIMIZER, found)
-            # A rank with fewer backward passes than the others takes part in theirs from here.
-            if all(report.place >= SyncPoint.DISTRIBUTED_OPTIMIZER for report in reports):
-                break
-        if len({r.weights_edited for r in reports}) > 1 and all(r.place != SyncPoint.JOINED for r in reports):
-            replicas.check_same_weights(reducer.control, reducer.module)
-
-    def synchronize(self) -> None:
-        if self._weights is not None:
-            self._weights.synchronize()
-
-    def call(self, name: str, **arguments: Any) -> Any:
-        """Run a collective step, and have ranks that have joined run it too."""
-        if self._reducer is not None and self._reducer.control.joining:
-            groups = [plain_settings(group) for group in self.groups]
-            self._reducer.announce(
-                {"optimizer": self._serial, "name": name, "arguments": arguments, "groups": groups}
-            )
-        return self._dispatch(name, arguments)
+        if is_capturing(self._gradients.one.device):
+            self._check_capturable(operation)
+        with torch.no_grad():
+            scaled = self._gradients.finish(self._serial, operation, self._scaler.applied, as_json)
+            if not scaled and operation <= Operation.clip_grad_norm_ and any(self._gradients.present()):
+                raise UsageError(
+                    "loss_scale is set, but the loss was not scaled. "
+                    "Call optimizer.scale_loss(loss).backward()."
+                )
+            return self._run(operation, arguments)
 
     def replay(self, call: dict[str, Any]) -> None:
-        for group, settings in zip(self.groups, call["groups"], strict=True):
+        for group, settings in zip(self._groups(), call["groups"], strict=True):
             apply_settings(group, settings)
         with torch.no_grad():
-            if call["name"] == "update" and self._weights is not None:
-                self.synchronize()
-                self._weights.edited()
-            self._dispatch(call["name"], call["arguments"])
+            self._run(Operation(call["operation"]), call["arguments"])
 
-    def _dispatch(self, name: str, arguments: dict[str, Any]) -> Any:
-        if self._weights is not None:
-            self._weights.extend()
-        self._present = bytes(parameter.grad is not None for parameter in self._parameters)
-        operations: dict[str, Callable[..., Any]] = {
-            "update": self._update,
-            "clip": self._clip,
-            "multiply": self._multiply,
-            "count_zeros": self._count_zeros,
-            "gather_gradients": self._gather_gradients,
-        }
-        return operations[name](**arguments)
+    def _run(self, operation: Operation, arguments: Any) -> Any:
+        method: Any = (self._step, self._clip, self._scale, self._count_zeros, self._gradients.gather)[
+            operation
+        ]
+        return method(*arguments)
 
-    def _gradients(self) -> list[torch.Tensor]:
-        return [self._pieces.gradient(piece) for piece in self._pieces.active(self._present)]
+    @property
+    def _indices(self) -> frozenset[int]:
+        return frozenset(self._segments.group_of)
 
-    def _fingerprint(self) -> Any:
-        if self._reducer is not None:
-            return self._reducer.traffic.landings, self._reducer.gradients.fingerprint()
-        return [g if (g := p.grad) is None else (id(g), _torch.write_count(g)) for p in self._parameters]
+    def _norm(self, active: Active, order: float, again: bool) -> torch.Tensor:
+        runs = [segment.run for segments in active.values() for segment in segments]
+        return self._gradients.norm(self._indices, runs, order, again)
 
-    def _local_squares(self) -> float:
-        fingerprint = self._fingerprint()
-        if self._measured is None or self._measured[0] != fingerprint:
-            squares = self._squares_from_reduction()
-            self._measured = (
-                fingerprint,
-                norms.partial_norm(self._gradients(), 2) if squares is None else squares,
+    def _clip(self, max_norm: Number, order: float) -> torch.Tensor:
+        norm = self._norm(self._segments.active(), order, again=True)
+        if self._scaler.enabled:
+            norm = norm / self._scaler.scale
+        if torch.is_tensor(max_norm) or max_norm < math.inf:
+            factor = (max_norm / (norm + 1e-6)).clamp_(max=1)
+            # The gradients of a step that will be skipped stay as they are.
+            self._gradients.scale(
+                self._indices, factor.where(norm < math.inf, self._gradients.one) if self._skips else factor
             )
-        return self._measured[1]
-
-    def _squares_from_reduction(self) -> float | None:
-        reducer = self._reducer
-        if reducer is None or self._weights is None or reducer.gradients.edited():
-            return None
-        if sum(map(self._present.__getitem__, self._pieces.group_of)) != sum(self._present):
-            return None
-        squares = [reducer.rounds.shard_squares.get(bucket) for bucket in reducer.gradients.buckets]
-        return None if None in squares else sum(filter(None, squares))
-
-    def _across_ranks(self, value: float) -> list[float]:
-        """Each shard's value; with whole gradients one value, the same on all ranks."""
-        if self._reducer is None:
-            return [value]
-        reports = self._reducer.meetings.meet(
-            SyncPoint.NORM, measure=value, scale_was_read=self.scale_was_read
-        )
-        self.scale_was_read = any(report.scale_was_read for report in reports)
-        values = [report.measure for report in reports]
-        return values if self._weights else [next((v for v in values if not math.isfinite(v)), values[0])]
-
-    def _norm(self, order: float) -> float:
-        partial = self._local_squares() if order == 2 else norms.partial_norm(self._gradients(), order)
-        norm = norms.combine(self._across_ranks(partial), order)
-        if self._scaler.scale != 1 and not self.scale_was_read and any(self._present):
-            raise UsageError(
-                "loss_scale is set, but the loss was not scaled. Call optimizer.scale_loss(loss).backward()."
-            )
-        return norm * abs(self._factor) / self._scaler.scale
-
-    def _clip(self, max_norm: float, order: float) -> float:
-        self._measured = None  # an edit through `.data` leaves no trace
-        norm = self._norm(order)
-        if not (self._skips and not math.isfinite(norm)) and not (factor := max_norm / (norm + 1e-6)) >= 1:
-            self._multiply(factor)
         return norm
 
-    def _multiply(self, factor: float) -> None:
-        self._factor *= factor
-        gradients = [
-            gradient for i in self._pieces.group_of if (gradient := self._parameters[i].grad) is not None
-        ]
-        if not any(isinstance(gradient, ShardedGradient) for gradient in gradients):  # users can read them
-            unchanged = self._measured is not None and self._measured[0] == self._fingerprint()
-            for gradient in gradients:
-                gradient.mul_(self._factor)
-            if self._measured is not None and unchanged:
-                self._measured = self._fingerprint(), self._measured[1] * self._factor**2
-            self._factor = 1.0
+    def _scale(self, factor: Number) -> None:
+        self._gradients.scale(self._indices, self._gradients.one * factor)
 
     def _count_zeros(self) -> int:
-        pieces = self._pieces.active(self._present)
-        elements = sum(place.stop - place.start for piece in pieces for place in piece.members.values())
-        nonzero = sum(int(self._pieces.gradient(piece).count_nonzero()) for piece in pieces)
-        return int(sum(self._across_ranks(elements - nonzero)))
+        runs = [segment.run for segments in self._segments.active().values() for segment in segments]
+        elements = sum(place.stop - place.start for run in runs for place in run.members.values())
+        return self._gradients.total(elements - int(sum(run.gradient.count_nonzero() for run in runs)))
 
-    def _gather_gradients(self) -> None:
-        reducer: Any = self._reducer
-        if self._weights is not None:
-            reducer.meetings.meet(SyncPoint.GATHER)
-            reducer.prepare_for_gradients()
-            works = [
-                reducer.collective.all_gather(reducer.gradients.flat(b)) for b in reducer.gradients.buckets
-            ]
-            for work in works:
-                reducer.control.wait(work.wait)
-            reducer.gradients.show_whole()
+    def _step(self) -> None:
+        gradients, indices, active = self._gradients, self._indices, self._segments.active()
+        on_cpu = gradients.one.is_cpu
+        skipped = ~(self._norm(active, 2, again=False) < math.inf) if self._skips else None
+        factor = gradients.owed(indices)
+        if self._scaler.enabled:
+            factor = (gradients.one if factor is None else factor) / self._scaler.scale
+        if on_cpu and factor is not None and factor == 1:
+            factor = None
+        flag, skips_here = None, False
+        if skipped is not None and not on_cpu and self._can_skip_on_device(active):
+            flag = skipped.float()
+        elif skipped is not None:
+            skips_here = bool(skipped)
+        # A rank that does not know of the skip will gather the weights, so all accelerator ranks do.
+        if not (skips_here and on_cpu):
+            self._update({} if skips_here else active, factor, flag)
+        growth = None
+        if skipped is not None:
+            growth = self._scaler.update(skipped)
+            self._report(skipped, explain=skips_here or not on_cpu)
+        # The kernel has scaled the gradients in place, unless it was given fp32 copies of them.
+        copied = (
+            s.run
+            for segments in active.values()
+            for s in segments
+            if factor is not None and gradients.sharded and s.run.gradient.itemsize < 4
+        )
+        gradients.end_step(frozenset(index for run in copied for index in run.members), skipped, growth)
 
-    def _update(self) -> None:
-        scale = self._scaler.scale
-        skipped = self._skips and not math.isfinite(self._norm(2))
-        self.outcome = StepOutcome(True, self._culprits()) if skipped else StepOutcome()
-        if not skipped:
-            self._write(self._factor / scale)
-        elif self._reducer is None or self._reducer.control.rank == 0:
-            ranks = f" on {name_ranks(self.outcome.nonfinite_ranks)}" if self.outcome.nonfinite_ranks else ""
-            _log.warning("Skipped the step: a gradient%s is NaN or infinite.", ranks)
-        self._scaler.update(skipped)
-        self.gradients_cleared()
-        if self._reducer is not None:
-            self._reducer.rounds.stepped = True
-            # What compression still owes is in units of the loss scale, and void after an overflow.
-            if skipped or self._scaler.scale != scale:
-                for residual in self._reducer.traffic.residuals.values():
-                    residual.zero_() if skipped else residual.mul_(self._scaler.scale / scale)
+    def _can_skip_on_device(self, active: Active) -> bool:
+        return self._inner.can_skip(
+            self._groups(), ((s.group, s.handle) for each in active.values() for s in each)
+        )
 
-    def _culprits(self) -> tuple[int, ...]:
-        if self._blame is not None:
-            return self._blame.nonfinite_ranks()
-        alone = self._reducer is not None or not torch.distributed.is_initialized()
-        return (0,) if alone else ()
+    def _update(self, active: Active, factor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
+        by_stage: dict[int, list[Batch]] = {}
+        for batch, segments in active.items():
+            by_stage.setdefault(segments[0].run.stage, []).append(batch)
 
-    def _write(self, factor: float) -> None:
-        pieces, weights = self._pieces.active(self._present), self._weights
-        if weights is None or self._reducer is None:
-            self._step_pieces(pieces, factor)
-            return
-        weights.begin_update()
-        if not weights.gathers and all(piece.master is None for piece in pieces):
-            self._step_pieces(pieces, factor)
-            weights.end_update()
-            return
-        by_bucket: dict[Any, list[ParamSegment]] = {}
-        for piece in pieces:
-            by_bucket.setdefault(piece.bucket, []).append(piece)
-        # In the order that forward needs them; each is on its way while the next is updated.
-        for bucket in sorted(weights.seen, key=lambda bucket: bucket.members[-1]):
-            self._step_pieces(by_bucket.get(bucket, []), factor)
-            if any(self._present[index] and index in self._pieces.group_of for index in bucket.members):
-                weights.publish(bucket)
-        weights.end_update()
+        def update(stage: int) -> None:
+            batches = by_stage.get(stage, [])
+            # A remainder's fp32 value exists only during its own step.
+            alone = [[batch] for batch in batches if isinstance(batch.master, Remainder)]
+            for together in filter(
+                None, [[b for b in batches if not isinstance(b.master, Remainder)], *alone]
+            ):
+                groups = self._groups()
+                tensors: list[list[torch.Tensor]] = [[] for _ in groups]
+                with ExitStack() as stack:
+                    for batch in together:
+                        stack.enter_context(batch.opened(active[batch]))
+                        for segment in active[batch]:
+                            tensors[segment.group].append(segment.handle)
+                    self._inner.step(groups, tensors, factor, skip)
 
-    def _step_pieces(self, pieces: list[ParamSegment], factor: float) -> None:
-        # A remainder's fp32 value exists only during its own step.
-        for _, run in groupby(
-            pieces, key=lambda piece: piece if isinstance(piece.master, Remainder) else None
-        ):
-            batch = list(run)
-            tensors: list[list[torch.Tensor]] = [[] for _ in self.groups]
-            for piece in batch:
-                self._pieces.refresh(piece)
-                handle = piece.handle
-                handle.data = piece.weight if piece.master is None else piece.master.value(piece.weight)
-                handle.grad = _laid_out_like(self._pieces.gradient(piece), handle)
-                tensors[piece.group].append(handle)
-            self._kernel.step(self.groups, tensors, factor)
-            for piece in batch:
-                if piece.master is not None:
-                    piece.master.store(piece.handle, piece.weight)
-                piece.handle.grad, piece.handle.data = None, piece.handle.new_empty(0)
-            torch.autograd.graph.increment_version([piece.weight for piece in batch])
+        self._gradients.update_weights(self._indices, update)
 
+    def _report(self, skipped: torch.Tensor, explain: bool) -> None:
+        gradients = self._gradients
+        scores = gradients.nonfinite_scores() if explain else gradients.one.expand(0)
+        self.outcome = outcome = LateOutcome(skipped, self._scaler.scale, scores, logs=gradients.rank == 0)
+        if not is_capturing(skipped.device):
+            self._unread.append(outcome)
+            while self._unread and self._unread[0].ready():
+                self._unread.popleft().read()
 
-def _laid_out_like(gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Fused kernels pair elements by address."""
-    if gradient.dtype == weight.dtype and gradient.stride() == weight.stride():
-        return gradient
-    return torch.empty_like(weight).copy_(gradient)
+    def _check_capturable(self, operation: Operation) -> None:
+        name, groups = self._inner.name, self._groups()
+        if operation is Operation.count_zero_gradients:
+            raise UsageError("count_zero_gradients() reads the device. Call it outside the graph capture.")
+        if not all(group.get("capturable", True) for group in groups):
+            raise UsageError(f"To capture a step in a graph, give {name} capturable=True.")
+        if self._skips and not self._can_skip_on_device(self._segments.active()):
+            raise UsageError(
+                f"This step cannot be captured in a graph: {name} has no kernel that can skip it on the "
+                "device, or has not stepped yet. Warm up with a fused Adam, AdamW or SGD, or pass "
+                "skip_nonfinite=False and no loss_scale."
+            )

@@ -74,9 +74,11 @@ def test_shards_tile_every_slot(sizes, cap, count):
             len(span.padding()) + sum(sizes[slot.parameter] for slot in span.slots) == span.stop - span.start
         )
         for slot in span.slots:
-            parts = [layout.overlap(slot, span.shard(each, count)) for each in range(count)]
-            assert [i for part in parts for i in range(*part)] == list(range(slot.start, slot.stop))
-            assert all(start % layout.ALIGNMENT == 0 for start, _ in parts)
+            parts = [layout.EvenSlices(each, count).of_slot(span, slot) for each in range(count)]
+            assert [span.start + i for part in parts for i in range(part.start, part.stop)] == list(
+                range(slot.start, slot.stop)
+            )
+            assert all(part.start % layout.ALIGNMENT == 0 for part in parts)
 
 
 def test_gradients_are_views_of_one_buffer_in_reverse_order():
@@ -160,7 +162,7 @@ def check_overlap_and_stats():
                 hidden = model(batch(rank()), [0])
                 hidden.register_hook(lambda gradient: time.sleep(0.2 * rank()))
                 hidden.register_hook(
-                    lambda g, m=model, sent=sent: sent.append(len(m.reducer.traffic.flights))
+                    lambda g, m=model, sent=sent: sent.append(len(m.reducer._reducer.queue.works))
                 )
                 loss_of(model(hidden, [1, 2, 3])).backward()
             assert (sent[0] > 0) == overlap

@@ -1,0 +1,156 @@
+"""All that an optimizer may ask of a model's gradients and weights.
+
+`Gradients` serves a model that gradslab does not reduce. `ddp/gradients.py` has the forms for one that it
+does. Parameters are known by their index, and every number is a 0-dim tensor on their device.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradslab import _torch
+from gradslab.ddp.norms import norm_of
+from gradslab.ddp.status import Operation
+from gradslab.ddp.store import fingerprint
+from gradslab.shards import Extent
+
+
+class Replayable(Protocol):
+    def replay(self, call: dict[str, Any]) -> None:
+        """On a rank that has joined, repeat what the others have announced."""
+
+
+class OwnedRun(Protocol):
+    """Elements that this rank updates: one whole parameter, or its part of neighbours in a bucket."""
+
+    members: dict[int, slice]
+    """Each parameter's place among the elements, in memory order."""
+    stage: int
+    """When `update_weights` wants it."""
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """Where an update is written."""
+
+    @property
+    def seen(self) -> torch.Tensor:
+        """The weight as the model sees it, with this rank's edits."""
+
+    @property
+    def gradient(self) -> torch.Tensor: ...
+
+
+class _WholeParameter:
+    """Follows `parameter.data = ...`. A scalar gets a dimension, to tell its state from its step count."""
+
+    stage = 0
+
+    def __init__(self, index: int, parameter: nn.Parameter) -> None:
+        self.members, self._parameter = {index: slice(0, parameter.numel())}, parameter
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._parameter.detach() if self._parameter.dim() else self._parameter.detach().view(1)
+
+    seen = weight
+
+    @property
+    def gradient(self) -> torch.Tensor:
+        gradient: Any = self._parameter.grad
+        return gradient if gradient.dim() else gradient.view(1)
+
+
+class Gradients:
+    sharded = False
+    rank = 0
+
+    def __init__(self, named: dict[str, nn.Parameter], device: torch.device) -> None:
+        self.names, self.parameters = list(named), list(named.values())
+        double = device.type == "cpu" or any(p.dtype.to_real() == torch.float64 for p in self.parameters)
+        self.one = torch.ones((), dtype=torch.float64 if double else torch.float32, device=device)
+        """Of the type that norms and factors have."""
+        self._measured: tuple[Any, torch.Tensor] | None = None
+
+    def describe(self) -> str:
+        return "not sharded"
+
+    def register(self, optimizer: Replayable, skips_nonfinite: bool) -> int:
+        """Returns the optimizer's number."""
+        return 0
+
+    def finish(self, optimizer: int, operation: Operation, flag: bool, call: Callable[[], Any]) -> bool:
+        """Begin a collective call by finishing any reduction that is due.
+
+        Returns whether `flag` is set on any rank. `call` describes it as JSON, for ranks that have joined.
+        """
+        return flag
+
+    def present(self) -> bytes:
+        return bytes(parameter.grad is not None for parameter in self.parameters)
+
+    def extent(self, index: int) -> Extent:
+        """The elements of a parameter that this rank owns."""
+        return Extent.whole(self.parameters[index])
+
+    def can_update(self, index: int) -> bool:
+        """False until a parameter that was frozen has a place."""
+        return True
+
+    def runs(self, likeness: Mapping[int, Any]) -> Iterable[OwnedRun]:
+        """This rank's part of these parameters. Neighbours whose values are equal may form one run."""
+        return [_WholeParameter(index, self.parameters[index]) for index in likeness]
+
+    def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
+        measured = self._measured if self._measured and self._measured[0] == self._key(indices) else None
+        gradients = (self.parameters[index].grad for index in indices)
+        _torch.multiply_each([gradient for gradient in gradients if gradient is not None], factor)
+        self._measured = measured and (self._key(indices), measured[1] * factor.abs())
+
+    def owed(self, indices: Collection[int]) -> torch.Tensor | None:
+        """What `scale` has left for the update to apply."""
+        return None
+
+    def norm(
+        self, indices: Collection[int], runs: Sequence[OwnedRun], order: float, again: bool
+    ) -> torch.Tensor:
+        """Over all ranks. Without `again` an earlier one may serve, which misses an edit through `.data`."""
+        key = self._key(indices)
+        if again or self._measured is None or self._measured[0] != key:
+            self._measured = key, self._local_norm(indices, runs, order)
+        return self._measured[1]
+
+    def _local_norm(self, indices: Collection[int], runs: Sequence[OwnedRun], order: float) -> torch.Tensor:
+        return norm_of([run.gradient for run in runs], order, self.one)
+
+    def _key(self, indices: Collection[int]) -> Any:
+        return indices, fingerprint(self.parameters)
+
+    def nonfinite_scores(self) -> torch.Tensor:
+        """After a norm: the ranks with the highest score, if that is above 0, made it non-finite."""
+        return self.one.expand(0 if dist.is_initialized() else 1)
+
+    def total(self, count: int) -> int:
+        """Over all owners."""
+        return count
+
+    def gather(self) -> None:
+        """Put the whole mean in `.grad`."""
+
+    def update_weights(self, indices: Collection[int], update: Callable[[int], None]) -> None:
+        """Call `update(stage)` for each stage in turn, and bring the new weights to all ranks."""
+        update(0)
+
+    def synchronize(self) -> None:
+        """Wait for the weights."""
+
+    def end_step(
+        self, unscaled: Collection[int], skipped: torch.Tensor | None, growth: torch.Tensor | None
+    ) -> None:
+        """The update has applied what was owed, except to `unscaled`. The loss scale changed by `growth`."""
+        self.cleared()
+
+    def cleared(self) -> None:
+        self._measured = None
