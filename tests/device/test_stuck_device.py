@@ -37,7 +37,7 @@ def train_until_stuck(loop, victim):
 
 def test_a_stuck_device_is_named():
     """The jobs run side by side, since they mostly wait. Only the first calls `mark`."""
-    victims = {"sums": 2}
+    victims = {"sums": 2, "LocalDDP": 1, "own timeout": 0}
     with ExitStack() as stack:
         jobs = {
             loop: stack.enter_context(
