@@ -67,7 +67,8 @@ def test_two_ranks_a_host_give_the_losses_of_one_process_and_no_more_bytes(hosts
         crossed[size] = sum(host.bytes_sent() for host in hosts) - before
     assert shared[0] & shared[1] and (shared[0] | shared[1]).isdisjoint(shared[2] | shared[3])
     # The first broadcast of the weights, once in 20 steps, is gloo's and reaches each rank separately.
-    assert crossed[4] < 1.05 * crossed[2], crossed
+    # So do the control messages, which are a hundredth of so small a model's traffic.
+    assert crossed[4] < 1.07 * crossed[2], crossed
 
 
 @contextmanager

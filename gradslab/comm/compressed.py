@@ -89,7 +89,9 @@ class CompressedCollective(BackendCollective):
             shards, errors = _Rows(tensor, ranks), None if residual is None else _Rows(residual, ranks)
             for start in range(0, shards.rows.shape[1], width):
                 columns = slice(None), slice(start, start + width)
-                self._reduce_rows(shards.rows[columns], scale, errors and errors.rows[columns], gather)
+                self._reduce_rows(
+                    shards.rows[columns], scale, errors.rows[columns] if errors else None, gather
+                )
             for each in filter(None, (shards, errors)):
                 each.put_back()
 

@@ -57,7 +57,7 @@ def _merge_rows(messages: list[bytes]) -> bytes:
 
 
 def _unpack_row(length: int, message: bytes) -> Reduced:
-    numbers = memoryview(message).cast("d").tolist()
+    numbers: list[Any] = memoryview(message).cast("d").tolist()
     return Reduced(numbers[:length], numbers[ROW_LENGTH:][:length], numbers[-ROW_LENGTH:][:length])
 
 

@@ -8,6 +8,10 @@ from gradslab.trainer.model.precision import needs_widening
 
 CPU_RUNTIME = 300 * 2**20
 """Python, torch and their work space, for each rank."""
+COMMUNICATOR = 600 * 10**6
+"""NCCL's buffers for a model's own communicator, which are reported to take 0.5 to 0.7 GB."""
+_DEVICE_BATCH = 2**25
+"""The elements that an accelerator updates, or compresses, at a time."""
 
 
 def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dict[str, int]:
@@ -16,16 +20,38 @@ def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dic
     width = _element_size(config)
     gradient = 4 if parallel.fp32_gradients else width
     states = 8 if config.optimizer.optimizer == "adam" else 4 * (config.optimizer.sgd_momentum > 0)
-    master = 0 if width == 4 else 2 if config.optimizer.reuse_fp32_param else 4
+    master = 0 if width == 4 else 2.125 if config.optimizer.reuse_fp32_param else 4
     shared = parallel.shard and parallel.share_weights is not False and _over_shm(config, device, local_ranks)
     coalesced = parallel.ddp_impl == "local" and not parallel.contiguous and config.batch.ranks > 1
+    owned = parameters // (config.batch.ranks if parallel.shard else 1)
+    activations = _activations(config, device)
     return {
         "weights": parameters * width // (local_ranks if shared else 1),
         "gradients": parameters * (gradient * (1 + coalesced) + 4 * (parallel.compression == "int8")),
-        "optimizer": parameters * (states + master) // (config.batch.ranks if parallel.shard else 1),
-        "activations": _activations(config, device),
-        "runtime": CPU_RUNTIME if device.type == "cpu" else 0,
+        # The update's temporaries take the place of the activations, which are freed by then.
+        "optimizer": int(owned * (states + master)) + max(_in_update(config, device, owned) - activations, 0),
+        "activations": activations,
+        "runtime": CPU_RUNTIME if device.type == "cpu" else _for_communication(config),
     }
+
+
+def _in_update(config: TrainConfig, device: torch.device, owned: int) -> int:
+    if device.type == "cpu" or _element_size(config) == 4:
+        return 0
+    return min(owned, _DEVICE_BATCH) * (16 if config.optimizer.reuse_fp32_param else 8)
+
+
+def _for_communication(config: TrainConfig) -> int:
+    """On an accelerator. The default group's communicator exists before free memory is measured."""
+    parallel = config.parallel
+    through_gradslab = parallel.ddp_impl == "local" or parallel.compression or parallel.collective == "ring"
+    if config.batch.ranks == 1 or not through_gradslab:
+        return 0
+    return COMMUNICATOR + 16 * min(_largest_matrix(config), _DEVICE_BATCH) * bool(parallel.compression)
+
+
+def _largest_matrix(config: TrainConfig) -> int:
+    return max(*config.model.block_matrices, config.model.padded_vocab_size * config.model.hidden_size)
 
 
 def _over_shm(config: TrainConfig, device: torch.device, local_ranks: int) -> bool:
@@ -54,9 +80,19 @@ def _activations(config: TrainConfig, device: torch.device) -> int:
     # The log-probabilities, their gradient and that of the logits, all in fp32.
     in_loss = 12 * model.padded_vocab_size
     tokens = config.batch.micro_batch_size * config.data.seq_length
-    largest = max(*model.block_matrices, model.padded_vocab_size * model.hidden_size)
-    fused = config.parallel.ddp_impl == "local" and config.parallel.fuse_gradients and width == 4
-    return tokens * (kept + max(in_block, in_loss)) + (0 if fused else 4 * largest)
+    return tokens * (kept + max(in_block, in_loss)) + _gradient_temporary(config, device)
+
+
+def _gradient_temporary(config: TrainConfig, device: torch.device) -> int:
+    """One weight's gradient on its way to the buffer, unless backward writes it there."""
+    parallel, width = config.parallel, _element_size(config)
+    fused = parallel.ddp_impl == "local" and parallel.fuse_gradients
+    if not fused or needs_widening(config.compute.dtype, device):
+        return 4 * _largest_matrix(config)
+    if width == 2 and parallel.fp32_gradients and device.type != "cuda":  # no 16-bit product into fp32
+        return 2 * _largest_matrix(config)
+    # Embeddings are fused on CPUs only.
+    return 0 if device.type == "cpu" else width * config.model.padded_vocab_size * config.model.hidden_size
 
 
 def _kept_by_block(config: TrainConfig, device: torch.device) -> tuple[int, int]:
@@ -74,4 +110,9 @@ def _kept_by_block(config: TrainConfig, device: torch.device) -> tuple[int, int]
         mixing, inside = queries * width, 12 * (model.num_heads * config.data.seq_length + queries)
     elif needs_widening(config.compute.dtype, device):
         mixing, inside = queries * width, 2 * inside + 8 * (queries + keys)
+    elif not on_cpu and queries != keys and (width == 4 or config.batch.reset_attention_mask):
+        # Only flash attention takes grouped queries, and it takes neither fp32 nor a mask. What is left
+        # repeats the keys and values, and keeps whole fp32 matrices of weights.
+        weights = model.num_heads * config.data.seq_length * (9 if model.attention_dropout > 0 else 4)
+        mixing, inside = queries * width, weights + 12 * queries
     return norms + mlp + dropout + mixing, inside
