@@ -84,6 +84,30 @@ def test_advice_follows_the_measured_waits(tmp_path):
         )
 
 
+def accelerator_advice(folder, header=None, settings=None, step=None, bucket_bytes=400):
+    settings = {"ddp_impl": "local", "overlap": True, "sharded": True, "compile": True, **(settings or {})}
+    run = {"kind": "run", "ranks": 16, "hosts": 2, "device": "cuda", "clock": "device", "parameters": 100}
+    step = {"kind": "train", "step_ms": 100, "optimizer_ms": 1, "data_ms": 0, **(step or {})}
+    buckets = {"kind": "buckets", "exposed_ms": 40, "buckets": [{"bytes": bucket_bytes}]}
+    found = advise(write(folder, {**run, "settings": settings, **(header or {})}, step, buckets))
+    return {advice.flag: advice.share for advice in found}
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_compression_promises_no_more_than_its_smaller_copy(width, tmp_path):
+    advice = accelerator_advice(tmp_path, bucket_bytes=100 * width)
+    assert 0.1 < advice["--grad-compression int8 --use-distributed-optimizer"] < 0.4 * (1 - 1 / width)
+    assert accelerator_advice(tmp_path, {"hosts": 1}) == {}
+
+
+def test_advice_for_an_accelerator_needs_the_devices_times(tmp_path):
+    assert accelerator_advice(tmp_path, {"clock": None}, step={"data_ms": 50}) == {}
+    assert next(iter(accelerator_advice(tmp_path, step={"data_ms": 50}))).startswith("--data-path")
+    assert accelerator_advice(tmp_path, settings={"ddp_impl": "torch"}) == {}
+    slow_update = accelerator_advice(tmp_path, settings={"ddp_impl": "torch"}, step={"optimizer_ms": 32})
+    assert slow_update == {"--DDP-impl local": pytest.approx(0.3)}
+
+
 def test_odd_records_give_a_page_and_a_wrong_folder_one_message(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) != 0
     assert "--run-dir" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """The one or two flags most likely to speed a run up, ranked by the share of a step they could save."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,7 +19,8 @@ class Advice:
 def advise(run: Run) -> list[Advice]:
     if not run.typical("train", "step_ms") > 0:
         return []
-    found = [each for each in (*_on_communication(run), *_on_computing(run)) if each.share >= _WORTH_SAYING]
+    every = (*_on_communication(run), *_on_data(run), *_on_computing(run))
+    found = [each for each in every if each.share >= _WORTH_SAYING]
     return sorted(found, key=lambda advice: -advice.share)[:2]
 
 
@@ -26,28 +28,51 @@ def _on_cpu(run: Run) -> bool:
     return str(run.header.get("device")).startswith("cpu")
 
 
+def _share(run: Run, kind: str, key: str) -> float:
+    """Of a step. NaN for an accelerator that was timed by the host's clock, as older versions did."""
+    measured = _on_cpu(run) or run.header.get("clock") == "device"
+    return run.typical(kind, key) / run.typical("train", "step_ms") if measured else math.nan
+
+
 def _on_communication(run: Run) -> Iterator[Advice]:
-    settings, step_ms = run.settings, run.typical("train", "step_ms")
-    ranks, hosts = number(run.header, "ranks"), number(run.header, "hosts")
+    settings, ranks, hosts = run.settings, number(run.header, "ranks"), number(run.header, "hosts")
     if not ranks > 1:
         return
+    updating = _share(run, "train", "optimizer_ms")
+    repeats = f"every rank repeats the whole update, which takes {updating:.0%} of a step"
     if settings.get("ddp_impl") != "local":
-        yield Advice("--DDP-impl local", "torch's DDP cannot shard the optimizer's work", 0.2)
+        if _on_cpu(run):  # shared memory helps too, by an amount that this run cannot show
+            yield Advice("--DDP-impl local", "torch's DDP cannot shard the optimizer's work", 0.2)
+        else:
+            yield Advice("--DDP-impl local", repeats, updating * (1 - 1 / ranks))
         return
-    waiting = run.typical("buckets", "exposed_ms") / step_ms
+    waiting = _share(run, "buckets", "exposed_ms")
     waits = f"{waiting:.0%} of a step is spent waiting for gradients"
     if not settings.get("overlap"):
         yield Advice("--overlap-grad-reduce", waits, waiting * 0.8)
     if settings.get("compression"):
         return
     if not settings.get("sharded"):
-        updating = run.typical("train", "optimizer_ms") / step_ms
-        reason = f"every rank repeats the whole update, which takes {updating:.0%} of a step"
-        yield Advice("--use-distributed-optimizer", reason, updating * (1 - 1 / ranks))
+        yield Advice("--use-distributed-optimizer", repeats, updating * (1 - 1 / ranks))
     if hosts > 1:
-        yield Advice("--grad-compression int8", f"{waits}; this rounds them slightly", waiting * 0.7)
+        # Alone, the flag would turn the sharding off.
+        flag = "--grad-compression int8" + " --use-distributed-optimizer" * bool(settings.get("sharded"))
+        yield Advice(flag, f"{waits}; this rounds them slightly", waiting * _saved_by_int8(run))
     elif _on_cpu(run) and "shm" not in str(settings.get("collective")):
         yield Advice("--collective shm", f"the ranks share a host, and {waits}", waiting * 0.9)
+
+
+def _saved_by_int8(run: Run) -> float:
+    """The share of the wait. One copy still crosses between hosts, at a little over a byte a parameter."""
+    buckets = run.last("buckets").get("buckets")
+    sent = sum(number(bucket, "bytes") for bucket in buckets) if isinstance(buckets, list) else math.nan
+    sixteen_bits = sent < 3 * number(run.header, "parameters")
+    return 0.4 if sixteen_bits else 0.7
+
+
+def _on_data(run: Run) -> Iterator[Advice]:
+    lost = _share(run, "train", "data_ms")
+    yield Advice("--data-path on faster storage", f"{lost:.0%} of a step is lost waiting for data", lost)
 
 
 def _on_computing(run: Run) -> Iterator[Advice]:
