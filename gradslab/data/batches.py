@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -70,9 +71,29 @@ class Batch:
     position_ids: torch.Tensor | None = None  # int64 [b, s]
     attention_mask: torch.Tensor | None = None  # bool [b, 1, s, s], True where a query may see a key
 
-    def to(self, device: torch.device | str) -> Batch:
-        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
-        return Batch(**{name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None})
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Batch:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Batch:
+        return self._map(lambda tensor: tensor.pin_memory())
+
+    def with_attention_mask(self) -> Batch:
+        """Adds the mask that keeps documents apart, from `position_ids` that start again with each."""
+        import torch
+
+        positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        starts = positions - cast("torch.Tensor", self.position_ids)
+        return replace(self, attention_mask=_document_mask(positions, starts))
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        return Batch(**{name: change(tensor) for name, tensor in vars(self).items() if tensor is not None})
+
+
+def _document_mask(positions: Any, starts: Any) -> Any:
+    """For NumPy arrays or tensors. `starts` holds, for each token, the position where its document begins."""
+    mask = positions >= starts[:, None, :, None]
+    mask &= positions <= positions[:, None]
+    return mask
 
 
 def make_batch(
@@ -97,8 +118,7 @@ def make_batch(
         if reset_position_ids:
             extras["position_ids"] = positions - starts
         if reset_attention_mask:
-            extras["attention_mask"] = positions >= starts[:, None, :, None]
-            extras["attention_mask"] &= positions <= positions[:, None]
+            extras["attention_mask"] = _document_mask(positions, starts)
     if pad is not None and pad != eod:
         extras["loss_mask"] = extras.get("loss_mask", np.float32(1)) * (labels != pad)
         tokens[tokens == pad] = labels[labels == pad] = 0  # as Megatron does

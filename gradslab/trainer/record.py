@@ -21,12 +21,14 @@ class Progress:
     lagged_samples: int = 0
     """Consumed before the last successful update."""
 
-    def advance(self, batch_size: int, updated: bool) -> None:
-        if updated:
-            self.schedule_samples += batch_size
-            self.lagged_samples = self.consumed_samples
+    def advance(self, batch_size: int) -> None:
         self.iteration += 1
         self.consumed_samples += batch_size
+
+    def count_update(self, batch_size: int, consumed_before: int) -> None:
+        """Called once it is known that an iteration's update was not skipped, which can be later."""
+        self.schedule_samples += batch_size
+        self.lagged_samples = consumed_before
 
 
 def describe_run(config: TrainConfig, micro_batch_flag: int, command: str) -> dict[str, Any]:

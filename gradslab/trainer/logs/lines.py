@@ -8,7 +8,7 @@ from datetime import datetime
 from gradslab.trainer.config.schema import TrainConfig
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
     """One iteration, as the logs see it."""
 
@@ -27,7 +27,7 @@ class Step:
     zero_gradients: int | None = None
     params_norm: float | None = None
     loss: float = math.nan
-    """Over all ranks. It is filled in when they next settle."""
+    """Over all ranks."""
 
 
 def tflops_per_rank(config: TrainConfig, samples: int, seconds: float) -> float:

@@ -59,11 +59,18 @@ class Reporter:
                 "contiguous_buffers": parallel.contiguous,
             },
             memory=memory,
+            **({} if self._device.type == "cpu" else {"clock": "device"}),
         )
 
     def line_is_due(self, iteration: int) -> bool:
         first = self._config.dialect.head and iteration == self._first_iteration
         return first or iteration % self._config.log.log_interval == 0
+
+    def figures_are_due(self, iteration: int) -> bool:
+        """Whether a line or scalars will show the iteration. The same on all ranks."""
+        log = self._config.log
+        scalars = bool(log.tensorboard_dir or log.wandb_project)
+        return self.line_is_due(iteration) or (scalars and iteration % log.tensorboard_log_interval == 0)
 
     def step(self, step: Step) -> None:
         if not self._scalars:

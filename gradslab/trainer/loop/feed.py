@@ -1,7 +1,10 @@
 """Deals a run's samples to this rank."""
 
-import time
-from collections.abc import Callable, Iterator
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +13,9 @@ from gradslab.data import Batch, SampleSet, Tokenizer, build_datasets, make_batc
 from gradslab.errors import UsageError
 from gradslab.trainer.config.schema import BatchConfig, TrainConfig
 from gradslab.trainer.record import Progress
+
+PREFETCH = 4
+"""Micro-batches that wait in pinned memory for an accelerator."""
 
 
 def requested_samples(batch: BatchConfig, head: bool) -> tuple[int, int, int]:
@@ -33,8 +39,8 @@ class Feed:
         self._rank, self._device = rank, device
         self._eod, self._pad = tokenizer.eod, tokenizer.pad if config.dialect.head else None
         self.masks_tokens = batch.eod_mask_loss or self._pad is not None
-        self.seconds = 0.0
-        """Spent on making batches so far."""
+        # Pinning uses the thread's current device. The thread starts with its first job, so never on a CPU.
+        self._reader = ThreadPoolExecutor(1, "gradslab-data", torch.accelerator.set_device_index, (device,))
         train, valid, test = requested_samples(batch, config.dialect.head)
         if len(batch.sizes.every_size()) == 1:
             # More than Megatron asks for, if the checkpoint's run had larger batches.
@@ -67,32 +73,34 @@ class Feed:
             return train.fingerprint
         return f"{train.fingerprint} cyclic {batch.micro_batch_size} {batch.ranks} {batch.data_sharding}"
 
-    def micro_batches(self, which: str, consumed: int, count: int) -> Iterator[Batch]:
-        """This rank's share of the `count` samples after the first `consumed`."""
+    def micro_batches(self, which: str, consumed: int, count: int | None = None) -> Iterator[Batch]:
+        """This rank's share of the `count` samples after the first `consumed`, or of all that follow."""
         batch, samples = self._batch, self._set(which)
+        stride = batch.micro_batch_size * batch.ranks
         # An evaluation that runs out of samples starts again; training must not do so silently.
         wraps = which != "train" and batch.dataloader_type == "single"
-        length = consumed + count if wraps else len(samples)
-        for first in range(consumed, consumed + count, batch.micro_batch_size * batch.ranks):
-            started = time.perf_counter()
-            indices = sample_indices(
+
+        def indices(first: int) -> np.ndarray:
+            chosen = sample_indices(
                 batch.dataloader_type,
-                length,
+                first + stride if wraps else len(samples),
                 first,
                 batch.micro_batch_size,
                 batch.ranks,
                 self._rank,
                 batch.data_sharding,
             )
-            made = self._make(samples, indices % len(samples) if wraps else indices)
-            self.seconds += time.perf_counter() - started
-            yield made
+            return chosen % len(samples) if wraps else chosen
+
+        if count is None:
+            return self._load(samples, indices, itertools.count(consumed, stride))
+        return self._load(samples, indices, range(consumed, consumed + count, stride))
 
     def whole_set(self, which: str) -> Iterator[Batch]:
         """This rank's share of every sample. Ranks can get different amounts."""
         samples, size = self._set(which), self._batch.micro_batch_size
-        for first in range(self._rank * size, len(samples), size * self._batch.ranks):
-            yield self._make(samples, np.arange(first, min(first + size, len(samples))))
+        firsts = range(self._rank * size, len(samples), size * self._batch.ranks)
+        return self._load(samples, lambda first: np.arange(first, min(first + size, len(samples))), firsts)
 
     def _set(self, which: str) -> SampleSet:
         samples = self.sets[which]
@@ -100,8 +108,34 @@ class Feed:
             raise LookupError(f"the run has no {which} set")
         return samples
 
-    def _make(self, samples: SampleSet, indices: np.ndarray) -> Batch:
+    def _load(
+        self, samples: SampleSet, indices: Callable[[int], np.ndarray], firsts: Iterable[int]
+    ) -> Iterator[Batch]:
         batch = self._batch
-        switches = batch.eod_mask_loss, batch.reset_position_ids, batch.reset_attention_mask
-        made = make_batch(samples.batch(indices.tolist()), self._eod, self._pad, *switches)
-        return made if self._device.type == "cpu" else made.to(self._device)
+
+        def make(first: int, positions: bool, mask: bool) -> Batch:
+            ids = samples.batch(indices(first).tolist())
+            return make_batch(ids, self._eod, self._pad, batch.eod_mask_loss, positions, mask)
+
+        if self._device.type == "cpu":  # a thread would only take the model's cores
+            return (make(first, batch.reset_position_ids, batch.reset_attention_mask) for first in firsts)
+        positions = batch.reset_position_ids or batch.reset_attention_mask
+        pinned = self._prefetch(lambda first: make(first, positions, mask=False).pin_memory(), firsts)
+        return map(self._upload, pinned)
+
+    def _prefetch(self, make: Callable[[int], Batch], firsts: Iterable[int]) -> Iterator[Batch]:
+        """An error, such as the data's end, is raised only if its batch is asked for."""
+        ahead: deque[Future[Batch]] = deque()
+        for first in firsts:
+            ahead.append(self._reader.submit(make, first))
+            if len(ahead) > PREFETCH:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+    def _upload(self, pinned: Batch) -> Batch:
+        # Nothing writes to `pinned` again, and torch does not reuse its memory until the copy is done.
+        batch = pinned.to(self._device, non_blocking=True)
+        if self._batch.reset_attention_mask:  # quadratic in the length, so it is made where it is used
+            batch = batch.with_attention_mask()
+        return batch if self._batch.reset_position_ids else replace(batch, position_ids=None)

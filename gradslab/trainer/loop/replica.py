@@ -1,22 +1,36 @@
 """This rank's copy of the model, wrapped for data parallelism, and its optimizer."""
 
 import math
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from gradslab import DistributedOptimizer, LocalDDP, LossScale, World, register_collective, torchDDP
+from gradslab import (
+    DistributedOptimizer,
+    LocalDDP,
+    LossScale,
+    StepOutcome,
+    World,
+    register_collective,
+    torchDDP,
+)
 from gradslab.data import Batch
+from gradslab.device import Readback
 from gradslab.trainer.config.schedule import Schedule
 from gradslab.trainer.config.schema import TrainConfig
-from gradslab.trainer.logs.lines import Step
-from gradslab.trainer.loop.feed import Feed
 from gradslab.trainer.model.gpt import GPT, summed_loss
-from gradslab.trainer.record import Progress
+
+
+class Update(NamedTuple):
+    """What an optimizer step leaves to be read."""
+
+    outcome: StepOutcome
+    grad_norm: Readback
+    zero_gradients: int | None
+    params_norm: Readback | None
 
 
 def parameter_groups(module: GPT, config: TrainConfig) -> list[tuple[list[torch.nn.Parameter], Schedule]]:
@@ -93,7 +107,7 @@ class Replica:
         if not self.local and (parallel.compression or parallel.collective not in ("auto", "backend")):
             self._carrier = register_collective(self.model, parallel.collective, parallel.compression)
         groups = parameter_groups(module, config)
-        self._schedules = [schedule for _, schedule in groups]
+        self.schedules = [schedule for _, schedule in groups]
         self.optimizer = _optimizer(self.model, [{"params": members} for members, _ in groups], config)
         self._per_token = config.batch.calculate_per_token_loss
         self._pools_tokens = self._per_token or config.dialect.head
@@ -116,56 +130,35 @@ class Replica:
             summed_loss(self.model(tokens, None, None), tokens, None).backward()
             self.optimizer.zero_grad()
 
-    def train_step(self, feed: Feed, progress: Progress) -> tuple[Step, torch.Tensor]:
-        """Runs an iteration and advances `progress`. The tensor is this rank's part of the loss."""
-        config, optimizer = self._config, self.optimizer
-        started, waited = time.perf_counter(), feed.seconds
-        size = config.batch.sizes.at(progress.consumed_samples)
-        optimizer.zero_grad()
-        loss = self._accumulate(feed, progress, size)
-        computed = time.perf_counter()
-        self._world.mark(progress.iteration + 1, "optimizer")
-        for group, schedule in zip(optimizer.param_groups, self._schedules, strict=True):
-            group["lr"] = schedule.rate(progress.schedule_samples, progress.lagged_samples)
-            group["weight_decay"] = schedule.weight_decay(progress.schedule_samples)
-        norm = optimizer.clip_grad_norm_(config.optimizer.clip_grad or math.inf)
-        zeros = optimizer.count_zero_gradients() if config.log.log_num_zeros_in_grad else None
-        optimizer.step()
-        outcome = optimizer.last_step
-        progress.advance(size, updated=not outcome.skipped)
-        grad_norm, finished = float(norm), time.perf_counter()
-        step = Step(
-            iteration=progress.iteration,
-            consumed_samples=progress.consumed_samples,
-            batch_size=size,
-            lr=config.schedule.rate(progress.schedule_samples, progress.lagged_samples),
-            loss_scale=optimizer.loss_scale,
-            grad_norm=grad_norm,
-            skipped=outcome.skipped,
-            nonfinite_ranks=outcome.nonfinite_ranks,
-            step_ms=(finished - started) * 1000,
-            data_ms=(feed.seconds - waited) * 1000,
-            optimizer_ms=(finished - computed) * 1000,
-            zero_gradients=None if outcome.skipped else zeros,
-            params_norm=self._weight_norm() if config.log.log_params_norm else None,
-        )
-        return step, loss
-
-    def _accumulate(self, feed: Feed, progress: Progress, size: int) -> torch.Tensor:
+    def backward(self, batches: Iterator[Batch], size: int, masked: bool) -> torch.Tensor:
+        """The gradients of the next `size` samples. Returns this rank's part of the loss, as a fraction."""
         micro_batches, world = self._config.batch.micro_batches(size), self._world
+        self.optimizer.zero_grad()
         total = torch.zeros(2, device=world.device)
-        world.mark(progress.iteration + 1, "data")
-        for number, batch in enumerate(feed.micro_batches("train", progress.consumed_samples, size), 1):
+        for number in range(1, micro_batches + 1):
+            world.mark(phase="data")
+            batch = next(batches)
             with self.model.no_sync() if number < micro_batches else nullcontext():
-                world.mark(progress.iteration + 1, "forward")
+                world.mark(phase="forward")
                 summed, tokens = self._loss(self.model, batch, total)
-                world.mark(progress.iteration + 1, "backward")
+                world.mark(phase="backward")
                 divisor = batch.labels.numel() if self._per_token else tokens
                 self.optimizer.scale_loss(summed / (divisor * micro_batches)).backward()
-        if self._per_token and feed.masks_tokens:
-            unmasked = int(world.all_sum(total[1:].to(torch.int32)))
-            self.optimizer.scale_gradients(size * self._config.data.seq_length / max(unmasked, 1))
+        if self._per_token and masked:
+            unmasked = world.all_sum(total[1].to(torch.int32)).clamp(min=1)
+            every = size * self._config.data.seq_length
+            self.optimizer.scale_gradients(every / (int(unmasked) if unmasked.is_cpu else unmasked))
         return total
+
+    def update(self, logged: bool) -> Update:
+        """Clips and steps. The costly figures are taken only if the iteration is `logged`."""
+        optimizer, log = self.optimizer, self._config.log
+        self._world.mark(phase="optimizer")
+        norm = Readback(optimizer.clip_grad_norm_(self._config.optimizer.clip_grad or math.inf))
+        zeros = optimizer.count_zero_gradients() if logged and log.log_num_zeros_in_grad else None
+        optimizer.step()
+        params_norm = Readback(self._weight_norm()) if logged and log.log_params_norm else None
+        return Update(optimizer.last_step, norm, zeros, params_norm)
 
     def _loss(self, model: Any, batch: Batch, total: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """The summed loss and what divides it. Adds the logged loss, as a fraction, to `total`."""
@@ -189,10 +182,10 @@ class Replica:
         return mean_loss(*self._world.all_sum(total).tolist())
 
     @torch.no_grad()
-    def _weight_norm(self) -> float:
+    def _weight_norm(self) -> torch.Tensor:
         self.optimizer.synchronize()
         norms = [torch.linalg.vector_norm(weight, dtype=torch.float32) for weight in self.module.parameters()]
-        return float(torch.stack(norms).norm())
+        return torch.stack(norms).norm()
 
 
 def mean_loss(numerator: float, denominator: float) -> float:

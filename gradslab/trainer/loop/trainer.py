@@ -1,31 +1,39 @@
-"""The training loop."""
+"""The training loop. On an accelerator the host runs ahead, and reports each iteration once it is done."""
 
 import math
 import time
-from dataclasses import asdict, dataclass, field
-from typing import Any
-
-import torch
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from gradslab import World, save_checkpoint
+from gradslab.data import Batch
 from gradslab.trainer.agreement import AgreedError
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.logs.console import Console
 from gradslab.trainer.logs.lines import Step
 from gradslab.trainer.logs.profiling import Profiler
 from gradslab.trainer.logs.reporter import Reporter
+from gradslab.trainer.logs.timer import StepTimer
+from gradslab.trainer.loop.exchange import Exchange, Totals
 from gradslab.trainer.loop.feed import Feed
-from gradslab.trainer.loop.replica import Replica, mean_loss
-from gradslab.trainer.loop.stopping import REASONS, StopRequests
+from gradslab.trainer.loop.replica import Replica, Update
+from gradslab.trainer.loop.scheduler import Scheduler
+from gradslab.trainer.loop.stopping import StopRequests
 from gradslab.trainer.record import Progress
-
-SETTLE_MS = 250
-"""Ranks exchange their losses and stop requests about this often. Doing so in every iteration would cost a
-small model a tenth of its time."""
 
 
 def _due(iteration: int, interval: int | None) -> bool:
     return interval is not None and iteration % interval == 0
+
+
+class _Unreported(NamedTuple):
+    iteration: int
+    consumed_before: int
+    batch_size: int
+    update: Update
+    timer: StepTimer
 
 
 @dataclass
@@ -39,21 +47,31 @@ class Trainer:
     console: Console
     reporter: Reporter
     profiler: Profiler
-    _unsettled: list[tuple[Step, torch.Tensor]] = field(default_factory=list)
-    _settle_every: int = 1
-    _unsaved: bool = False
-    _background_save: Any = None
+
+    def __post_init__(self) -> None:
+        options, replica = self.config.optimizer, self.replica
+        self._scaled = self.config.compute.dtype == "fp16" or options.loss_scale is not None
+        survives_skips = self._scaled or not options.check_for_nan
+        self._scheduler = Scheduler(
+            replica.optimizer, replica.schedules, self.progress, self.world.device, survives_skips
+        )
+        self._exchange = Exchange(self.world)
+        self._unreported: deque[_Unreported] = deque()
+        self._step_ms = math.inf
+        """Of the last iteration reported."""
+        self._failure: str | None = None
+        """Why a reported iteration ends the run."""
+        self._unsaved = False
+        self._background_save: Any = None
 
     def train(self, requests: StopRequests) -> bool:
         """Trains and saves. False if the run stopped early."""
         reason = None
+        batches = self.feed.micro_batches("train", self.progress.consumed_samples)
         self.console.open_bar(self.progress.iteration, self.config.batch.train_iters)
         while not reason and not self._finished():
             self.profiler.reach(self.progress.iteration)
-            step, loss = self.replica.train_step(self.feed, self.progress)
-            self._unsettled.append((step, loss))
-            self._unsaved = True
-            reason = self._after(step, requests)
+            reason = self._iterate(batches, requests)
         self.profiler.finish()
         self.console.close_bar()
         self._save()
@@ -68,57 +86,91 @@ class Trainer:
         tokens = progress.consumed_samples * self.config.data.seq_length
         return progress.iteration >= batch.train_iters or tokens >= (batch.train_tokens or math.inf)
 
-    def _after(self, step: Step, requests: StopRequests) -> str | None:
-        """Logs, validates and saves, in Megatron's order. Returns a reason to stop, if there is one."""
-        iteration, checkpoint = step.iteration, self.config.checkpoint
+    def _iterate(self, batches: Iterator[Batch], requests: StopRequests) -> str | None:
+        """Steps, then logs, validates and saves, in Megatron's order. Returns any reason to stop."""
+        config, consumed = self.config, self.progress.consumed_samples
+        size = config.batch.sizes.at(consumed)
+        self.progress.advance(size)
+        iteration, self._unsaved = self.progress.iteration, True
         log = self.reporter.line_is_due(iteration)
-        validate = _due(iteration, self.config.batch.eval_interval)
-        save = _due(iteration, checkpoint.save_interval)
-        leave = _due(iteration, checkpoint.exit_interval)
-        waited = len(self._unsettled) >= self._settle_every
-        if not (log or validate or save or leave or waited or step.skipped or self._finished()):
+        validate = _due(iteration, config.batch.eval_interval)
+        save = _due(iteration, config.checkpoint.save_interval)
+        leave = _due(iteration, config.checkpoint.exit_interval)
+        pause = log or validate or save or leave or self._finished()
+
+        self.world.mark(iteration, "data")
+        timer = StepTimer(self.world.device)
+        loss = self.replica.backward(timer.timed(batches), size, self.feed.masks_tokens)
+        # Before the update, so that it does not queue behind the weights' gather.
+        waits = self._exchange.send(loss, requests.votes(), self._failure is not None, pause, self._step_ms)
+        timer.start_update()
+        self._scheduler.set_rates()
+        update = self.replica.update(self.reporter.figures_are_due(iteration))
+        timer.stop()
+        self._scheduler.count(update.outcome, size, consumed)
+        self._unreported.append(_Unreported(iteration, consumed, size, update, timer))
+
+        totals = self._report_finished(waits)
+        if totals is None or not totals.all_wait:
             return None
-        reason = self._settle(requests)
+        # Every rank is here and has read the same iterations, so they all decide alike.
+        if self._failure:
+            raise AgreedError(self._failure)
         if log and self.replica.local:
-            self.reporter.record(
-                "buckets", **{**self.replica.local.stats().to_json(), "iteration": iteration}
-            )
-        if step.skipped:
-            self._explain_skip(step)
+            stats = self.replica.local.stats().to_json()
+            self.reporter.record("buckets", **{**stats, "iteration": iteration})
         if validate:
             self.evaluate("valid", final=False)
         if save:
             self._save()
-        return reason or ("--exit-interval" if leave else None)
+        return totals.reason or ("--exit-interval" if leave else None)
 
-    def _settle(self, requests: StopRequests) -> str | None:
-        """One all-reduce for the losses since the last one, the votes to stop, and when to do this again."""
-        steps, losses = zip(*self._unsettled, strict=True)
-        self._unsettled.clear()
-        self.world.mark(steps[-1].iteration, "logging")
-        proposal = max(1, int(SETTLE_MS / steps[-1].step_ms)) if self.world.rank == 0 else 0
-        control = torch.tensor([proposal, *requests.votes()], dtype=torch.float32, device=self.world.device)
-        mine = torch.cat([control, *losses])
-        # A row each: the back end's order of summing varies with the length, which depends on timing.
-        rows = mine.new_zeros(self.world.size, len(mine))
-        rows[self.world.rank] = mine
-        summed = [sum(values) for values in self.world.all_sum(rows).t().tolist()]
-        (every, *votes), totals = summed[: len(control)], summed[len(control) :]
-        self._settle_every = int(every)
-        for step, numerator, denominator in zip(steps, totals[::2], totals[1::2], strict=True):
-            step.loss = mean_loss(numerator, denominator)
-            self.reporter.step(step)
-        return next((reason for reason, vote in zip(REASONS, votes, strict=True) if vote), None)
+    def _report_finished(self, wait: bool) -> Totals | None:
+        """Reports the iterations that the device has done, or `wait`s for all. Returns the last's totals."""
+        totals = None
+        while self._exchange.has_sent():
+            oldest = self._unreported[0]
+            if not (wait or (oldest.timer.ready() and oldest.update.outcome.ready())):
+                break
+            self.world.mark(phase="logging")
+            totals = self._exchange.receive()
+            self._unreported.popleft()
+            if not self._failure:  # what ran after it never counts
+                self._report(oldest, totals.loss)
+        return totals
+
+    def _report(self, done: _Unreported, loss: float) -> None:
+        progress, (outcome, grad_norm, zeros, params_norm) = self.progress, done.update
+        if not outcome.skipped:
+            progress.count_update(done.batch_size, done.consumed_before)
+        self._step_ms, data_ms, optimizer_ms = done.timer.read()
+        step = Step(
+            iteration=done.iteration,
+            consumed_samples=done.consumed_before + done.batch_size,
+            batch_size=done.batch_size,
+            lr=self.config.schedule.rate(progress.schedule_samples, progress.lagged_samples),
+            loss_scale=outcome.loss_scale,
+            grad_norm=grad_norm.get(),
+            skipped=outcome.skipped,
+            nonfinite_ranks=outcome.nonfinite_ranks,
+            step_ms=self._step_ms,
+            data_ms=data_ms,
+            optimizer_ms=optimizer_ms,
+            zero_gradients=None if outcome.skipped else zeros,
+            params_norm=params_norm.get() if params_norm else None,
+            loss=loss,
+        )
+        self.reporter.step(step)
+        if step.skipped:
+            self._explain_skip(step)
 
     def _explain_skip(self, step: Step) -> None:
         ranks = ", ".join(f"rank {rank}" for rank in step.nonfinite_ranks) or "the sum over ranks"
-        options = self.config.optimizer
-        scaled = self.config.compute.dtype == "fp16" or options.loss_scale is not None
         text = f"Iteration {step.iteration} is skipped on all ranks: the gradients are not finite on {ranks}."
-        if scaled and math.isfinite(step.loss):
+        if self._scaled and math.isfinite(step.loss):
             self.console.say(f"{text} The loss scale is now {step.loss_scale:.0f}.")
-        elif options.check_for_nan:
-            raise AgreedError(
+        elif self.config.optimizer.check_for_nan:
+            self._failure = (
                 f"{text} The loss is {step.loss:g}, and the run stops as Megatron's does. Lower --lr, or add"
                 " --no-check-for-nan-in-loss-and-grad to go on after such steps."
             )
@@ -146,6 +198,7 @@ class Trainer:
             return
         self.world.mark(self.progress.iteration, "checkpoint")
         started = time.perf_counter()
+        self._scheduler.read_rates()
         state = {
             "progress": asdict(self.progress),
             "bucket_cap_mb": local.bucket_cap_mb if local else None,
