@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -90,8 +91,21 @@ def cut_compiled_graphs(bucket_bytes: int) -> Callable[[], None]:
     return lambda: setattr(ddp, "_active_ddp_module", before)
 
 
+def call_before_compiling(callback: Callable[..., Any]) -> bool:
+    """Whether that could be arranged. It lasts until `torch.compiler.reset()`, and may be asked again."""
+    try:
+        callbacks = import_module("torch._dynamo").callback_handler.start_callbacks
+    except AttributeError:
+        return False
+    if callback not in callbacks:
+        callbacks.append(callback)
+    return True
+
+
 def is_compiled(module: nn.Module) -> bool:
-    return getattr(module, "_compiled_call_impl", None) is not None or is_compiled_wrapper(module)
+    """By any of torch.compile(module), module.compile() and a compiled `forward`."""
+    in_place = getattr(module, "_compiled_call_impl", None) is not None
+    return in_place or hasattr(module.forward, "_torchdynamo_orig_callable") or is_compiled_wrapper(module)
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:

@@ -3,26 +3,21 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from gradslab import _torch
 from gradslab.comm.control import Control
-from gradslab.comm.protocol import Work
 from gradslab.comm.shm.collective import ShmCollective
 from gradslab.comm.shm.memory import CommonBlock
 from gradslab.comm.shm.sockets import SharedMemoryUnavailable
 from gradslab.ddp import pending
-from gradslab.ddp.hooks import ModuleHook
 from gradslab.ddp.layout import Ownership
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.store import Bucket, GradStore
-from gradslab.device import is_capturing
-from gradslab.errors import CommunicationError, UsageError
+from gradslab.errors import UsageError
 from gradslab.tensors import dense_strides, shaped_like
 
 
@@ -58,12 +53,10 @@ class ParamBuffer:
             raise UsageError(
                 f"share_weights=True needs the shm collective, not {collective.name}. Leave it None."
             )
-        self._module, self._parameters, self._device = module, store.parameters, store.parameters[0].device
-        self._queue, self._control, self._barrier, self.ownership = queue, control, barrier, ownership
+        self._parameters, self._device = store.parameters, store.parameters[0].device
+        self._collective, self._barrier, self.ownership = collective, barrier, ownership
         self._check_no_aliases(store.names)
         self.shared = share is not False and isinstance(collective, ShmCollective)
-        scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
-        self._overlap = overlap and not scripted and all(type(p) is nn.Parameter for p in self._parameters)
         self.written: dict[Bucket, torch.Tensor] = {}
         """Where the optimizer writes each bucket's weights."""
         self.seen: dict[Bucket, torch.Tensor] = {}
@@ -72,8 +65,7 @@ class ParamBuffer:
         self._edited_blocks: list[CommonBlock] = []
         self._gathered: set[Bucket] = set()
         self._homes: dict[int, torch.Tensor] = {}
-        self._arriving: dict[Bucket, Work] = {}
-        self._handles: list[Any] = []
+        self.gathers = pending.WeightGathers(module, store, queue, control, overlap)
         self.extend(store.buckets)
 
     def _check_no_aliases(self, all_names: list[str]) -> None:
@@ -102,12 +94,12 @@ class ParamBuffer:
             self._move_in(bucket)
         _return_freed_memory()
         self._barrier()
-        if self._gathered and self._overlap and not self._handles:
-            self._hook_modules()
+        if self._gathered:
+            self.gathers.hook_modules()
         self._writes = self._write_counts()
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        collective = self._queue.collective
+        collective = self._collective
         if self.shared and isinstance(collective, ShmCollective):
             try:
                 block = collective.common_block(numel * dtype.itemsize)
@@ -131,12 +123,6 @@ class ParamBuffer:
         if shared:
             owned = self.ownership.of_span(bucket.span)
             self.written[bucket][owned] = whole[owned]
-
-    def _hook_modules(self) -> None:
-        """Compiled code and extensions read a weight without asking its class."""
-        for module in self._module.modules():
-            if next(module.parameters(), None) is not None:
-                self._handles.append(module.register_forward_pre_hook(ModuleHook(_wait_for_weights)))
 
     def _write_counts(self) -> int:
         return sum(map(_torch.write_count, self._parameters))
@@ -164,8 +150,7 @@ class ParamBuffer:
     def gather(self, bucket: Bucket) -> None:
         """This rank's shard of the bucket has been updated."""
         if bucket in self._gathered:
-            gather = partial(self._queue.collective.all_gather, self.written[bucket])
-            self._arriving[bucket] = self._control.wait(gather)
+            self.gathers.start(bucket, self.written[bucket])
 
     def end_update(self) -> None:
         # The writes went past autograd, which must still notice a graph that holds the old weights.
@@ -173,64 +158,18 @@ class ParamBuffer:
         self._writes = self._write_counts()
         if self._blocks:
             self._barrier()
-        if not self.overlaps or is_capturing(self._device):  # a graph must end with its streams joined
-            self.synchronize()
-        for bucket in self._arriving:
-            wait = partial(self._wait_for_reader, bucket)
-            for parameter in self._members(bucket):
-                pending.hold(parameter, wait)
+        self.gathers.leave_in_flight()
 
     @property
     def overlaps(self) -> bool:
-        return self._overlap and bool(self._gathered)
-
-    def _members(self, bucket: Bucket) -> Iterable[nn.Parameter]:
-        return map(self._parameters.__getitem__, bucket.members)
-
-    def _wait_for_reader(self, bucket: Bucket) -> None:
-        if is_capturing(self._device):
-            raise UsageError(
-                "A graph is being captured while the weights of the last step are still being gathered. "
-                "Call optimizer.synchronize() before the capture."
-            )
-        if _torch.compiler_is_tracing():
-            # No hook runs ahead of this compiled code, and it would be compiled again for each pending class.
-            self._overlap = False
-            self.synchronize()
-        self._wait(bucket)
-
-    def _wait(self, bucket: Bucket) -> None:
-        if (work := self._arriving.get(bucket)) is not None:
-            self._control.wait(work.wait)
-            # Once released, the weights may be read on any stream that the model uses.
-            if others := self._queue.streams:
-                current = torch.accelerator.current_stream(self._device)
-                for stream in others - {current}:
-                    stream.wait_stream(current)
-            self._arriving.pop(bucket, None)
-        for parameter in self._members(bucket):
-            pending.release(parameter)
+        return self.gathers.overlap and bool(self._gathered)
 
     def synchronize(self) -> None:
-        for bucket in list(self._arriving):
-            self._wait(bucket)
+        self.gathers.synchronize()
 
     def release(self, copy: bool) -> None:
         """With `copy`, each parameter gets a storage of its own again."""
-        for handle in self._handles:
-            handle.remove()
-        try:
-            self.synchronize()
-        except CommunicationError:
-            for parameter in self._parameters:
-                pending.release(parameter)
+        self.gathers.close()
         for index, home in self._homes.items() if copy else ():
             if self._parameters[index].data_ptr() == home.data_ptr():
                 self._parameters[index].data = self._parameters[index].data.clone()
-
-
-def _wait_for_weights(module: nn.Module, inputs: Any) -> None:
-    if not torch.compiler.is_compiling():
-        own = _torch.member_tables(module)[0].values()
-        for parameter in module.parameters() if _torch.is_compiled(module) else own:
-            pending.wait_for(parameter)

@@ -279,7 +279,7 @@ def check_overlapped_gather():
         assert step == 0 or all(type(p) is PendingParameter for p in model.parameters())
         branching(model, rank(), step)
         if rank() == 1:
-            model.collective._worker.submit(lambda: time.sleep(0.05))
+            model.collective._runner.submit(lambda: time.sleep(0.05))
         optimizer.step()
         stock.zero_grad()
         set_mean_gradients(expected, lambda module, rank, step=step: branching(module, rank, step))
