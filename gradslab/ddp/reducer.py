@@ -40,7 +40,9 @@ class StepState(Enum):
     REDUCING = "`finalize` is running."
     INTERRUPTED = "An exception has ended one of those two, and buckets may still be in flight."
     FAILED = "The ranks have refused a reduction. The gradients are undefined until they are cleared."
-    NEEDS_RESET = "Backward raised on some ranks only. Nothing but zero_grad_buffer() ends this."
+    NEEDS_RESET = (
+        "The ranks parted ways over an exception in backward. Nothing but zero_grad_buffer() ends this."
+    )
 
 
 class Join(Protocol):
@@ -396,6 +398,7 @@ class BucketReducer:
         store, launched = self.store, max(each["launched"] for each in unfinished)
         kept, cleared = ({i for each in unfinished for i, k in each["kept"] if k == want} for want in (1, 0))
         if error is None and (mixed := kept & cleared):
+            needs_reset = True
             error = (
                 f"After backward() had raised, the gradient of {store.names[min(mixed)]} was cleared on "
                 "some ranks only. Call zero_grad() in the same way on every rank."
