@@ -21,6 +21,8 @@ from gradslab.errors import UsageError
 
 COLLECTIVES = ("auto", "backend", "ring", "shm", "hierarchical")
 MIB = 1 << 20
+DEVICE_BUCKET_MB = 32.0
+"""The least on an accelerator, where each bucket costs four launches that no link timing shows."""
 
 
 def _best(control: Control, channel: Channel, compressed: bool) -> str:
@@ -101,7 +103,11 @@ def bucket_mb_for_link(latency_s: float, bytes_per_s: float, model_bytes: int) -
 def choose_bucket_mb(
     control: Control, collective: Collective, device: torch.device, model_bytes: int
 ) -> float:
+    if device.type != "cpu":
+        timed = control.size > 1 and model_bytes > DEVICE_BUCKET_MB * MIB
+        size = bucket_mb_for_link(*measure_link(control, collective, device), model_bytes) if timed else 0
+        return max(size, DEVICE_BUCKET_MB)
     # On one host's CPUs there is no link, and a timing would make results differ from run to run.
-    if control.size == 1 or model_bytes <= 4 * MIB or (device.type == "cpu" and len(control.hosts) == 1):
-        return 16.0 if device.type != "cpu" or len(control.hosts) == 1 else 1.0
+    if len(control.hosts) == 1 or model_bytes <= 4 * MIB:
+        return 16.0 if len(control.hosts) == 1 else 1.0
     return bucket_mb_for_link(*measure_link(control, collective, device), model_bytes)

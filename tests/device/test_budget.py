@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from gradslab import DistributedOptimizer, LocalDDP, LossScale, torchDDP
+from gradslab.comm.choose import DEVICE_BUCKET_MB
 from gradslab.ddp import fusion
 from gradslab.optim import segments
 from tests import simdev
@@ -83,7 +84,7 @@ def check_budget(precision):
     allowed = 1.1 * steady_counts(peer, torch.optim.AdamW(groups(peer), fused=True)).operations.total()
     ratios = []
     for shard in (True, False):
-        model = LocalDDP(GPT2().to("sim", dtype), True, bucket_cap_mb=32 / SHRINK)
+        model = LocalDDP(GPT2().to("sim", dtype), True, bucket_cap_mb=DEVICE_BUCKET_MB / SHRINK)
         optimizer = DistributedOptimizer(model, torch.optim.AdamW, groups(model), shard, **options)
         counts = steady_counts(model, optimizer)
         assert not counts.waits
