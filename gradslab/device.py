@@ -38,24 +38,24 @@ class Readback:
 class Timestamp:
     """The moment at which `device` gets to the work queued so far on the current stream."""
 
-    __slots__ = ("_event", "_host")
+    __slots__ = ("event", "host")
 
     def __init__(self, device: torch.device, host_time: float | None = None) -> None:
         """`host_time`, by `time.perf_counter()`, dates back a moment on the CPU."""
-        self._host, self._event = host_time or time.perf_counter(), None
+        self.host, self.event = host_time or time.perf_counter(), None
         if device.type != "cpu" and not is_capturing(device):
-            self._event = torch.Event(device, enable_timing=True)
-            self._event.record(torch.accelerator.current_stream(device))
+            self.event = torch.Event(device, enable_timing=True)
+            self.event.record(torch.accelerator.current_stream(device))
 
     def ready(self) -> bool:
-        return self._event is None or self._event.query()
+        return self.event is None or self.event.query()
 
     def ms_since(self, earlier: "Timestamp") -> float:
         """Waits for the device unless both moments are `ready`."""
-        if self._event is not None and earlier._event is not None:
-            for event in (earlier._event, self._event):
+        if self.event is not None and earlier.event is not None:
+            for event in (earlier.event, self.event):
                 if not event.query():
                     event.synchronize()
             with suppress(RuntimeError):  # some back ends' events carry no time
-                return earlier._event.elapsed_time(self._event)
-        return 1e3 * (self._host - earlier._host)
+                return earlier.event.elapsed_time(self.event)
+        return 1e3 * (self.host - earlier.host)

@@ -97,7 +97,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if refused := [f"Remove {flag}. {remedy}" for flag, remedy in REFUSED.items() if flag in flags]:
         raise UsageError("\n".join(refused))
     parser = _parser()
-    known = list(parser._option_string_actions)
+    known = list(parser._option_string_actions)  # noqa: SLF001 - argparse has no public list
     for flag in flags:
         if flag.startswith("--") and flag not in known:
             close = difflib.get_close_matches(flag, known, 1)

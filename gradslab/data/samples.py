@@ -20,7 +20,7 @@ class SampleSet(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _fill(self, index: int, out: np.ndarray) -> Part:
+    def fill(self, index: int, out: np.ndarray) -> Part:
         """Reads one sample, and returns where it came from."""
 
     @property
@@ -38,7 +38,7 @@ class SampleSet(ABC):
         """An int64 array with one row of S + 1 ids for each index."""
         indices = list(indices)
         ids = np.empty((len(indices), self.seq_length + 1), np.int64)
-        parts = [self._fill(index, row) for index, row in zip(indices, ids, strict=True)]
+        parts = [self.fill(index, row) for index, row in zip(indices, ids, strict=True)]
         if ids.view(np.uint64).max(initial=0) >= self.vocab_size:  # negative ids too
             for part, row in zip(parts, ids, strict=True):
                 check_ids(row, self.vocab_size, part.corpus.name)
@@ -72,7 +72,7 @@ class WindowSet(SampleSet):
     def fingerprint(self) -> str:
         return key_of(self._key, self.part.first, self.part.skipped, self.part.corpus.digest)
 
-    def _fill(self, index: int, out: np.ndarray) -> Part:
+    def fill(self, index: int, out: np.ndarray) -> Part:
         start = self._windows.item(index) * self.seq_length
         place = int(self._ends.searchsorted(start, "right"))
         offset = start - (self._ends.item(place - 1) if place else 0)
@@ -108,7 +108,7 @@ class BlendSet(SampleSet):
     def fingerprint(self) -> str:
         return key_of(self._weights, [member.fingerprint for member in self.members])
 
-    def _fill(self, index: int, out: np.ndarray) -> Part:
+    def fill(self, index: int, out: np.ndarray) -> Part:
         member = self.members[int(self._member[index])]
         # Rounding can ask a member for more than it has. Megatron fails there; this starts it again.
-        return member._fill(int(self._sample[index]) % len(member), out)
+        return member.fill(int(self._sample[index]) % len(member), out)

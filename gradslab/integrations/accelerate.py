@@ -39,7 +39,8 @@ def use_gradslab(accelerator: AcceleratorT, **options: Any) -> AcceleratorT:
         return accelerator
     if not kind.startswith("MULTI_"):
         raise UsageError(f"gradslab replaces plain DDP, and this run uses {kind}. Launch it without {kind}.")
-    if any(unwrap_model(model) is not model for model in target._models if hasattr(model, "no_sync")):
+    prepared = target._models  # noqa: SLF001 - Accelerate has no public list
+    if any(unwrap_model(model) is not model for model in prepared if hasattr(model, "no_sync")):
         raise UsageError("A model is already wrapped in torch's DDP. Call use_gradslab before prepare().")
 
     def prepare_model(
