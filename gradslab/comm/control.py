@@ -75,10 +75,6 @@ class Control:
         """The ranks on each host."""
         self.idle_groups: dict[int, dist.ProcessGroup] = {}
         """Accelerator groups left by dropped models. Destroying one needs all ranks, so they are reused."""
-        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """The group's wrapped models, by serial number."""
-        self.joining: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """Their hooks in the running Join context."""
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
         self._sockets: LocalSockets | None = None
@@ -185,15 +181,6 @@ class Control:
         else:
             future.set_exception(CommunicationError(f"The process group failed earlier. {self._failure}"))
         return future
-
-    def gather_row(self, values: Sequence[float], timeout: timedelta) -> list[tuple[float, ...]]:
-        """Each rank's ROW_LENGTH numbers."""
-        if self._exchange is None:
-            return [tuple(values)]
-        request = Format(3, b"".join), _pack_row(values)[: _ROW.size], bytes, timeout.total_seconds()
-        return [
-            row[: len(values)] for row in _ROW.iter_unpack(self.wait(partial(self._exchange.run, *request)))
-        ]
 
     def forget_in_child(self) -> None:
         """After a fork: the child must not speak for its parent, nor hide its death with open sockets."""

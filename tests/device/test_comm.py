@@ -3,6 +3,7 @@
 import math
 import os
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -178,15 +179,20 @@ def check_training(compression, shard):
     model = wrap(Stack(), compression=compression, collective="auto" if compression else "ring")
     optimizer, reference = DistributedOptimizer(model, torch.optim.SGD, lr=0.5, shard=shard), Stack()
     plain = torch.optim.SGD(reference.parameters(), lr=0.5)
-    for step in range(4):
+
+    def local_pass(module, r, step, inputs=None):
+        order = [0, 1, 2] if (r, step) == (1, 4) else None  # so that one rank launches no bucket in backward
+        loss_of(module(batch(r, step) if inputs is None else inputs, order)).backward()
+
+    for step in range(6):
         inputs = batch(rank(), step)
         with simdev.count() as counts:
             optimizer.zero_grad()
-            loss_of(model(inputs)).backward()
+            local_pass(model, rank(), step, inputs)
             optimizer.step()
-        assert step < 2 or not any("comm/" in wait for wait in counts.waits), counts.waits
+        assert step not in (2, 3) or not counts.waits, counts.waits
         plain.zero_grad()
-        set_mean_gradients(reference, lambda m, r, step=step: loss_of(m(batch(r, step))).backward())
+        set_mean_gradients(reference, partial(local_pass, step=step))
         plain.step()
     model.check_replicas()
     limit = 1e-3 if compression else 1e-6

@@ -66,7 +66,7 @@ def _listening():
 
         return call
 
-    kinds = dict.fromkeys(("reduce_row", "gather_row", "gather_json"), "exchanges") | {"post_row": "posts"}
+    kinds = dict.fromkeys(("reduce_row", "gather_json"), "exchanges") | {"post_row": "posts"}
     with ExitStack() as stack:
         for name, kind in kinds.items():
             if hasattr(Control, name):
