@@ -23,7 +23,8 @@ or "hccl". With `start_group=False` it has neither, and calls `gradslab.init()`.
 A job fails at its end if ranks launched collectives in different orders, over all groups, or one rank
 launched from two threads. `check_launches=False` turns that off. Writing to a tensor in flight, or giving
 the back end a tensor of another device, raises `Violation` at once. Unlike NCCL's, a work's `wait` blocks
-the host, though it is not counted as a wait. Races between streams are not found.
+the host, though it is not counted as a wait; so does the launch of a ring, which waits between its hops.
+Races between streams are not found.
 
 New memory holds NaN. Dropout draws the CPU's numbers from a generator of the device's own. `_foreach_*`,
 `cat` and fused optimizers count as CUDA launches them: in batches of 30 to 128 tensors, or one by one if
