@@ -92,7 +92,7 @@ def tolerance(dtype):
     return {"rtol": 4e-2, "atol": 4e-3} if dtype.itemsize == 2 else {"rtol": 1e-4, "atol": 2e-6}
 
 
-def assert_same_gradients(model, expected):
+def assert_same_gradients(model, expected, rounded_to=None):
     for (name, want), got in zip(expected.named_parameters(), model.parameters(), strict=True):
         assert (got.grad is None) == (want.grad is None), f"{name}: {got.grad} against {want.grad}"
         if want.grad is not None:
@@ -101,7 +101,7 @@ def assert_same_gradients(model, expected):
                 want.grad,
                 check_dtype=False,
                 msg=lambda text, name=name: f"{name}: {text}",
-                **tolerance(want.dtype),
+                **tolerance(rounded_to or want.dtype),
             )
 
 

@@ -116,7 +116,8 @@ def test_equals_the_stock_optimizer(size):
 
 
 def check_loops_around_the_step():
-    for options in two_collectives():
+    # A simulated ring holds up the host, where NCCL's would not, so it needs equal counts of backwards.
+    for options in [{"collective": "backend"}] if device() == "sim" else two_collectives():
         model, expected = wrap(Stack(), **options), Stack()
         optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1)
         stock = torch.optim.SGD(expected.parameters(), lr=0.1)

@@ -53,8 +53,10 @@ def check_loops(configurations, sharded=False, fused=False):
                 loop(model, rank(), step)
                 if optimizer:
                     optimizer.gather_gradients()
+                # On a device, a fused product is not rounded to 16 bits as plain autocast's is.
+                rounded_to = torch.bfloat16 if fused and loop is autocast and device() != "cpu" else None
                 try:
-                    assert_same_gradients(model, expected[loop, step])
+                    assert_same_gradients(model, expected[loop, step], rounded_to)
                 except AssertionError as error:
                     raise AssertionError(f"{loop.__name__}, step {step}, {options}: {error}") from error
 

@@ -133,7 +133,10 @@ def check_hooks():
         model.register_grad_ready_hook(lambda name, p: events.append(name)),
         model.register_comm_hook(mean),
     ]
-    plain(model, rank())
+    for _ in range(3):  # on a device, buckets leave early only once the loop has been seen to repeat
+        events.clear()
+        model.zero_grad()
+        plain(model, rank())
     assert_same_gradients(model, expected)
     assert events.index("layers.3.weight") < events.index("bucket 0") < events.index("layers.0.weight")
     assert model.collective.bytes_sent == 0

@@ -17,6 +17,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "device: needs a real accelerator")
 
 
+def pytest_collection_modifyitems(items):
+    """TEST_SHARE=1/3 keeps every third `device` test, so that several runs can share the work."""
+    if share := os.environ.get("TEST_SHARE"):
+        number, count = map(int, share.split("/"))
+        items[:] = [item for item in items if item.get_closest_marker("device")][number - 1 :: count]
+
+
 @pytest.fixture
 def accelerator():
     """The kind of this machine's accelerator."""
