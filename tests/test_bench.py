@@ -1,5 +1,6 @@
 """The benchmark's bookkeeping, on a small model. No time is asserted."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -35,6 +36,13 @@ def test_contenders_take_the_same_steps_and_a_wrong_loss_is_noticed(name, steps)
     assert bool(rows["sharded"].get("predicted_ms")) == (name == "link")
     rows["sharded"]["losses"][-1] *= 1.01
     assert "NO" in summarize(result)
+
+
+def test_one_rank_beside_plain_pytorch(tmp_path):
+    assert main(["bench", "step", "--small", "--rounds=1", "--steps=1", f"--json={tmp_path / 'out'}"]) == 0
+    (result,) = json.loads((tmp_path / "out").read_text())
+    assert (result["ranks"], result["baseline"]) == (1, "lone")
+    assert [row["losses_agree"] for row in result["contenders"].values()] == [True] * 3
 
 
 def test_an_unknown_workload_or_contender_is_named(capsys):

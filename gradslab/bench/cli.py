@@ -32,10 +32,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--contenders", type=lambda text: text.split(","), help="only these, separated by commas"
     )
-    parser.add_argument("--ranks", type=int, default=2, help="one thread each (default: 2)")
+    parser.add_argument("--ranks", type=int, default=2, help="one thread each (default: 2; step has one)")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or npu")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
     parser.add_argument("--steps", type=int, default=4, help="steps in a turn (default: 4)")
+    parser.add_argument("--small", action="store_true", help="a tiny model, only to try the command")
     parser.add_argument("--gbit", type=float, default=1.0, help="the link's speed in Gbit/s (default: 1)")
     parser.add_argument(
         "--json", type=Path, metavar="FILE", help="write the JSON here rather than after the tables"
@@ -47,24 +48,24 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     known = dict.fromkeys(name for workload in arguments.workloads for name in WORKLOADS[workload].contenders)
     if unknown := [name for name in arguments.contenders or () if name not in known]:
         raise UsageError(f"Unknown contender {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    if arguments.ranks < 2 or min(arguments.rounds, arguments.steps, arguments.gbit) <= 0:
-        raise UsageError("Give at least 2 --ranks, and positive --rounds, --steps and --gbit.")
+    if min(arguments.ranks, arguments.rounds, arguments.steps, arguments.gbit) <= 0:
+        raise UsageError("Give positive --ranks, --rounds, --steps and --gbit.")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
     return arguments
 
 
-def _reason_to_skip(name: str, arguments: argparse.Namespace) -> str | None:
-    if arguments.device != "cpu":
+def _reason_to_skip(name: str, device: str, ranks: int) -> str | None:
+    if device != "cpu":
         from gradslab import pick_device
 
         try:
-            pick_device(f"{arguments.device}:{arguments.ranks - 1}")
+            pick_device(f"{device}:{ranks - 1}")
         except UsageError as error:
             return str(error)
-    if WORKLOADS[name].link and (arguments.device != "cpu" or arguments.ranks % 2):
+    if WORKLOADS[name].link and (device != "cpu" or ranks % 2):
         return "it needs an even number of CPU ranks."
-    if name == "memory" and arguments.device == "cpu" and sys.platform != "linux":
+    if name == "memory" and device == "cpu" and sys.platform != "linux":
         return "it reads Linux's /proc."
     return None
 
@@ -76,18 +77,28 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     ]
     if find_spec("deepspeed") is None:
         contenders = [each for each in contenders if not each.startswith("deepspeed")]
-    result = {"workload": name, "ranks": arguments.ranks, "device": arguments.device, "gbit": arguments.gbit}
-    if reason := _reason_to_skip(name, arguments) or (
+    ranks = 1 if workload.one_rank else arguments.ranks
+    result = {"workload": name, "ranks": ranks, "device": arguments.device, "gbit": arguments.gbit}
+    result["small"] = arguments.small
+    if reason := _reason_to_skip(name, arguments.device, ranks) or (
         None if contenders else "none of its contenders is chosen and installed."
     ):
         return result | {"skipped": reason}
-    job = Job(name, contenders, arguments.device, arguments.rounds, arguments.steps, output="")
+    job = Job(
+        name,
+        contenders,
+        arguments.device,
+        arguments.rounds,
+        arguments.steps,
+        output="",
+        small=arguments.small,
+    )
     try:
         with ExitStack() as stack:
             hosts = stack.enter_context(two_hosts(arguments.gbit)) if workload.link else []
             if workload.kind != "memory":
-                return result | run_job(job, arguments.ranks, hosts)
-            parts = [run_job(replace(job, contenders=[each]), arguments.ranks, hosts) for each in contenders]
+                return result | run_job(job, ranks, hosts)
+            parts = [run_job(replace(job, contenders=[each]), ranks, hosts) for each in contenders]
             return (
                 result
                 | parts[0]

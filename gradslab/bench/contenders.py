@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,13 +22,15 @@ class Contender:
     optimizer: Any
     no_sync: Callable[[], AbstractContextManager[Any]] = nullcontext
     exact: bool = True
-    """Whether its losses must agree with torch DDP's."""
+    """Whether its losses must agree with the baseline's."""
+    autocast: bool = False
 
     def step(self, batches: Batches) -> torch.Tensor:
         (self.optimizer or self.model).zero_grad()
         for number, batch in enumerate(batches, 1):
             with self.no_sync() if number < len(batches) else nullcontext():
-                loss = self.model(batch)
+                with torch.autocast(batch.device.type, torch.bfloat16) if self.autocast else nullcontext():
+                    loss = self.model(batch)
                 (loss / len(batches)).backward()
         if isinstance(self.optimizer, DistributedOptimizer):
             self.optimizer.clip_grad_norm_(1.0)
@@ -46,6 +48,14 @@ class Contender:
 
 def _stock(model: nn.Module, no_sync: Any = nullcontext, exact: bool = True) -> Contender:
     return Contender(model, torch.optim.AdamW(model.parameters(), **ADAMW), no_sync, exact)
+
+
+def _lone(module: nn.Module, batches: Batches) -> Contender:
+    return _stock(module, exact=torch.distributed.get_world_size() == 1)
+
+
+def _under_autocast(build: Callable[[nn.Module, Batches], Contender]) -> Callable[..., Contender]:
+    return lambda module, batches: replace(build(module, batches), exact=False, autocast=True)
 
 
 def _torch_ddp(module: nn.Module, batches: Batches, bucket_mb: int, static: bool = True) -> Any:
@@ -138,13 +148,15 @@ def _sharded(
     module: nn.Module, batches: Batches, compression: str | None = None, bf16: bool = False, **options: Any
 ) -> Contender:
     model = LocalDDP(module.bfloat16() if bf16 else module, bf16, compression=compression)
-    optimizer = DistributedOptimizer(model, torch.optim.AdamW, reuse_fp32_param=bf16, **options, **ADAMW)
+    optimizer = DistributedOptimizer(model, torch.optim.AdamW, **options, **ADAMW)
     return Contender(model, optimizer, model.no_sync, exact=compression is None and not bf16)
 
 
 BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
     "compute": lambda module, batches: Contender(module, None, exact=False),
-    "lone": lambda module, batches: _stock(module, exact=False),
+    "lone": _lone,
+    "lone-autocast": _under_autocast(_lone),
+    "lone-bf16": lambda module, batches: _stock(module.bfloat16(), exact=False),
     "torch-25": partial(_torch, bucket_mb=25),
     "torch-4": partial(_torch, bucket_mb=4),
     "torch-fp16": _torch_fp16,
@@ -155,7 +167,9 @@ BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
     "local": _local,
     **{f"local-{codec}": partial(_local, compression=codec) for codec in ("bf16", "fp16", "int8")},
     "sharded": _sharded,
+    "sharded-autocast": _under_autocast(_sharded),
+    "sharded-bf16": partial(_sharded, bf16=True),
     "sharded-int8": partial(_sharded, compression="int8"),
     "sharded-private": partial(_sharded, share_weights=False),
-    "sharded-bf16-private": partial(_sharded, bf16=True, share_weights=False),
+    "sharded-bf16-private": partial(_sharded, bf16=True, reuse_fp32_param=True, share_weights=False),
 }

@@ -7,17 +7,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from gradslab.bench.hosts import INTERFACE, Host
-from gradslab.bench.workloads import WORKLOADS, Job
+from gradslab.bench.workloads import Job
 from gradslab.errors import GradslabError
 
 
-def _environment(job: Job, rank: int, ranks: int, hosts: list[Host], port: int) -> dict[str, str]:
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rank_environment(rank: int, ranks: int, port: int, hosts: Sequence[Host] = ()) -> dict[str, str]:
     local_ranks = ranks // len(hosts) if hosts else ranks
     variables = {
         "RANK": rank,
@@ -30,15 +37,11 @@ def _environment(job: Job, rank: int, ranks: int, hosts: list[Host], port: int) 
     }
     if hosts or sys.platform == "linux":
         variables["GLOO_SOCKET_IFNAME"] = INTERFACE if hosts else "lo"
-    if WORKLOADS[job.workload].kind == "memory":
-        variables["MALLOC_MMAP_THRESHOLD_"] = 65536  # freed tensors go back to the system
     return os.environ | {name: str(value) for name, value in variables.items()}
 
 
 def run_job(job: Job, ranks: int, hosts: list[Host]) -> dict[str, Any]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         result, log = Path(folder, "result.json"), Path(folder, "log")
         job = replace(job, output=str(result), interface=INTERFACE if hosts else None)
@@ -46,7 +49,9 @@ def run_job(job: Job, ranks: int, hosts: list[Host]) -> dict[str, Any]:
         output, processes = stack.enter_context(log.open("w")), []
         for rank in range(ranks):
             words = hosts[rank * len(hosts) // ranks].command(*command) if hosts else command
-            environment = _environment(job, rank, ranks, hosts, port)
+            environment = rank_environment(rank, ranks, port, hosts)
+            if job.sizes.kind == "memory":
+                environment["MALLOC_MMAP_THRESHOLD_"] = "65536"  # freed tensors go back to the system
             processes.append(
                 stack.enter_context(subprocess.Popen(words, env=environment, stdout=output, stderr=output))
             )

@@ -85,5 +85,7 @@ def summarize(result: dict[str, Any]) -> str:
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table
     ]
     link = f", {result['gbit']:g} Gbit/s" if workload.link else ""
-    title = f"{result['workload']}: {workload.summary} ({result['ranks']} ranks, {result['device']}{link})"
+    summary = "a tiny model" if result.get("small") else workload.summary
+    ranks = "1 rank" if result["ranks"] == 1 else f"{result['ranks']} ranks"
+    title = f"{result['workload']}: {summary} ({ranks}, {result['device']}{link})"
     return "\n".join([title, *lines])

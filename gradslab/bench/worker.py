@@ -19,7 +19,7 @@ from gradslab import LocalDDP, World, init
 from gradslab.bench.calibration import calibrate
 from gradslab.bench.contenders import BUILDERS, Contender
 from gradslab.bench.models import Text, build_model
-from gradslab.bench.workloads import WORKLOADS, Job
+from gradslab.bench.workloads import Job
 from gradslab.optional import require
 
 WARM_UP_STEPS = 3
@@ -71,7 +71,7 @@ def _take_turn(
 
 
 def measure_training(job: Job, world: World) -> dict[str, Any]:
-    workload = WORKLOADS[job.workload]
+    workload = job.sizes
     text = Text(workload, world.rank, world.device)
     contenders = {
         name: BUILDERS[name](build_model(workload).to(world.device), text.micro_batches(0))
@@ -111,7 +111,7 @@ def _memory_in_use(device: torch.device) -> int:
 
 
 def measure_memory(job: Job, world: World) -> dict[str, Any]:
-    workload, (name,) = WORKLOADS[job.workload], job.contenders
+    workload, (name,) = job.sizes, job.contenders
     batches = Text(workload, world.rank, world.device).micro_batches(0)
     small = build_model(replace(workload, layers=1, width=64)).to(world.device)
     _train(BUILDERS[name](small, batches), [batches] * 2, [])  # loads the code that the real run needs
@@ -173,7 +173,7 @@ def main() -> None:
     torch.set_num_threads(1)
     world = init(job.device)
     measure = {"training": measure_training, "memory": measure_memory, "all-reduce": measure_all_reduce}
-    result = measure[WORKLOADS[job.workload].kind](job, world)
+    result = measure[job.sizes.kind](job, world)
     if world.rank == 0:
         Path(job.output).write_text(json.dumps(result | {"torch": torch.__version__}))
     world.barrier()

@@ -1,6 +1,6 @@
 """What is measured. No torch here, so that `gradslab bench --help` is quick."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 PEERS = ("torch-25", "torch-4", "zero", "fsdp2", "deepspeed-0", "deepspeed-1", "deepspeed-2")
 OURS = ("local", "sharded")
@@ -19,6 +19,7 @@ class Workload:
     layers: int = 6
     width: int = 512
     link: bool = False
+    one_rank: bool = False
 
 
 WORKLOADS = {
@@ -46,6 +47,22 @@ WORKLOADS = {
     ),
     "large": Workload("ten times the parameters of host", ("torch-25", "sharded"), layers=20, width=1024),
     "tiny": Workload("5,000 tiny parameters", ("lone", *TUNED, *OURS), layers=2500, width=16),
+    "step": Workload(
+        "98M-parameter GPT, 4,096 tokens, fp32, beside plain PyTorch",
+        ("lone", *OURS),
+        sequences=32,
+        layers=12,
+        width=768,
+        one_rank=True,
+    ),
+    "step-bf16": Workload(
+        "the same in bf16",
+        ("lone-autocast", "lone-bf16", "sharded-autocast", "sharded-bf16"),
+        sequences=32,
+        layers=12,
+        width=768,
+        one_rank=True,
+    ),
     "memory": Workload(
         "memory on host",
         ("torch-25", "zero", "fsdp2", "deepspeed-2", *OURS, "sharded-private", "sharded-bf16-private"),
@@ -69,3 +86,13 @@ class Job:
     steps: int
     output: str
     interface: str | None = None
+    small: bool = False
+
+    @property
+    def sizes(self) -> Workload:
+        workload = WORKLOADS[self.workload]
+        return (
+            replace(workload, layers=2, width=min(workload.width, 64), sequences=1)
+            if self.small
+            else workload
+        )
