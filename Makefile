@@ -3,13 +3,18 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: $(VENV)/installed-all
 	PYTHON=$(BIN)/python examples/demo.sh
 
 test: lint
+	$(BIN)/python -m tests.simdev
 	$(BIN)/python -m pytest
+
+# With whatever $(PYTHON) already has. DEVICE=sim rehearses it.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check $(DEVICE)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

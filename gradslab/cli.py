@@ -17,6 +17,7 @@ COMMANDS = {
     "export": ("gradslab.trainer.conversion.export", "write a checkpoint as a Hugging Face model"),
     "report": ("gradslab.report.cli", "draw one or more runs as an HTML page"),
     "bench": ("gradslab.bench.cli", "time gradslab beside its peers"),
+    "selftest": ("gradslab.selftest.cli", "check gradslab on this machine's devices"),
 }
 
 

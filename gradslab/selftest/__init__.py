@@ -1,0 +1,1 @@
+"""`gradslab selftest`: proves the library on the devices at hand."""
