@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradslab.comm.choose import MIB, bucket_mb_for_link
+from gradslab.comm.choose import DEVICE_BUCKET_MB, MIB, bucket_mb_for_link
 from gradslab.comm.codecs import CODECS
 from gradslab.comm.topology import schedule
 from gradslab.errors import UsageError
@@ -73,7 +73,7 @@ def predict_step(
     ring_s = (hosts - 1) * latency_s
     pass_s = latency_s if compression else ring_s  # compressed chunks go straight to their owners
     bucket_mb = bucket_mb_for_link(2 * pass_s, rate / (2 * share), gradient_bytes)
-    buckets = max(1, round(gradient_bytes / MIB / bucket_mb))
+    buckets = max(1, round(gradient_bytes / MIB / max(bucket_mb, DEVICE_BUCKET_MB * accelerator)))
     # Rank 0 takes part in every hop of a status exchange.
     hops = sum(max(hop.send_to + hop.receive_from) >= ranks_per_host for hop in schedule(0, ranks))
     control_s = hops * latency_s + 2 * ring_s if accelerator else _CPU_EXCHANGES * hops * latency_s
