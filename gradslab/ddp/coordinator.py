@@ -22,6 +22,9 @@ class Member(Protocol):
     def notice_interruption(self) -> bool:
         """Whether an exception has ended its backward or its reduction."""
 
+    def unblock(self) -> None:
+        """After that, launch what other ranks may be blocked on."""
+
     def unfinished(self) -> Any:
         """What it has in flight, as JSON; None if it is idle."""
 
@@ -111,6 +114,8 @@ class Coordinator:
         interrupted = [member for member in list(self._members.values()) if member.notice_interruption()]
         if interrupted:
             self.report_interruption(self.epoch)
+        for member in interrupted:
+            member.unblock()
         if self._interruption is not None:
             while self._unchecked:
                 self._check_matched(self._result(self._unchecked.popleft()))

@@ -105,6 +105,7 @@ class BucketReducer:
         self._interleaved = False
         """Whether buckets must wait for the end of backward, which holds other collectives."""
         self._unused: set[int] = set()
+        self._set_aside: dict[int, torch.Tensor] = {}
         self._join: Callable[[], Join | None] = lambda: None
         self._busy, self._bytes_before = BusyTime(device), queue.collective.bytes_sent
 
@@ -387,6 +388,16 @@ class BucketReducer:
             self.state = StepState.INTERRUPTED if current.reports else StepState.ACCUMULATED
         return self.state is StepState.INTERRUPTED
 
+    def unblock(self) -> None:
+        if self._options.overlap_grad_reduce and self.queue.may_block and self._may_launch_first():
+            self._launch_empty(len(self.store.buckets))
+
+    @torch.no_grad()
+    def _launch_empty(self, count: int, keep: bool = True) -> None:
+        """The other ranks may have cleared what they launched, so this one's gradients stay out of it."""
+        self._set_aside |= self.store.take(self.store.buckets[len(self.queue.works) : count], keep)
+        self.queue.launch_until(self.store, count)
+
     def unfinished(self) -> dict[str, Any] | None:
         syncing = self.backward is not None and self.backward.syncs
         if not (syncing or self.state in (StepState.REDUCING, StepState.INTERRUPTED)):
@@ -403,10 +414,10 @@ class BucketReducer:
                 f"After backward() had raised, the gradient of {store.names[min(mixed)]} was cleared on "
                 "some ranks only. Call zero_grad() in the same way on every rank."
             )
-        # The other ranks may have cleared what they launched, so this one's gradients stay out of the sum.
-        own = store.take(store.buckets[len(self.queue.works) : launched], copy=error is None)
+        self._launch_empty(launched, keep=error is None)
         self._wait(launched, bytes(error is None and index in kept for index in range(len(store.names))))
-        store.add(own)
+        store.add(self._set_aside)
+        self._set_aside = {}
         store.end_reduction(bytes(len(store.names)), stamp=False)
         if error is not None and launched:
             store.zero()

@@ -39,15 +39,13 @@ def check_handlers():
             plain(model, rank, 1)
 
         expected = set_mean_gradients(Stack(), local)
-        for options, shard in (
-            ({}, False),
-            ({"collective": "ring"}, False),
-            ({"use_contiguous_buffers": False}, False),
-            ({}, True),
-        ):
+        ways = [{}, {"collective": "ring"}, {"use_contiguous_buffers": False}, {"bucket_cap_mb": 2e-4}]
+        for options, shard in [(options, False) for options in ways] + [({}, True)]:
             if shard and handler is through_data:
                 continue  # a sharded gradient has no `.data`
             model = wrap(Stack(), **options)
+            if "bucket_cap_mb" in options:  # a launch that blocks until the other ranks launch too
+                model.register_comm_hook(lambda bucket: dist.all_reduce(bucket.buffer().div_(3)))
             optimizer = DistributedOptimizer(model, torch.optim.SGD, shard=shard)
             local(model, rank())
             optimizer.gather_gradients()
