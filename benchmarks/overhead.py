@@ -22,6 +22,7 @@ from gradslab.ddp.handle import Reducer
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.reducer import BucketReducer
+from gradslab.ddp.stats import StepTimer
 from gradslab.ddp.step_guard import StepGuard
 
 # Time counts for the innermost of these, so the None entries take the reduction itself out of `finalize`.
@@ -34,7 +35,7 @@ PARTS = {
         (StepGuard, "check"),
     ],
     "edits of shared weights": [(ParamBuffer, "edited")],
-    "stats()": [(BucketReducer, "_record"), (Reducer, "stats")],
+    "stats()": [(StepTimer, "begin_backward end_backward busy record"), (Reducer, "stats")],
     None: [(BucketQueue, "launch wait")],
 }
 

@@ -136,7 +136,8 @@ class ShardedGradients(ReducedGradients):
 
     sharded = True
 
-    def shard(self, share_weights: bool | None, overlap: bool) -> "ShardedGradients":
+    def __init__(self, *parts: Any, share_weights: bool | None, overlap: bool) -> None:
+        super().__init__(*parts)
         reducer = self._reducer
         if reducer.params is None and isinstance(reducer.store, FlatStore):
             reducer.check_usable()
@@ -155,7 +156,6 @@ class ShardedGradients(ReducedGradients):
             reducer.shard(reducer.store, params)
         self._store: ShardedStore = reducer.store  # type: ignore[assignment]
         self.params: ParamBuffer = reducer.params  # type: ignore[assignment]
-        return self
 
     def describe(self) -> str:
         gather = "gathered during forward" if self.params.overlaps else "gathered after each step"

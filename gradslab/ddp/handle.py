@@ -179,7 +179,7 @@ class Reducer(Joinable):
         """Called by all ranks together."""
         parts = self.module, self._reducer, self._optimizers, self.check_attached
         if shard and self.control.size > 1:
-            return ShardedGradients(*parts).shard(share_weights, overlap)
+            return ShardedGradients(*parts, share_weights=share_weights, overlap=overlap)
         return ReducedGradients(*parts)
 
     @property
@@ -273,7 +273,7 @@ class Reducer(Joinable):
         consistency.check_same_weights(self.control, self.module)
 
     def stats(self) -> StepStats:
-        return self._reducer.timings.stats() if self._reducer.timings else StepStats()
+        return self._reducer.timer.stats()
 
     def describe(self) -> str:
         way = describe_collective(self.collective, self._note, self.options.compression)

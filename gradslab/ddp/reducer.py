@@ -22,11 +22,11 @@ from gradslab.ddp.flat_store import FlatStore, ShardedStore
 from gradslab.ddp.options import Options
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.queue import BucketQueue, BucketWork
-from gradslab.ddp.stats import BusyTime, Timings, encode_busy
+from gradslab.ddp.stats import StepTimer
 from gradslab.ddp.status import ABSTAIN, Call, Decision, Details, Interleaving, RankStatus, Summary, SyncPoint
 from gradslab.ddp.store import IN_FLIGHT, Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
-from gradslab.device import Timestamp, is_capturing
+from gradslab.device import Timestamp
 from gradslab.errors import ReplicaError
 from gradslab.runtime import note_device_progress
 
@@ -64,7 +64,6 @@ class BackwardPass:
     """Whether other ranks wait for this one at its end."""
     overlaps: bool
     epoch: int
-    started: Timestamp
     problem: str | None
     collectives_before: int | None = None
     own_collectives: int = 0
@@ -98,7 +97,7 @@ class BucketReducer:
         self.stepped = False
         """Whether an optimizer has stepped since the last of them."""
         self.shard_squares: dict[Bucket, float | None] = {}
-        self.timings: Timings | None = None
+        self.timer = StepTimer(device, queue.collective.bytes_sent)
         self._coordinator, self._options = coordinator, options
         self._cap_bytes, self._timeout, self._on_cpu = cap_bytes, timeout, device.type == "cpu"
         self._error = ""
@@ -107,7 +106,6 @@ class BucketReducer:
         self._unused: set[int] = set()
         self._set_aside: dict[int, torch.Tensor] = {}
         self._join: Callable[[], Join | None] = lambda: None
-        self._busy, self._bytes_before = BusyTime(device), queue.collective.bytes_sent
 
     @property
     def join(self) -> Join | None:
@@ -127,10 +125,9 @@ class BucketReducer:
             join.before_backward()
         reports = syncs and self.control.size > 1 and join is None
         overlaps = reports and self._options.overlap_grad_reduce and self._may_launch_first()
-        current = self.backward = BackwardPass(
-            syncs, reports, overlaps, self._coordinator.epoch, Timestamp(self.device), self.find_problem()
-        )
-        self.state = StepState.BACKWARD
+        current = BackwardPass(syncs, reports, overlaps, self._coordinator.epoch, self.find_problem())
+        self.timer.begin_backward(syncs)
+        self.backward, self.state = current, StepState.BACKWARD
         if reports and not self._on_cpu:
             current.collectives_before = _torch.collectives_started_anywhere()
         if overlaps:
@@ -204,20 +201,14 @@ class BucketReducer:
         status = RankStatus(
             point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving, weights_edited=edited
         )
-        summary = self.finalize(status, current.problem, started=current.started)
+        summary = self.finalize(status, current.problem)
         # A rank that skips a layer would launch its bucket on the other side of such a collective.
         risk = summary.high.interleaving + summary.differ("arrivals")
         self._interleaved |= risk >= Interleaving.YES and not self._options.static_graph
 
-    def finalize(
-        self,
-        status: RankStatus,
-        problem: str | None = None,
-        everything: bool = False,
-        started: Timestamp | None = None,
-    ) -> Summary:
+    def finalize(self, status: RankStatus, problem: str | None = None, everything: bool = False) -> Summary:
         """Finish the reduction with the other ranks, or raise on all. `status` says where this one is."""
-        run, join = partial(self._finalize, status, problem, everything, started), self.join
+        run, join = partial(self._finalize, status, problem, everything), self.join
         try:
             with torch.no_grad():
                 return join.around(run) if join and status.point != SyncPoint.JOINED else run()
@@ -226,93 +217,83 @@ class BucketReducer:
             if self.state is StepState.REDUCING:
                 self.state = StepState.INTERRUPTED
 
-    def _finalize(
-        self, status: RankStatus, problem: str | None, everything: bool, started: Timestamp | None
-    ) -> Summary:
-        store, queue, point, self.state = self.store, self.queue, status.point, StepState.REDUCING
+    def _finalize(self, status: RankStatus, problem: str | None, everything: bool) -> Summary:
+        store, point, self.state = self.store, status.point, StepState.REDUCING
         problem = problem or (None if point == SyncPoint.BACKWARD else self.find_problem())
-        needed, changed = len(queue.works), True
-        if problem is None:
-            changed = store.observe()
-            # With no backward since the last step, what is in `.grad` was written by hand.
-            if point > SyncPoint.JOINED and (self.stepped or not self.count):
-                everything = store.edited()
-            first = (self._on_cpu or point <= SyncPoint.ALLREDUCE) and self._may_launch_first()
-            everything |= first and queue.may_block and point <= SyncPoint.ALLREDUCE
-            needed = max(needed, len(store.buckets) if everything else store.buckets_needed())
-        ended = Timestamp(self.device) if needed or point == SyncPoint.BACKWARD else None
-        if problem is None and first:
-            queue.launch_until(store, needed)
-
-        present = store.present()
+        changed = problem is not None or store.observe()
+        needed = len(self.queue.works) if problem else self._launch_early(point, everything)
         buffers = self.structure.buffers() if self.channel and self._options.broadcast_buffers else []
-        unchanged = not (changed or needed or any(present[index] for index in store.unbucketed))
-        status = self._complete(status, present, buffers, ended)._replace(
-            buckets=needed,
-            unchanged=unchanged,
-            unusual=bool(problem or store.late or any(present[index] for index in store.unbucketed)),
-        )
-        may_post = unchanged and point == SyncPoint.OPTIMIZER and not self._on_cpu and self.join is None
-        summary = self._coordinator.exchange(status, self._timeout, may_post)
-        late: list[int] = []
-        if rules.decide(summary) is Decision.NEEDS_DETAILS:
-            mine = Details(
-                present.hex(),
-                store.averaged(present).hex(),
-                list(store.late),
-                problem,
-                list(map(describe, buffers)),
-            )
-            present, late = self._compare(summary, status, mine)
-
+        summary, present, late = self._agree(status._replace(buckets=needed), problem, changed, buffers)
         if summary.high.buckets and self.channel:
             note_device_progress(self.control.group, self.device, self._timeout)
         works = self._wait(int(summary.high.buckets), present)
-        again = sorted({bucket.index for index in late if (bucket := store.bucket_of[index])})
-        unfrozen = [index for index in store.unbucketed if present[index]]
-        for bucket in [store.buckets[index] for index in again] + store.add_buckets(
-            unfrozen, self._cap_bytes
-        ):
-            queue.launch(store, bucket)
-        works += queue.wait(store, present)
+        # Buckets go again for late gradients, and for the first time for layers that were unfrozen.
+        again = {store.bucket_of[index] for index in late}
+        again.update(store.add_buckets([i for i in store.unbucketed if present[i]], self._cap_bytes))
+        for bucket in filter(again.__contains__, store.buckets):
+            self.queue.launch(store, bucket)
+        works += self.queue.wait(store, present)
         reduced = bool(works) or point == SyncPoint.BACKWARD
         if reduced:
             if self.channel and buffers:
                 self.channel.broadcast(buffers, int(summary.low.active_rank))
-            self._record(works, summary, started, ended)
+            self.shard_squares = {each.bucket: each.work.sum_of_squares for each, _ in works}
+            times = [(w.bucket.index, w.flat.nbytes, w.ready, w.sent, done) for w, done in works]
+            self.timer.record(times, self.queue.collective.bytes_sent, (summary.low.busy, summary.high.busy))
         store.end_reduction(present, stamp=reduced)
         self.state = StepState.IDLE
         return summary
 
-    def _complete(
-        self, status: RankStatus, present: bytes, buffers: list[torch.Tensor], ended: Timestamp | None
-    ) -> RankStatus:
-        rank = self.control.rank
+    def _launch_early(self, point: float, everything: bool) -> int:
+        """Returns how many buckets this rank needs, and launches them if it may before the exchange."""
+        store, queue, reducing = self.store, self.queue, point <= SyncPoint.ALLREDUCE
+        if point >= SyncPoint.OPTIMIZER and (self.stepped or not self.count):
+            everything = store.edited()  # with no backward since the last step, it was written by hand
+        first = (self._on_cpu or reducing) and self._may_launch_first()
+        # Ranks that are blocked in a launch come to the exchange only once this one has matched it.
+        everything |= first and reducing and queue.may_block
+        needed = max(len(queue.works), len(store.buckets) if everything else store.buckets_needed())
+        if needed or reducing:
+            self.timer.end_backward()
+        if first:
+            queue.launch_until(store, needed)
+        return needed
+
+    def _agree(
+        self, status: RankStatus, problem: str | None, changed: bool, buffers: list[torch.Tensor]
+    ) -> tuple[Summary, bytes, list[int]]:
+        """The statuses, the parameters that any rank has a gradient for, and those that came late."""
+        store, present = self.store, self.store.present()
+        averaged, kinds = store.averaged(present), [(buffer.shape, buffer.dtype) for buffer in buffers]
+        unusual = bool(problem or store.late or any(present[index] for index in store.unbucketed))
         status = status._replace(
             model=self.serial,
-            mode=self.store.sharded + 2 * len(self.queue.comm_hooks),
+            mode=store.sharded + 2 * len(self.queue.comm_hooks),
             present=zlib.crc32(present),
-            buffers=zlib.crc32(str([(b.shape, b.dtype) for b in buffers]).encode()),
+            buffers=zlib.crc32(str(kinds).encode()),
+            unusual=unusual,
+            unchanged=not (changed or unusual or status.buckets),
         )
-        if status.point == SyncPoint.JOINED:
-            return status
-        timed = ended is not None and self.control.size > 1 and not is_capturing(self.device)
-        return status._replace(
-            averaged=zlib.crc32(self.store.averaged(present)),
-            stepped=self.stepped,
-            active_rank=rank,
-            busy=encode_busy(self._busy.latest(ended), rank) if timed and ended else ABSTAIN,
-        )
-
-    def _compare(self, summary: Summary, status: RankStatus, mine: Details) -> tuple[bytes, list[int]]:
-        """The parameters that any rank has a gradient for, and those that came late on any."""
+        if status.point != SyncPoint.JOINED:
+            rank = self.control.rank
+            status = status._replace(
+                averaged=zlib.crc32(averaged),
+                stepped=self.stepped,
+                active_rank=rank,
+                busy=self.timer.busy(rank),
+            )
+        may_post = status.point == SyncPoint.OPTIMIZER and not self._on_cpu and self.join is None
+        summary = self._coordinator.exchange(status, self._timeout, may_post)
+        if rules.decide(summary) is Decision.AGREED:
+            return summary, present, []
+        mine = Details(present.hex(), averaged.hex(), list(store.late), problem, list(map(describe, buffers)))
         rows = self.control.gather_json([status, mine])
         statuses, details = [RankStatus(*row[0]) for row in rows], [Details(*row[1]) for row in rows]
-        if refusal := rules.find_refusal(statuses, details, self.store.names):
+        if refusal := rules.find_refusal(statuses, details, store.names):
             if summary.differ("mode") and summary.high.buckets:
                 self._coordinator.fail_for_good(refusal)
             self._coordinator.fail(refusal)
-        return rules.union([each.present for each in details]), [i for each in details for i in each.late]
+        return summary, rules.union([d.present for d in details]), [i for d in details for i in d.late]
 
     def _wait(self, buckets: int, present: bytes) -> list[tuple[BucketWork, Timestamp]]:
         """Match the buckets that other ranks have launched, and take them all back."""
@@ -321,25 +302,6 @@ class BucketReducer:
         works = self.queue.wait(self.store, present)
         self.store.add(late)
         return works
-
-    def _record(
-        self,
-        works: list[tuple[BucketWork, Timestamp]],
-        summary: Summary,
-        started: Timestamp | None,
-        ended: Timestamp | None,
-    ) -> None:
-        now, before, self._bytes_before = (
-            Timestamp(self.device),
-            self._bytes_before,
-            self.queue.collective.bytes_sent,
-        )
-        ended = ended or (works[0][0].sent if works else now)
-        buckets = [(each.bucket.index, each.flat.nbytes, each.ready, each.sent, done) for each, done in works]
-        busy = summary.low.busy, summary.high.busy
-        self.timings = Timings(buckets, self._bytes_before - before, started or ended, ended, now, busy)
-        self.shard_squares = {each.bucket: each.work.sum_of_squares for each, _ in works}
-        self._busy.restart(now)
 
     def exchange(self, point: SyncPoint, value: float = ABSTAIN) -> Summary:
         """Wait for all ranks at a point that is no reduction."""

@@ -1,12 +1,14 @@
 """Where a step's communication time went."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 
-from gradslab.device import Timestamp
+from gradslab.device import Timestamp, is_capturing
 
 _RANKS = 2**20
 
@@ -41,56 +43,66 @@ class StepStats:
         return asdict(self)
 
 
-class Timings(NamedTuple):
-    """What each reduction records. It is worked up only when someone asks."""
-
-    buckets: list[tuple[int, int, Timestamp, Timestamp, Timestamp]]
-    """Index, bytes, and when it was ready, sent and done."""
-    bytes_sent: int
-    started: Timestamp
-    backward_ended: Timestamp
-    done: Timestamp
-    busy: tuple[float, float]
-    """The least and the greatest of the ranks' `encode_busy`."""
-
-    def stats(self) -> StepStats:
-        buckets = [
-            BucketStats(index, size, *(moment.ms_since(self.started) for moment in moments))
-            for index, size, *moments in self.buckets
-        ]
-        (least_us, _), (most_us, last) = (divmod(code, _RANKS) for code in self.busy)
-        compared = self.busy[0] < self.busy[1]
-        return StepStats(
-            buckets,
-            self.bytes_sent,
-            backward_ms=self.backward_ended.ms_since(self.started),
-            exposed_ms=self.done.ms_since(self.backward_ended),
-            waited_for=int(last) if compared else None,
-            waited_ms=(most_us - least_us) / 1e3 if compared else 0.0,
-        )
+BucketTimes = tuple[int, int, Timestamp, Timestamp, Timestamp]
+"""Index, bytes, and when it was ready, sent and done."""
 
 
-def encode_busy(ms: float, rank: int) -> float:
-    """A time and its rank in one double, so that the maximum over the ranks says whose it is."""
-    return min(round(1e3 * ms), 2**32) * _RANKS + rank
+class StepTimer:
+    """Takes timestamps in every step, and reads them only when someone asks."""
 
-
-class BusyTime:
-    """From one reduction to the end of the next backward. All ranks end a reduction together, so this can
-    be compared without a common clock."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._since = Timestamp(device)
+    def __init__(self, device: torch.device, bytes_sent: int) -> None:
+        self._device, self._bytes_before = device, bytes_sent
+        self._started: Timestamp | None = None
+        self._ended: Timestamp | None = None
+        self._last_done = Timestamp(device)
         self._unread: deque[tuple[Timestamp, Timestamp]] = deque(maxlen=8)
-        self._ms = 0.0
+        self._busy_ms = 0.0
+        self.stats: Callable[[], StepStats] = StepStats
 
-    def latest(self, backward_ended: Timestamp) -> float:
-        """Milliseconds, of the last step that the device has got that far in. Never waits."""
-        self._unread.append((self._since, backward_ended))
-        while self._unread and all(moment.ready() for moment in self._unread[0]):
+    def begin_backward(self, syncs: bool) -> None:
+        self._started, self._ended = Timestamp(self._device) if syncs else None, None
+
+    def end_backward(self) -> None:
+        self._ended = Timestamp(self._device)
+        self._unread.append((self._last_done, self._ended))
+
+    def busy(self, rank: int) -> float:
+        """From one reduction to the end of the next backward, in the last step that the device has finished.
+
+        All ranks end a reduction together, so it can be compared without a common clock. The rank is in the
+        low digits, so that a maximum says whose it is.
+        """
+        while self._unread and not is_capturing(self._device) and all(m.ready() for m in self._unread[0]):
             start, end = self._unread.popleft()
-            self._ms = max(end.ms_since(start), 0.0)
-        return self._ms
+            self._busy_ms = max(end.ms_since(start), 0.0)
+        return min(round(1e3 * self._busy_ms), 2**32) * _RANKS + rank
 
-    def restart(self, now: Timestamp) -> None:
-        self._since = now
+    def record(self, buckets: list[BucketTimes], bytes_sent: int, busy: tuple[float, float]) -> None:
+        """`busy` is the least and the greatest over the ranks."""
+        done = Timestamp(self._device)
+        ended = self._ended or (buckets[0][3] if buckets else done)
+        moments = self._started or ended, ended, done
+        self.stats = partial(_read, buckets, bytes_sent - self._bytes_before, busy, *moments)
+        self._bytes_before, self._last_done, self._started, self._ended = bytes_sent, done, None, None
+
+
+def _read(
+    buckets: list[BucketTimes],
+    bytes_sent: int,
+    busy: tuple[float, float],
+    started: Timestamp,
+    ended: Timestamp,
+    done: Timestamp,
+) -> StepStats:
+    (least_us, first), (most_us, last) = (divmod(code, _RANKS) for code in busy)
+    return StepStats(
+        [
+            BucketStats(index, size, *(m.ms_since(started) for m in moments))
+            for index, size, *moments in buckets
+        ],
+        bytes_sent,
+        backward_ms=ended.ms_since(started),
+        exposed_ms=done.ms_since(ended),
+        waited_for=None if first == last else int(last),
+        waited_ms=(most_us - least_us) / 1e3,
+    )

@@ -88,7 +88,7 @@ class RankStatus(NamedTuple):
     active_rank: float = ABSTAIN
     """This rank, unless it has joined."""
     busy: float = ABSTAIN
-    """See `stats.encode_busy`."""
+    """See `StepTimer.busy`."""
     value: float = ABSTAIN
     """What the call wants summed or compared, such as this rank's part of a norm."""
 

@@ -175,6 +175,8 @@ class InnerOptimizer:
         everything = list(chain.from_iterable(tensors))
         divides = self._scales and all(g.get("fused") for g in groups)
         divisor = None
+        if factor is not None and factor.is_cpu and factor == 1:
+            factor = None
         if factor is not None and divides and all(tensor.dtype == torch.float32 for tensor in everything):
             divisor = factor.reciprocal().float()
         elif factor is not None:

@@ -14,7 +14,7 @@ import torch
 
 from gradslab import _torch
 from gradslab.ddp.optimizer_json import apply_settings, plain_settings
-from gradslab.ddp.protocol import Gradients
+from gradslab.ddp.protocol import Gradients, OwnedRun
 from gradslab.ddp.status import Operation
 from gradslab.device import is_capturing
 from gradslab.errors import UsageError
@@ -26,6 +26,10 @@ from gradslab.optim.segments import Batch, ParamSegment, Segments
 
 Active = dict[Batch, list[ParamSegment]]
 Number = float | torch.Tensor
+
+
+def _runs(active: Active) -> list[OwnedRun]:
+    return [segment.run for segments in active.values() for segment in segments]
 
 
 class Updater:
@@ -81,8 +85,7 @@ class Updater:
         return frozenset(self._segments.group_of)
 
     def _norm(self, active: Active, order: float, again: bool) -> torch.Tensor:
-        runs = [segment.run for segments in active.values() for segment in segments]
-        return self._gradients.norm(self._indices, runs, order, again)
+        return self._gradients.norm(self._indices, _runs(active), order, again)
 
     def _clip(self, max_norm: Number, order: float) -> torch.Tensor:
         norm = self._norm(self._segments.active(), order, again=True)
@@ -100,38 +103,28 @@ class Updater:
         self._gradients.scale(self._indices, self._gradients.one * factor)
 
     def _count_zeros(self) -> int:
-        runs = [segment.run for segments in self._segments.active().values() for segment in segments]
+        runs = _runs(self._segments.active())
         elements = sum(place.stop - place.start for run in runs for place in run.members.values())
         return self._gradients.total(elements - int(sum(run.gradient.count_nonzero() for run in runs)))
 
     def _step(self) -> None:
         gradients, indices, active = self._gradients, self._indices, self._segments.active()
-        on_cpu = gradients.one.is_cpu
         skipped = ~(self._norm(active, 2, again=False) < math.inf) if self._skips else None
         factor = gradients.owed(indices)
         if self._scaler.enabled:
             factor = (gradients.one if factor is None else factor) / self._scaler.scale
-        if on_cpu and factor is not None and factor == 1:
-            factor = None
-        flag, skips_here = None, False
-        if skipped is not None and not on_cpu and self._can_skip_on_device(active):
-            flag = skipped.float()
-        elif skipped is not None:
-            skips_here = bool(skipped)
-        # A rank that does not know of the skip will gather the weights, so all accelerator ranks do.
-        if not (skips_here and on_cpu):
-            self._update({} if skips_here else active, factor, flag)
         growth = None
         if skipped is not None:
             growth = self._scaler.update(skipped)
-            self._report(skipped, explain=skips_here or not on_cpu)
+            self._report(skipped)
+        if skipped is not None and not skipped.is_cpu and self._can_skip_on_device(active):
+            self._update(active, factor, skipped.float())
+        elif not self.outcome.skipped:
+            self._update(active, factor, None)
+        elif not gradients.one.is_cpu:
+            self._update({}, None, None)  # a rank that has not read the flag gathers the weights
         # The kernel has scaled the gradients in place, unless it was given fp32 copies of them.
-        copied = (
-            s.run
-            for segments in active.values()
-            for s in segments
-            if factor is not None and gradients.sharded and s.run.gradient.itemsize < 4
-        )
+        copied = (run for run in _runs(active) if gradients.sharded and run.gradient.itemsize < 4)
         gradients.end_step(frozenset(index for run in copied for index in run.members), skipped, growth)
 
     def _can_skip_on_device(self, active: Active) -> bool:
@@ -148,9 +141,8 @@ class Updater:
             batches = by_stage.get(stage, [])
             # A remainder's fp32 value exists only during its own step.
             alone = [[batch] for batch in batches if isinstance(batch.master, Remainder)]
-            for together in filter(
-                None, [[b for b in batches if not isinstance(b.master, Remainder)], *alone]
-            ):
+            rest = [batch for batch in batches if not isinstance(batch.master, Remainder)]
+            for together in filter(None, [rest, *alone]):
                 groups = self._groups()
                 tensors: list[list[torch.Tensor]] = [[] for _ in groups]
                 with ExitStack() as stack:
@@ -162,9 +154,9 @@ class Updater:
 
         self._gradients.update_weights(self._indices, update)
 
-    def _report(self, skipped: torch.Tensor, explain: bool) -> None:
+    def _report(self, skipped: torch.Tensor) -> None:
         gradients = self._gradients
-        scores = gradients.nonfinite_scores() if explain else gradients.one.expand(0)
+        scores = gradients.one.expand(0) if skipped.is_cpu and not skipped else gradients.nonfinite_scores()
         self.outcome = outcome = LateOutcome(skipped, self._scaler.scale, scores, logs=gradients.rank == 0)
         if not is_capturing(skipped.device):
             self._unread.append(outcome)
