@@ -47,7 +47,7 @@ def finish_by(processes, end):
 
 
 def run(commands, limit, environment):
-    """Prints the commands' output, and returns the verdict. No process of theirs outlives the limit."""
+    """The verdict and the commands' output. No process of theirs outlives the limit."""
     with ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in commands]
         processes = [
@@ -62,10 +62,8 @@ def run(commands, limit, environment):
             finish_by(processes, time.monotonic() + GRACE_S)
         for log in logs:
             log.seek(0)
-            print(log.read(), flush=True)
-        if not in_time:
-            return "OUT OF TIME"
-        return "FAILED" if any(process.returncode for process in processes) else "ok"
+        verdict = "FAILED" if any(process.returncode for process in processes) else "ok"
+        return verdict if in_time else "OUT OF TIME", "\n".join(log.read() for log in logs)
 
 
 def main(device="cuda"):
@@ -81,7 +79,11 @@ def main(device="cuda"):
     for name, limit, commands in parts(device):
         print(f"== {name} (at most {limit} s)", flush=True)
         start = time.monotonic()
-        summary.append((name, run(commands, limit, environment), time.monotonic() - start))
+        verdict, output = run(commands, limit, environment)
+        print(output, flush=True)
+        summary.append((name, verdict, time.monotonic() - start))
+        if "over gloo, sharing devices" in output:  # the self-test's ranks could not share one over NCCL
+            environment.setdefault("TEST_BACKEND", "gloo")
     print("== summary", *(f"{name:<20}{verdict:<13}{s:.0f} s" for name, verdict, s in summary), sep="\n")
     return int(any(verdict != "ok" for _, verdict, _ in summary))
 

@@ -18,12 +18,6 @@ from gradslab.bench.workloads import Job
 from gradslab.errors import GradslabError
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def rank_environment(rank: int, ranks: int, port: int, hosts: Sequence[Host] = ()) -> dict[str, str]:
     local_ranks = ranks // len(hosts) if hosts else ranks
     variables = {
@@ -41,7 +35,9 @@ def rank_environment(rank: int, ranks: int, port: int, hosts: Sequence[Host] = (
 
 
 def run_job(job: Job, ranks: int, hosts: list[Host]) -> dict[str, Any]:
-    port = free_port()
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         result, log = Path(folder, "result.json"), Path(folder, "log")
         job = replace(job, output=str(result), interface=INTERFACE if hosts else None)

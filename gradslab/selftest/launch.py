@@ -9,7 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from subprocess import Popen
 
-from gradslab.bench.launch import free_port, rank_environment
+import torch.distributed as dist
+
+from gradslab.bench.launch import rank_environment
 from gradslab.selftest.rank import START, Plan, must_share
 from gradslab.selftest.table import FAILED, SKIPPED, Row, Table
 
@@ -25,9 +27,12 @@ def _run_ranks(plan: Plan, ranks: int, end: float, table: Table) -> tuple[list[s
         # Whatever a killed rank leaves behind is removed with the folder.
         plan = replace(plan, folder=plan.folder or folder)
         command = [sys.executable, "-m", "gradslab.selftest.rank", json.dumps(asdict(plan)), str(rows)]
-        port, processes, names = free_port(), [], list[str]()
+        # As under torchrun, the store is this process's, so its port cannot be taken while the ranks load.
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        processes, names = [], list[str]()
         for rank, log in enumerate(logs):
-            output, environment = stack.enter_context(log.open("w")), rank_environment(rank, ranks, port)
+            output = stack.enter_context(log.open("w"))
+            environment = rank_environment(rank, ranks, store.port) | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
             processes.append(
                 stack.enter_context(Popen(command, env=environment, stdout=output, stderr=output))
             )

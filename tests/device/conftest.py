@@ -35,6 +35,7 @@ def accelerator():
 
 
 def _run(lags, function, *args):
+    torch.backends.cudnn.allow_tf32 = False  # the checks' tolerances are those of fp32
     with simdev.lagging() if lags else nullcontext():
         return function(*args)
 

@@ -1,5 +1,7 @@
 """A whole step in a CUDA graph, against plain PyTorch. The simulated device captures each step anew."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -87,4 +89,6 @@ def test_on_the_simulated_device(size):
 def test_on_a_gpu(accelerator, size):
     if accelerator not in ("cuda", "sim"):
         pytest.skip("needs CUDA")
+    if size > 1 and os.environ.get("TEST_BACKEND") == "gloo":
+        pytest.skip("gloo cannot be captured")
     run_ranks(size, check_replays, device=accelerator)

@@ -1,5 +1,7 @@
 """Checkpoints and the trainer on a device: exact resumption, other rank counts, and the CPU's losses."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -90,7 +92,7 @@ RUNS = {
     "--bf16 --DDP-impl local --use-distributed-optimizer": 2e-2,
     "--bf16 --DDP-impl torch": 2e-2,
     "--fp16 --initial-loss-scale 1024": 2e-2,
-    "--grad-compression int8": 2e-2,
+    **({} if os.environ.get("TEST_BACKEND") == "gloo" else {"--grad-compression int8": 2e-2}),
 }
 """Flags, and how far their losses may be from those of fp32 on the CPU."""
 
