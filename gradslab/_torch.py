@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -86,9 +87,45 @@ def compiler_is_tracing() -> bool:
 def cut_compiled_graphs(bucket_bytes: int) -> Callable[[], None]:
     """Have Dynamo end a graph after that many bytes of parameters, as under torch's DDP. Returns the undo."""
     ddp: Any = nn.parallel.DistributedDataParallel
-    before = getattr(ddp, "_active_ddp_module", None)
-    ddp._active_ddp_module = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20))
-    return lambda: setattr(ddp, "_active_ddp_module", before)
+    if "torch._dynamo" not in sys.modules or (found := _careful_splitter()) is None:
+        return lambda: None
+    home, splitter = found
+    before = ddp._active_ddp_module, home.DDPOptimizer
+    active = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20))  # Dynamo takes no less
+    ddp._active_ddp_module, home.DDPOptimizer = active, splitter
+
+    def undo() -> None:
+        ddp._active_ddp_module, home.DDPOptimizer = before
+
+    return undo
+
+
+@cache
+def _careful_splitter() -> tuple[Any, type] | None:
+    try:
+        home = import_module("torch._dynamo.backends.distributed")
+        stock, _ = home.DDPOptimizer, nn.parallel.DistributedDataParallel._active_ddp_module
+    except (ImportError, AttributeError):
+        return None
+
+    def compile_fn(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        compile_graph = (
+            partial(stock.compile_fn, self) if _can_be_cut(graph.graph) else self.backend_compile_fn
+        )
+        return compile_graph(graph, *args, **kwargs)
+
+    return home, type(stock.__name__, (stock,), {"compile_fn": compile_fn})
+
+
+def _can_be_cut(graph: torch.fx.Graph) -> bool:
+    """Dynamo's splitter fails when a dynamic shape crosses a cut, or a view and a write to its memory do."""
+    values = {node: node.meta.get("example_value") for node in graph.nodes}
+    if any(isinstance(value, torch.SymInt | torch.SymFloat) for value in values.values()):
+        return False
+    tensors = list(tensors_in(list(values.values())))
+    dynamic = any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape)
+    bases = (t._base for t in tensors if t._base is not None and not isinstance(t._base, nn.Parameter))
+    return not (dynamic or any(base._version for base in bases))
 
 
 def call_before_compiling(callback: Callable[..., Any]) -> bool:
@@ -236,13 +273,18 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
 
 
 def multiply_each(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
-    """By a 0-dim tensor on their device, in one launch for each type."""
+    """By a 0-dim tensor on their device, in one launch for each type of 32 bits or more."""
     if factor.is_cpu:
-        if tensors and (number := factor.item()) != 1:
-            torch._foreach_mul_(list(tensors), number)
+        for tensor in tensors if (number := factor.item()) != 1 else ():
+            tensor.mul_(number)
         return
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        torch._foreach_mul_([tensor for tensor in tensors if tensor.dtype == dtype], factor.to(dtype))
+        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+        if dtype.itemsize >= 4:
+            torch._foreach_mul_(alike, factor.to(dtype))
+            continue
+        for tensor in alike:  # a factor with no dimension would be rounded to 16 bits, perhaps to zero
+            torch.atleast_1d(tensor).mul_(factor.view(1))
 
 
 def norm_of_each(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:

@@ -104,6 +104,7 @@ class BackwardHooks:
         parameter = self.reducer.store.parameters[index]
         if not parameter.requires_grad or _torch.gradient_hook_counts(parameter) != (1, 1):
             return None  # frozen since forward, or the user's hooks expect to see the gradient
+        self.reducer.queue.note_stream()  # autograd orders no streams for a gradient that it does not see
         return None if self._current().problem else self.reducer.store.claim(index)
 
     def _queue_end(self, current: BackwardPass) -> None:

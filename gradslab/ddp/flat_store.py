@@ -70,7 +70,8 @@ class FlatStore(GradStore):
         parameter.main_grad = self._stand_ins[index] if self.sharded else view  # type: ignore[attr-defined]
 
     def _state(self, index: int) -> GradState:
-        return GradState(self.states[index])
+        """For a stand-in, which a hook may have kept or `main_grad` may be."""
+        return IN_FLIGHT if self.states[index] == IN_FLIGHT else SHARDED if self.sharded else REDUCED
 
     def _clear(self, index: int) -> None:
         """`zero_()` of a stand-in."""
@@ -162,6 +163,10 @@ class FlatStore(GradStore):
                 self._padding[buffer] = index, buffer.data.new_zeros(len(index))
             buffer.data.index_copy_(0, *self._padding[buffer])  # on older Ascend stacks index_fill_ waits
 
+    def multiply(self, factor: torch.Tensor) -> None:
+        _torch.multiply_each([buffer.data for buffer in self._buffers.values()], factor)
+        self.clear_padding()  # the factor may be a NaN
+
     def buckets_with_gradients(self) -> Iterator[tuple[int, torch.Tensor]]:
         for bucket, flat in self.flats.items():
             if any(self.parameters[index].grad is not None for index in bucket.members):
@@ -207,7 +212,7 @@ class ShardedStore(FlatStore):
         for index, view in list(self._views.items()):
             self._make_view(index)
             if self.parameters[index].grad is view:
-                self._set(index, self._state(index), self._views[index])
+                self._set(index, GradState(self.states[index]), self._views[index])
 
     def owned(self, index: int) -> slice:
         """This rank's part of a parameter, counted from the start of its bucket."""
@@ -230,14 +235,16 @@ class ShardedStore(FlatStore):
         self._owed = indices, factor if owed is None else owed * factor
 
     def owed(self, indices: Collection[int]) -> torch.Tensor | None:
-        """The factor that these gradients still lack. What is owed to other sets is applied now."""
-        if self._owed is not None and self._owed[0] != indices:
+        """The factor that these gradients still lack. Unless all lack it, it is applied now."""
+        if self._owed is not None and (self._owed[0] != indices or REDUCED in self.states):
             self.apply_owed()
         return None if self._owed is None else self._owed[1]
 
-    def still_owed_to(self, indices: Collection[int]) -> None:
-        """The optimizer has applied the factor to all the others."""
-        self._owed = (indices, self._owed[1]) if self._owed is not None and indices else None
+    def updated(self) -> None:
+        """An update scales gradients in place, except 16-bit ones, of which it takes fp32 copies."""
+        if self._owed is not None:
+            narrow = frozenset(index for index in self._owed[0] if self.dtype_of(index).itemsize < 4)
+            self._owed = (narrow, self._owed[1]) if narrow else None
 
     def apply_owed(self) -> None:
         if self._owed is not None:

@@ -4,6 +4,7 @@ That spares a weight-sized temporary, and a pass over memory to copy it. In any 
 runs its stock code instead.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -41,7 +42,11 @@ def _multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
 def _add_product(target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, adds: bool) -> None:
     if target.dtype == left.dtype:
         target.addmm_(left, right, beta=int(adds))
-    elif target.is_contiguous() and _multiplies_into_fp32(target.device, left.dtype):
+    elif (
+        target.dtype == torch.float32
+        and target.is_contiguous()
+        and _multiplies_into_fp32(target.device, left.dtype)
+    ):
         torch.addmm(target, left, right, out_dtype=target.dtype, beta=int(adds), out=target)
     else:
         (target.add_ if adds else target.copy_)(left.mm(right))
@@ -55,38 +60,43 @@ def _add_sum(target: torch.Tensor, rows: torch.Tensor, adds: bool) -> None:
 
 
 class _Linear(torch.autograd.Function):
-    """Computes in the type of `x`. Under autocast the weight is cast again in backward, and not kept."""
+    """Computes in the type of `x`. Under autocast, `cast` is the weight in that type."""
 
     @staticmethod
     def forward(
         ctx: Any,
         x: torch.Tensor,
         weight: torch.Tensor,
+        cast: torch.Tensor | None,
         bias: torch.Tensor | None,
         claims: tuple[Claim, Claim],
     ) -> Any:
-        ctx.save_for_backward(x, weight)
-        ctx.claims = claims
+        ctx.save_for_backward(x, weight if cast is None else cast)
+        ctx.weight, ctx.claims = weight, claims
         # Autocast would cache a parameter's cast with no graph, and autograd forbids in-place edits of a
         # view made in here.
-        return functional.linear(x, weight.detach(), None if bias is None else bias.detach()).detach()
+        return functional.linear(
+            x, (weight if cast is None else cast).detach(), None if bias is None else bias.detach()
+        ).detach()
 
     @staticmethod
     @_torch.never_compiled
     def backward(ctx: Any, upstream: torch.Tensor) -> Any:
-        x, weight = ctx.saved_tensors
+        (x, used), weight = ctx.saved_tensors, ctx.weight
+        if torch.is_grad_enabled():  # a second derivative needs the way back to the weight
+            used = weight.to(x.dtype)
         rows, inputs = upstream.reshape(-1, weight.shape[0]), x.reshape(-1, weight.shape[1])
-        for_input = rows.mm(weight.to(x.dtype)).view(x.shape) if ctx.needs_input_grad[0] else None
+        for_input = rows.mm(used).view(x.shape) if ctx.needs_input_grad[0] else None
         for_weight = for_bias = None
         if claimed := ctx.claims[0]():
             _add_product(claimed[0], rows.t(), inputs, claimed[1])
         else:
             for_weight = rows.t().mm(inputs).to(weight.dtype)
-        if ctx.needs_input_grad[2] and (claimed := ctx.claims[1]()):
+        if ctx.needs_input_grad[3] and (claimed := ctx.claims[1]()):
             _add_sum(claimed[0], rows, claimed[1])
-        elif ctx.needs_input_grad[2]:
+        elif ctx.needs_input_grad[3]:
             for_bias = rows.sum(0).to(weight.dtype)
-        return for_input, for_weight, for_bias, None
+        return for_input, for_weight, None, for_bias, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -120,6 +130,8 @@ class _FusedForward:
 
     def __init__(self, layer: nn.Linear | nn.Embedding, claim_for: Callable[[Any], Claim]) -> None:
         self._layer, self._weight, self._bias = layer, layer.weight, getattr(layer, "bias", None)
+        self._cast: Callable[[], torch.Tensor | None] = lambda: None
+        self._cast_key: object = None
         self._claims = claim_for(self._weight), claim_for(self._bias)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
@@ -127,8 +139,21 @@ class _FusedForward:
         if torch.compiler.is_compiling() or not self._applies(input):
             return type(layer).forward(layer, input)  # type: ignore[arg-type]
         if isinstance(layer, nn.Linear):
-            return _Linear.apply(_as_autocast_would(input), self._weight, self._bias, self._claims)
+            x = _as_autocast_would(input)
+            return _Linear.apply(x, self._weight, self._cast_weight(x), self._bias, self._claims)
         return _Embedding.apply(input, self._weight, layer.padding_idx, self._claims[0])
+
+    def _cast_weight(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Calls of one weight share a copy while autograd keeps it, or a recurrent layer would hold many."""
+        weight = self._weight
+        if weight.dtype in (x.dtype, torch.float64) or not torch.is_autocast_enabled(x.device.type):
+            return None
+        key, cast = (_torch.write_count(weight), x.dtype), self._cast()
+        if cast is None or key != self._cast_key:
+            cast = torch.empty_like(weight, dtype=x.dtype)
+            self._cast, self._cast_key = weakref.ref(cast), key
+        cast.data.copy_(weight.detach())  # always, since an edit through `.data` leaves no trace
+        return cast
 
     def _applies(self, input: torch.Tensor) -> bool:
         layer, weight = self._layer, self._weight

@@ -97,6 +97,18 @@ class ReducedGradients(Gradients):
         self._scores = rows[:, 1]
         return torch.linalg.vector_norm(rows[:, 0], order)
 
+    def _multiply(self, indices: Collection[int], factor: torch.Tensor) -> None:
+        store = self._reducer.store
+        narrow = not factor.is_cpu and any(bucket.dtype.itemsize < 4 for bucket in store.buckets)
+        if narrow and isinstance(store, FlatStore) and not self.sharded and self._holds_all(indices):
+            store.multiply(factor)  # 16-bit gradients would take a launch each
+        else:
+            super()._multiply(indices, factor)
+
+    def _holds_all(self, indices: Collection[int]) -> bool:
+        present = self.present()
+        return sum(map(present.__getitem__, indices)) == sum(present)
+
     def _key(self, indices: Collection[int]) -> Any:
         return indices, self._reducer.queue.nonfinite.reductions, self._reducer.store.fingerprint()
 
@@ -106,9 +118,7 @@ class ReducedGradients(Gradients):
         self._reducer.before_gradients_change()
         return torch.tensor(self._reducer.queue.nonfinite.scores(), dtype=self.one.dtype, device="cpu")
 
-    def end_step(
-        self, unscaled: Collection[int], skipped: torch.Tensor | None, growth: torch.Tensor | None
-    ) -> None:
+    def end_step(self, skipped: torch.Tensor | None, growth: torch.Tensor | None) -> None:
         reducer = self._reducer
         self.cleared()
         reducer.note_step()
@@ -190,7 +200,6 @@ class ShardedGradients(ReducedGradients):
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
         self._store.scale_later(indices, factor)
         if REDUCED in self._store.states:  # users can read those
-            self._store.apply_owed()
             super().scale([index for index in indices if self._store.states[index] == REDUCED], factor)
 
     def owed(self, indices: Collection[int]) -> torch.Tensor | None:
@@ -206,10 +215,8 @@ class ShardedGradients(ReducedGradients):
     def _local_norm(self, indices: Collection[int], runs: Sequence[OwnedRun], order: float) -> torch.Tensor:
         """The collective may have measured the shards as it summed them."""
         squares = [self._reducer.shard_squares.get(bucket) for bucket in self._store.buckets]
-        if order == 2 and None not in squares and not self._store.edited():
-            present = self.present()
-            if sum(map(present.__getitem__, indices)) == sum(present):
-                return torch.full_like(self.one, sum(filter(None, squares)) ** 0.5)
+        if order == 2 and None not in squares and not self._store.edited() and self._holds_all(indices):
+            return torch.full_like(self.one, sum(filter(None, squares)) ** 0.5)
         return super()._local_norm(indices, runs, order)
 
     def total(self, count: int) -> int:
@@ -235,11 +242,9 @@ class ShardedGradients(ReducedGradients):
     def synchronize(self) -> None:
         self.params.synchronize()
 
-    def end_step(
-        self, unscaled: Collection[int], skipped: torch.Tensor | None, growth: torch.Tensor | None
-    ) -> None:
-        self._store.still_owed_to(unscaled)
-        super().end_step(unscaled, skipped, growth)
+    def end_step(self, skipped: torch.Tensor | None, growth: torch.Tensor | None) -> None:
+        self._store.updated()
+        super().end_step(skipped, growth)
 
     def gather_json(self, value: Any) -> list[Any]:
         self.synchronize()

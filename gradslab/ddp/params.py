@@ -65,6 +65,8 @@ class ParamBuffer:
         self._edited_blocks: list[CommonBlock] = []
         self._gathered: set[Bucket] = set()
         self._homes: dict[int, torch.Tensor] = {}
+        self._away: list[int] = []
+        self._writes = self._write_counts()
         self.gathers = pending.WeightGathers(module, store, queue, control, overlap)
         self.extend(store.buckets)
 
@@ -127,19 +129,21 @@ class ParamBuffer:
     def _write_counts(self) -> int:
         return sum(map(_torch.write_count, self._parameters))
 
+    def _moved(self) -> list[int]:
+        """The parameters that have left the buffer, by `parameter.data = ...` or share_memory_()."""
+        pairs = ((index, self._parameters[index], home) for index, home in self._homes.items())
+        return [index for index, p, home in pairs if p.data_ptr() != home.data_ptr() and p.numel()]
+
     def edited(self) -> bool:
         """Whether this rank has changed a weight since the last update."""
-        for index, home in self._homes.items():
-            parameter = self._parameters[index]
-            # After `parameter.data = ...`, or share_memory_().
-            if parameter.data_ptr() != home.data_ptr() and parameter.numel():
-                parameter.data = _own_storage(home, parameter).copy_(parameter.data)
-                self._writes = -1
-        self._edited_blocks = [block for block in self._blocks if block.edited()]
-        return bool(self._edited_blocks) or self._writes != self._write_counts()
+        self._away, self._edited_blocks = self._moved(), [block for block in self._blocks if block.edited()]
+        return bool(self._away or self._edited_blocks) or self._writes != self._write_counts()
 
     def begin_update(self) -> None:
-        """Publish this rank's edits of its own shard. No rank may be reading the weights."""
+        """Publish the edits of its own shard that `edited` has found. No rank may be reading the weights."""
+        for parameter, home in ((self._parameters[index], self._homes[index]) for index in self._away):
+            parameter.data = _own_storage(home, parameter).copy_(parameter.data)
+            self._edited_blocks = self._blocks
         if self._edited_blocks:
             for bucket in self.seen.keys() - self._gathered:
                 owned = self.ownership.of_span(bucket.span)

@@ -152,7 +152,7 @@ class WeightGathers:
         if (work := self._arriving.get(bucket)) is not None:
             self._control.wait(work.wait)
             # Once released, the weights may be read on any stream that the model uses.
-            if others := self._queue.streams:
+            if (others := self._queue.streams) and not is_capturing(self._device):
                 current = torch.accelerator.current_stream(self._device)
                 for stream in others - {current}:
                     stream.wait_stream(current)

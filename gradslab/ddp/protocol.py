@@ -105,9 +105,12 @@ class Gradients:
 
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
         measured = self._measured if self._measured and self._measured[0] == self._key(indices) else None
+        self._multiply(indices, factor)
+        self._measured = measured and (self._key(indices), measured[1] * factor.abs())
+
+    def _multiply(self, indices: Collection[int], factor: torch.Tensor) -> None:
         gradients = (self.parameters[index].grad for index in indices)
         _torch.multiply_each([gradient for gradient in gradients if gradient is not None], factor)
-        self._measured = measured and (self._key(indices), measured[1] * factor.abs())
 
     def owed(self, indices: Collection[int]) -> torch.Tensor | None:
         """What `scale` has left for the update to apply."""
@@ -146,10 +149,8 @@ class Gradients:
     def synchronize(self) -> None:
         """Wait for the weights."""
 
-    def end_step(
-        self, unscaled: Collection[int], skipped: torch.Tensor | None, growth: torch.Tensor | None
-    ) -> None:
-        """The update has applied what was owed, except to `unscaled`. The loss scale changed by `growth`."""
+    def end_step(self, skipped: torch.Tensor | None, growth: torch.Tensor | None) -> None:
+        """The update has applied what was owed. The loss scale has changed by the factor `growth`."""
         self.cleared()
 
     def cleared(self) -> None:

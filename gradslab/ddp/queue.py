@@ -1,7 +1,7 @@
 """Launches buckets, strictly by index, and waits for them."""
 
 from collections import OrderedDict
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +25,8 @@ class _HookWork(Work):
         self._result, self._flat = result, flat
 
     def wait(self) -> None:
-        mean = self._result.wait() if hasattr(self._result, "wait") else self._result
+        result, self._result = self._result, None  # a failure is raised once, and not again in the recovery
+        mean = result.wait() if hasattr(result, "wait") else result
         if isinstance(mean, list | tuple) and len(mean) == 1:
             mean = mean[0]
         if mean is None or isinstance(mean, bool) or mean is self._flat:
@@ -81,7 +82,8 @@ class BucketQueue:
 
     def note_stream(self) -> None:
         """A model may write one bucket's gradients on several streams."""
-        self._writing.add(torch.accelerator.current_stream(self._device))
+        if self._device.type != "cpu":
+            self._writing.add(torch.accelerator.current_stream(self._device))
 
     def note_ready(self, bucket: Bucket) -> None:
         self._ready[bucket.index] = Timestamp(self._device)
@@ -129,14 +131,18 @@ class BucketQueue:
         sizes = (slot.stop - slot.start for slot in bucket.span.slots if slot.parameter in self._tables)
         return 2 * sum(sizes) > bucket.numel
 
+    def _wait_for(self, work: Work) -> Timestamp:
+        self._control.wait(work.wait)
+        return Timestamp(self._device, work.finished_at)
+
     def wait(self, store: GradStore, present: bytes) -> list[tuple[BucketWork, Timestamp]]:
         """Wait for everything in flight, and show the results. Returns each with the moment that it ended."""
-        ended = []
+        ended: list[tuple[BucketWork, Timestamp]] = []
         undefined = store.sharded and not self.collective.keeps_foreign_shards
         lossy = undefined or self.collective.lossy or bool(self.comm_hooks)
-        for each in self.works:
-            self._control.wait(each.work.wait)
-            ended.append((each, Timestamp(self._device, each.work.finished_at)))
+        with ExitStack() as waits:  # all of them, even if one fails, so that none can fail again later
+            for each in reversed(self.works):
+                waits.callback(lambda each=each: ended.append((each, self._wait_for(each.work))))  # type: ignore[misc]
         for each in self.works:
             store.unpack(each.bucket, each.flat, present, lossy)
         if self.works:

@@ -162,8 +162,7 @@ class BucketReducer:
         if current.problem is not None:
             return False
         current.arrivals.append(index)
-        if not self._on_cpu:
-            self.queue.note_stream()
+        self.queue.note_stream()
         store.after_accumulate(index)
         return gradient is not None and (store.states[index] != IN_FLIGHT or index in store.late)
 
@@ -197,14 +196,8 @@ class BucketReducer:
         if not (trains or current.problem or self.queue.works):
             return
         arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
-        edited = ABSTAIN if self._on_cpu or self.params is None or current.problem else self.params.edited()
-        status = RankStatus(
-            point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving, weights_edited=edited
-        )
-        summary = self.finalize(status, current.problem)
-        # A rank that skips a layer would launch its bucket on the other side of such a collective.
-        risk = summary.high.interleaving + summary.differ("arrivals")
-        self._interleaved |= risk >= Interleaving.YES and not self._options.static_graph
+        status = RankStatus(point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving)
+        self.finalize(status, current.problem)
 
     def finalize(self, status: RankStatus, problem: str | None = None, everything: bool = False) -> Summary:
         """Finish the reduction with the other ranks, or raise on all. `status` says where this one is."""
@@ -282,8 +275,13 @@ class BucketReducer:
                 active_rank=rank,
                 busy=self.timer.busy(rank),
             )
+        if status.point <= SyncPoint.ALLREDUCE and self.params and not (self._on_cpu or problem):
+            status = status._replace(weights_edited=self.params.edited())  # in time for the step to wait
         may_post = status.point == SyncPoint.OPTIMIZER and not self._on_cpu and self.join is None
         summary = self._coordinator.exchange(status, self._timeout, may_post)
+        # A rank that skips a layer would launch its bucket on the other side of another collective.
+        risk = summary.high.interleaving + summary.differ("arrivals")
+        self._interleaved |= risk >= Interleaving.YES and not self._options.static_graph
         if rules.decide(summary) is Decision.AGREED:
             return summary, present, []
         mine = Details(present.hex(), averaged.hex(), list(store.late), problem, list(map(describe, buffers)))

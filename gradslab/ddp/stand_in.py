@@ -69,7 +69,7 @@ class GradientStandIn(torch.Tensor):
                 tensor.clear() if isinstance(tensor, cls) else tensor.zero_()
             return args[0]
         stand_in = next(tensor for tensor in tensors if isinstance(tensor, cls))
-        if stand_in.state() != GradState.IN_FLIGHT:
+        if (state := stand_in.state()) == GradState.SHARDED:
             raise UsageError(
                 f"The gradient of {stand_in.parameter_name} is sharded over the ranks by a "
                 f"DistributedOptimizer, so `{name}` cannot use it. Clip with optimizer.clip_grad_norm_(), "
@@ -77,7 +77,7 @@ class GradientStandIn(torch.Tensor):
                 "read or edit gradients, call optimizer.gather_gradients() on every rank and use .grad, or "
                 "pass shard=False."
             )
-        if _torch.backward_id() != -1:  # a hook that looks at another parameter
+        if state != GradState.IN_FLIGHT or _torch.backward_id() != -1:  # a hook saw it, or is looking
             with _torch.without_subclass_hooks():
                 return function(*args, **(kwargs or {}))
         if name in ("data", "detach", "detach_") and len(args) == 1:  # on the way to zero_()

@@ -46,10 +46,14 @@ class Scaler:
         self.enabled = rule is not None
         self._initial = float(rule.initial if isinstance(rule, LossScale) else rule or 1.0)
         self.scale = one * self._initial
-        self.applied = self._initial == 1
+        self.applied = self._initial == 1 and self._rule is None
         """False while nobody can have multiplied the loss by it."""
         self._clean_steps = torch.zeros_like(one, dtype=torch.int32)
         self._credit = torch.full_like(self._clean_steps, self._rule.hysteresis if self._rule else 0)
+
+    def note_applied(self) -> None:
+        """On any rank."""
+        self.applied = True
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         if not self.enabled:

@@ -110,13 +110,15 @@ class Segments:
             for segment in batch.segments:
                 self._inner.state.pop(segment.handle, None)
         if new:
-            self._place(sorted(new), present)
+            self._place(sorted(new), present, may_read=False)
         found = {batch: [s for s in batch.segments if count(s)] for batch in self._batches}
         return {batch: segments for batch, segments in found.items() if segments}
 
-    def _place(self, indices: list[int], present: bytes) -> None:
+    def _place(self, indices: list[int], present: bytes, may_read: bool = True) -> None:
         states = {index: self._waiting.pop(index, {}) for index in indices}
-        likeness = {i: (self.group_of[i], present[i], _scalars(state)) for i, state in states.items()}
+        likeness = {
+            i: (self.group_of[i], present[i], _scalars(state, may_read)) for i, state in states.items()
+        }
         filling: dict[torch.dtype, Batch] = {}
         first_new = len(self._batches)
         for run in self._gradients.runs(likeness):
@@ -195,10 +197,12 @@ class Segments:
         self._waiting = copy.deepcopy(self._waiting)
 
 
-def _scalars(state: State) -> list[tuple[str, Any]]:
-    """What must be equal for two parameters to be updated as one."""
-    return [
-        (key, None if isinstance(value, Shard) else value.tolist() if torch.is_tensor(value) else value)
-        for key, value in sorted(state.items())
-        if key != MASTER
-    ]
+def _scalars(state: State, may_read: bool) -> list[tuple[str, Any]]:
+    """What must be equal for two parameters to be updated as one. In a step, the device is not read."""
+
+    def kind(value: Any) -> Any:
+        if torch.is_tensor(value):
+            return value.tolist() if may_read or value.is_cpu else id(value)
+        return None if isinstance(value, Shard) else value
+
+    return [(key, kind(value)) for key, value in sorted(state.items()) if key != MASTER]

@@ -61,7 +61,9 @@ class Updater:
             self._check_capturable(operation)
         with torch.no_grad():
             scaled = self._gradients.finish(self._serial, operation, self._scaler.applied, as_json)
-            if not scaled and operation <= Operation.clip_grad_norm_ and any(self._gradients.present()):
+            if scaled:
+                self._scaler.note_applied()
+            elif operation <= Operation.clip_grad_norm_ and any(self._gradients.present()):
                 raise UsageError(
                     "loss_scale is set, but the loss was not scaled. "
                     "Call optimizer.scale_loss(loss).backward()."
@@ -123,9 +125,7 @@ class Updater:
             self._update(active, factor, None)
         elif not gradients.one.is_cpu:
             self._update({}, None, None)  # a rank that has not read the flag gathers the weights
-        # The kernel has scaled the gradients in place, unless it was given fp32 copies of them.
-        copied = (run for run in _runs(active) if gradients.sharded and run.gradient.itemsize < 4)
-        gradients.end_step(frozenset(index for run in copied for index in run.members), skipped, growth)
+        gradients.end_step(skipped, growth)
 
     def _can_skip_on_device(self, active: Active) -> bool:
         return self._inner.can_skip(

@@ -7,7 +7,16 @@ from torch._dynamo.backends.common import aot_autograd
 
 from gradslab import DistributedOptimizer, attach
 from gradslab.ddp.pending import PendingParameter
-from tests.core.support import Stack, assert_same_weights, batch, loss_of, rank, set_mean_gradients, wrap
+from tests.core.support import (
+    Stack,
+    assert_same_gradients,
+    assert_same_weights,
+    batch,
+    loss_of,
+    rank,
+    set_mean_gradients,
+    wrap,
+)
 from tests.ranks import run_ranks
 
 WIDTH = 512
@@ -88,3 +97,31 @@ def test_overlap_of_gradients_and_of_weights():
     expected |= {"outside": (True, False), "function": (False, False)}
     expected |= {"unrelated": (False, True), "reader": (False, False)}  # the model is not compiled
     assert run_ranks(2, check_ways, list(expected), deadline=200) == [expected] * 2
+
+
+class Awkward(Stack):
+    """Dynamo's splitter fails on both."""
+
+    def forward(self, x, edits_a_view):
+        shape, first = x.shape, self.layers[0](x)
+        view = first[:, :9]
+        x = super().forward(first.clone(), [1, 2, 3]).view(shape)
+        if edits_a_view:
+            view.mul_(2)
+        return x + first
+
+
+def check_graphs_that_cannot_be_cut():
+    model = torch.compile(wrap(Awkward(width=WIDTH), bucket_cap_mb=1), backend="aot_eager")
+    for rows, edits in ((4, True), (4, False), (3, False)):
+
+        def local(model, rank, rows=rows, edits=edits):
+            loss_of(model(batch(rank, 0, (rows, WIDTH)), edits)).backward()
+
+        model.zero_grad()
+        local(model, rank())
+        assert_same_gradients(model, set_mean_gradients(Awkward(width=WIDTH), local))
+
+
+def test_dynamic_shapes_and_edited_views():
+    run_ranks(2, check_graphs_that_cannot_be_cut)

@@ -20,6 +20,7 @@ SHRINK = (768 // WIDTH) ** 2
 PRECISIONS = {
     "fp32": (torch.float32, {}),
     "bf16": (torch.bfloat16, {}),
+    "bf16 gradients": (torch.bfloat16, {}),
     "fp16": (torch.float16, {"loss_scale": LossScale(2**10, window=2)}),
     "reuse": (torch.bfloat16, {"reuse_fp32_param": True}),
 }
@@ -84,7 +85,9 @@ def check_budget(precision):
     allowed = 1.1 * steady_counts(peer, torch.optim.AdamW(groups(peer), fused=True)).operations.total()
     ratios = []
     for shard in (True, False):
-        model = LocalDDP(GPT2().to("sim", dtype), True, bucket_cap_mb=DEVICE_BUCKET_MB / SHRINK)
+        model = LocalDDP(
+            GPT2().to("sim", dtype), precision != "bf16 gradients", bucket_cap_mb=DEVICE_BUCKET_MB / SHRINK
+        )
         optimizer = DistributedOptimizer(model, torch.optim.AdamW, groups(model), shard, **options)
         counts = steady_counts(model, optimizer)
         assert not counts.waits
