@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
 from importlib import import_module
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -49,6 +50,10 @@ def backward_accumulates() -> bool:
         return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
     except RuntimeError:  # torch's answer for the inputs of autograd.grad
         return False
+
+
+def has_other_accumulate_hooks(parameter: torch.Tensor) -> bool:
+    return len(parameter._post_accumulate_grad_hooks) > 1  # type: ignore[arg-type]
 
 
 def gradient_hook_counts(parameter: torch.Tensor) -> tuple[int, int]:
@@ -194,6 +199,10 @@ def profiler_running() -> bool:
 def write_count(tensor: torch.Tensor) -> int:
     """Grows with each in-place operation on the tensor or any of its views."""
     return tensor._version
+
+
+def total_write_count(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(map(attrgetter("_version"), tensors))
 
 
 def without_subclass_hooks() -> Any:

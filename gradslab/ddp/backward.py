@@ -3,6 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,23 +13,22 @@ from gradslab import _torch
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook
 from gradslab.ddp.reducer import BackwardPass, BucketReducer
 from gradslab.ddp.status import Interleaving
+from gradslab.ddp.store import NONE
 
 _installed: "weakref.WeakSet[BackwardHooks]" = weakref.WeakSet()
 
 
-class _TensorHook:
-    """Holds its owner weakly: the collector cannot see cycles through a tensor's hooks."""
+@_torch.never_compiled
+def _call(owner: "weakref.ref[BackwardHooks]", method: Callable[..., None], index: int, value: Any) -> None:
+    if (hooks := owner()) is not None:
+        method(hooks, index, value)
 
-    __slots__ = ("_hooks", "_index", "_method")
-    __torch_unserializable__ = True
 
-    def __init__(self, hooks: "BackwardHooks", method: Callable[..., None], index: int) -> None:
-        self._hooks, self._method, self._index = weakref.ref(hooks), method, index
-
-    @_torch.never_compiled
-    def __call__(self, tensor: Any) -> None:
-        if (hooks := self._hooks()) is not None:
-            self._method(hooks, self._index, tensor)
+def _tensor_hook(hooks: "BackwardHooks", method: Callable[..., None], index: int = 0) -> Callable[..., None]:
+    """It holds `hooks` weakly: the collector cannot see cycles through a tensor's hooks."""
+    hook = partial(_call, weakref.ref(hooks), method, index)
+    vars(hook)["__torch_unserializable__"] = True
+    return hook
 
 
 class BackwardHooks:
@@ -44,9 +44,9 @@ class BackwardHooks:
             trainable = parameter.requires_grad
             parameter.requires_grad_(True)
             self._handles += [
-                parameter.register_hook(_TensorHook(self, BackwardHooks._before_gradient, index)),
+                parameter.register_hook(_tensor_hook(self, BackwardHooks._before_gradient, index)),
                 parameter.register_post_accumulate_grad_hook(
-                    _TensorHook(self, BackwardHooks._after_gradient, index)
+                    _tensor_hook(self, BackwardHooks._after_gradient, index)
                 ),
             ]
             parameter.requires_grad_(trainable)
@@ -67,7 +67,7 @@ class BackwardHooks:
         self.reducer.notice_interruption()
         for output in _torch.tensors_in(outputs):
             if output.grad_fn is not None:
-                output.grad_fn.register_prehook(_TensorHook(self, BackwardHooks._at_output, 0))
+                output.grad_fn.register_prehook(_tensor_hook(self, BackwardHooks._at_output))
 
     def _at_output(self, index: int, gradients: Any) -> None:
         if self._handles and _torch.backward_fills_every_grad():
@@ -81,7 +81,9 @@ class BackwardHooks:
         return current
 
     def _before_gradient(self, index: int, gradient: torch.Tensor | None) -> None:
-        store = self.reducer.store
+        store, current = self.reducer.store, self.reducer.backward
+        if current and not current.raised and gradient is not None and store.states[index] == NONE:
+            return  # the usual case: there is nothing to add to
         if _torch.backward_accumulates() and self._current().problem is None:
             if gradient is None:
                 store.note_direct_write(index)
@@ -89,12 +91,13 @@ class BackwardHooks:
                 store.before_accumulate(index)
 
     def _after_gradient(self, index: int, parameter: nn.Parameter) -> None:
-        reducer, current = self.reducer, self._current()
-        if reducer.gradient_arrived(current, index) and self.ready_hooks:
+        reducer = self.reducer
+        current = reducer.backward or self._current()
+        if reducer.gradient_arrived(current, index, parameter.grad) and self.ready_hooks:
             for hook in list(self.ready_hooks.values()):
                 hook(reducer.store.names[index], parameter)
         # A user's own post-accumulate hook may run after this one, and must not find the gradient in flight.
-        if current.overlaps and _torch.gradient_hook_counts(parameter)[1] == 1:
+        if current.overlaps and not _torch.has_other_accumulate_hooks(parameter):
             reducer.gradient_ready(current, index)
 
     def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:

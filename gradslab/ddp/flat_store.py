@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -21,7 +22,6 @@ from gradslab.ddp.store import (
     Bucket,
     GradState,
     GradStore,
-    nothing,
 )
 from gradslab.tensors import shaped_like
 from gradslab.weak import weakly
@@ -85,21 +85,23 @@ class FlatStore(GradStore):
     def repair(self) -> str | None:
         if any(buffer.data.data_ptr() != address for address, buffer in self._buffers.items()):
             return "The gradients were moved, as share_memory() does,"
-        for index, address in self._addresses.items():
-            # `p.grad.data = x` moves a view out of the buffer. It then counts as an assigned gradient.
+        # `p.grad.data = x` moves a view out of the buffer. It then counts as an assigned gradient.
+        moved = list(map(torch.Tensor.data_ptr, self._views.values())) != list(self._addresses.values())
+        for index, address in self._addresses.items() if moved else ():
             if self._views[index].data_ptr() != address:
-                self._shown[index] = nothing
+                self._shown[index] = None
                 self._make_view(index)
         return None
 
-    def _take_in(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
-        view = self._views.get(index)
+    def after_accumulate(self, index: int, gradient: torch.Tensor | None) -> None:
+        state, view = self.states[index], self._views.get(index)
+        if gradient is None or state == IN_FLIGHT:
+            return
         if view is None:
-            return gradient.to(self.dtype_of(index))
-        if gradient is view:
-            return view
-        # Copying the first gradient in is one pass less than clearing and adding.
-        return view.add_(gradient) if self.states[index] == ZEROED else view.copy_(gradient)
+            view = gradient.to(self.dtype_of(index))
+        elif gradient is not view:  # copying the first gradient in is one pass less than clearing and adding
+            view.add_(gradient) if state == ZEROED else view.copy_(gradient)
+        self.parameters[index].grad, self.states[index], self._shown[index] = view, LOCAL, view
 
     def note_direct_write(self, index: int) -> None:
         if self.states[index] == ZEROED and self._views[index].any():
@@ -109,16 +111,17 @@ class FlatStore(GradStore):
         if index not in self._views or self.states[index] == IN_FLIGHT:
             return None
         self.before_accumulate(index)
-        self.after_accumulate(index)
+        self.after_accumulate(index, self.parameters[index].grad)
         adds = self.states[index] != NONE
         self._set(index, LOCAL, self._views[index])
         return self._views[index], adds
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
+        states, parameters, views = self.states, self.parameters, self._views
         for index in bucket.members:
-            if self.parameters[index].grad is not self._views[index]:
+            if states[index] != LOCAL or parameters[index].grad is not views[index]:
                 self.before_accumulate(index)
-                self.after_accumulate(index)
+                self.after_accumulate(index, self.parameters[index].grad)
                 if self.states[index] == NONE:
                     self._views[index].zero_()
         return self.flats[bucket]
@@ -126,18 +129,17 @@ class FlatStore(GradStore):
     def mark_in_flight(self, bucket: Bucket, exposed: bool) -> None:
         # Should backward raise, its handler must not write to memory that the collective is using.
         for index in bucket.members:
-            gradient = self.parameters[index].grad
-            self._set(
-                index, IN_FLIGHT, self._stand_ins[index] if exposed and gradient is not None else gradient
-            )
+            if exposed and self._shown[index] is not None:
+                self.parameters[index].grad = self._shown[index] = self._stand_ins[index]
+            self.states[index] = IN_FLIGHT
 
     def kept_in_flight(self) -> dict[int, bool]:
         super().kept_in_flight()
         return {
             index: index not in self._zeroed_in_flight
-            and self._before_late.get(index, self.parameters[index].grad) is self._shown[index]()
+            and self._before_late.get(index, self.parameters[index].grad) is self._shown[index]
             for index, state in enumerate(self.states)
-            if state == IN_FLIGHT and self._shown[index]() is not None
+            if state == IN_FLIGHT and self._shown[index] is not None
         }
 
     def unpack(self, bucket: Bucket, flat: torch.Tensor, present: bytes, lossy: bool) -> None:
@@ -147,7 +149,7 @@ class FlatStore(GradStore):
                 self._set(index, state, shown[index])  # type: ignore[index]
                 continue
             gradient, view = self.parameters[index].grad, self._views[index]
-            if lossy or self._shown[index]() is not None:
+            if lossy or self._shown[index] is not None:
                 view.zero_()
             if gradient is self._stand_ins[index]:
                 gradient = view
@@ -174,7 +176,7 @@ class FlatStore(GradStore):
 
     def fingerprint(self) -> object:
         writes = [_torch.write_count(buffer.data) for buffer in self._buffers.values()]
-        return writes, [id(parameter.grad) for parameter in self.parameters]
+        return writes, list(map(id, map(attrgetter("grad"), self.parameters)))
 
     def zero(self) -> None:
         super().zero()

@@ -58,12 +58,11 @@ class ReducedGradients(Gradients):
                 "all its optimizers: False, if one of them is not elementwise."
             )
         self.synchronize()
-        looks = params is not None and operation is Operation.step and not reducer.structure.change()
         status = RankStatus(
             point=SyncPoint.OPTIMIZER,
             operation=operation,
             optimizer=optimizer,
-            weights_edited=params.edited() if looks and params else ABSTAIN,
+            weights_edited=params.edited() if params and operation is Operation.step else ABSTAIN,
             value=flag,
         )
         # A rank with fewer backward passes than the others takes part in theirs from here.
@@ -106,8 +105,8 @@ class ReducedGradients(Gradients):
             super()._multiply(indices, factor)
 
     def _holds_all(self, indices: Collection[int]) -> bool:
-        present = self.present()
-        return sum(map(present.__getitem__, indices)) == sum(present)
+        present = b"" if len(indices) == len(self.parameters) else self.present()
+        return not present or sum(map(present.__getitem__, indices)) == sum(present)
 
     def _key(self, indices: Collection[int]) -> Any:
         return indices, self._reducer.queue.nonfinite.reductions, self._reducer.store.fingerprint()

@@ -4,6 +4,8 @@ import ctypes
 import sys
 import warnings
 from collections.abc import Callable
+from itertools import compress
+from operator import ne
 
 import torch
 from torch import nn
@@ -65,6 +67,7 @@ class ParamBuffer:
         self._edited_blocks: list[CommonBlock] = []
         self._gathered: set[Bucket] = set()
         self._homes: dict[int, torch.Tensor] = {}
+        self._addresses: dict[int, int] = {}
         self._away: list[int] = []
         self._writes = self._write_counts()
         self.gathers = pending.WeightGathers(module, store, queue, control, overlap)
@@ -122,17 +125,19 @@ class ParamBuffer:
             shaped_like(whole[start:], parameter).copy_(parameter.data)
             self._homes[slot.parameter] = self.seen[bucket][start:]
             parameter.data = _own_storage(self._homes[slot.parameter], parameter)
+            self._addresses[slot.parameter] = parameter.data_ptr()
         if shared:
             owned = self.ownership.of_span(bucket.span)
             self.written[bucket][owned] = whole[owned]
 
     def _write_counts(self) -> int:
-        return sum(map(_torch.write_count, self._parameters))
+        return _torch.total_write_count(self._parameters)
 
     def _moved(self) -> list[int]:
         """The parameters that have left the buffer, by `parameter.data = ...` or share_memory_()."""
-        pairs = ((index, self._parameters[index], home) for index, home in self._homes.items())
-        return [index for index, p, home in pairs if p.data_ptr() != home.data_ptr() and p.numel()]
+        now = map(torch.Tensor.data_ptr, map(self._parameters.__getitem__, self._addresses))
+        moved = compress(self._addresses, map(ne, now, self._addresses.values()))
+        return [index for index in moved if self._parameters[index].numel()]
 
     def edited(self) -> bool:
         """Whether this rank has changed a weight since the last update."""
@@ -158,7 +163,7 @@ class ParamBuffer:
 
     def end_update(self) -> None:
         # The writes went past autograd, which must still notice a graph that holds the old weights.
-        torch.autograd.graph.increment_version([self._parameters[index] for index in self._homes])
+        torch.autograd.graph.increment_version(list(map(self._parameters.__getitem__, self._homes)))
         self._writes = self._write_counts()
         if self._blocks:
             self._barrier()

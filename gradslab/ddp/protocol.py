@@ -14,7 +14,7 @@ from torch import nn
 from gradslab import _torch
 from gradslab.ddp.norms import norm_of
 from gradslab.ddp.status import Operation
-from gradslab.ddp.store import fingerprint
+from gradslab.ddp.store import fingerprint, have_gradients
 from gradslab.shards import Extent
 
 
@@ -89,7 +89,7 @@ class Gradients:
         return flag
 
     def present(self) -> bytes:
-        return bytes(parameter.grad is not None for parameter in self.parameters)
+        return have_gradients(self.parameters)
 
     def extent(self, index: int) -> Extent:
         """The elements of a parameter that this rank owns."""

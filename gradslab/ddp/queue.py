@@ -53,6 +53,7 @@ class BucketQueue:
     ) -> None:
         """`tables` are the parameters whose gradients are mostly zero. All ranks give the same."""
         self.collective, self._control, self._device, self._tables = collective, control, device, tables
+        self._on_cpu = device.type == "cpu"
         self.nonfinite = NonFiniteTracker(control)
         self.works: list[BucketWork] = []
         self.comm_hooks: OrderedDict[int, CommHook] = OrderedDict()
@@ -78,11 +79,11 @@ class BucketQueue:
     def may_block(self) -> bool:
         """Whether a launch can wait for the other ranks': in users' code, or as a back end connects."""
         own = type(self.collective).__module__.startswith("gradslab.")
-        return bool(self.comm_hooks) or self._device.type != "cpu" or not own
+        return bool(self.comm_hooks) or not (self._on_cpu and own)
 
     def note_stream(self) -> None:
         """A model may write one bucket's gradients on several streams."""
-        if self._device.type != "cpu":
+        if not self._on_cpu:
             self._writing.add(torch.accelerator.current_stream(self._device))
 
     def note_ready(self, bucket: Bucket) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum
 from functools import partial
+from itertools import compress, count
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -127,6 +128,7 @@ class BucketReducer:
         overlaps = reports and self._options.overlap_grad_reduce and self._may_launch_first()
         current = BackwardPass(syncs, reports, overlaps, self._coordinator.epoch, self.find_problem())
         self.timer.begin_backward(syncs)
+        self.store.observe()
         self.backward, self.state = current, StepState.BACKWARD
         if reports and not self._on_cpu:
             current.collectives_before = _torch.collectives_started_anywhere()
@@ -134,7 +136,7 @@ class BucketReducer:
             parameters = self.store.parameters
             # One unused parameter would hold back its bucket and all after it. Autograd cannot see into a
             # re-entrant checkpoint, so it is asked only about parameters that were unused last time.
-            current.awaited = {i for i, parameter in enumerate(parameters) if parameter.requires_grad}
+            current.awaited = set(compress(count(), map(_requires_grad, parameters)))
             current.awaited -= {
                 i for i in self._unused & current.awaited if not _torch.backward_will_reach(parameters[i])
             }
@@ -152,9 +154,9 @@ class BucketReducer:
             if self.queue.keeps_local_values(store):
                 self.queue.nonfinite.look_at_shards(store.buckets_with_gradients())
 
-    def gradient_arrived(self, current: BackwardPass, index: int) -> bool:
+    def gradient_arrived(self, current: BackwardPass, index: int, gradient: torch.Tensor | None) -> bool:
         """Autograd has added to `.grad`. Returns whether that now shows this rank's own gradient."""
-        store, gradient = self.store, self.store.parameters[index].grad
+        store = self.store
         if current.problem is None and (
             torch.is_grad_enabled() or (gradient is not None and gradient.is_sparse)
         ):
@@ -162,8 +164,9 @@ class BucketReducer:
         if current.problem is not None:
             return False
         current.arrivals.append(index)
-        self.queue.note_stream()
-        store.after_accumulate(index)
+        if not self._on_cpu:
+            self.queue.note_stream()
+        store.after_accumulate(index, gradient)
         return gradient is not None and (store.states[index] != IN_FLIGHT or index in store.late)
 
     def gradient_ready(self, current: BackwardPass, index: int) -> None:
@@ -191,8 +194,8 @@ class BucketReducer:
             return
         self.backward, self.state = None, StepState.ACCUMULATED
         trains = current.syncs and any(map(_requires_grad, self.store.parameters))
-        if current.syncs:
-            self._unused = set(range(len(self.store.parameters))).difference(current.arrivals)
+        if current.overlaps:
+            self._unused = current.awaited | (self._unused and self._unused.difference(current.arrivals))
         if not (trains or current.problem or self.queue.works):
             return
         arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
@@ -353,10 +356,10 @@ class BucketReducer:
             self._launch_empty(len(self.store.buckets))
 
     @torch.no_grad()
-    def _launch_empty(self, count: int, keep: bool = True) -> None:
+    def _launch_empty(self, until: int, keep: bool = True) -> None:
         """The other ranks may have cleared what they launched, so this one's gradients stay out of it."""
-        self._set_aside |= self.store.take(self.store.buckets[len(self.queue.works) : count], keep)
-        self.queue.launch_until(self.store, count)
+        self._set_aside |= self.store.take(self.store.buckets[len(self.queue.works) : until], keep)
+        self.queue.launch_until(self.store, until)
 
     def unfinished(self) -> dict[str, Any] | None:
         syncing = self.backward is not None and self.backward.syncs

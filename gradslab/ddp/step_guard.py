@@ -54,7 +54,8 @@ class StepGuard:
                 reducer.state is StepState.ACCUMULATED,
             )
             store.observe(held)
-            local = next((store.names[index] for index in held if store.states[index] == LOCAL), None)
+            unsent = (store.names[index] for index in held if store.states[index] == LOCAL)
+            local = next(unsent, None) if LOCAL in store.states else None
             if accumulated and local:
                 reducer.finalize(
                     here,

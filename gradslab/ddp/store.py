@@ -7,10 +7,12 @@ sharded one does not, and it is converted back before anything is added to it.
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from operator import and_, attrgetter
+from itertools import repeat
+from operator import and_, attrgetter, is_not
+from typing import Any
 
 import torch
 from torch import nn
@@ -55,8 +57,8 @@ class Bucket:
         return self.span.stop - self.span.start
 
 
-def nothing() -> None:
-    return None
+def have_gradients(parameters: Iterable[nn.Parameter]) -> bytes:
+    return bytes(map(is_not, map(_grad, parameters), repeat(None)))
 
 
 def fingerprint(parameters: Iterable[nn.Parameter]) -> object:
@@ -77,8 +79,8 @@ class GradStore(ABC):
         """Parameters that have been frozen since wrapping."""
         self.states = bytearray(len(named))
         self._ranks, self._widen = ranks, widen
-        self._shown: list[Callable[[], torch.Tensor | None]] = [nothing] * len(named)
-        """Weak references to what `.grad` was when its state was set."""
+        self._shown: Any = [None] * len(named)
+        """What `.grad` was when its state was set."""
         self._averaged = bytearray(len(named))
         self._before_late: dict[int, torch.Tensor | None] = {}
         self._stamp: object = None
@@ -119,17 +121,18 @@ class GradStore(ABC):
         return [shaped_like(flat[slot.start - start :], self.parameters[slot.parameter]) for slot in slots]
 
     def _set(self, index: int, state: GradState, gradient: torch.Tensor | None) -> None:
-        self.parameters[index].grad, self.states[index] = gradient, state
-        self._shown[index] = nothing if gradient is None else weakref.ref(gradient)
+        self.parameters[index].grad, self.states[index], self._shown[index] = gradient, state, gradient
 
     def observe(self, indices: Iterable[int] | None = None) -> bool:
         """Take note of gradients that were cleared or assigned. Returns whether there were any."""
-        changed, states = False, self.states
+        changed, states, shown, parameters = False, self.states, self._shown, self.parameters
         for index in range(len(states)) if indices is None else indices:
-            gradient, state = self.parameters[index].grad, states[index]
-            same = state <= ZEROED if gradient is None else gradient is self._shown[index]()
-            if not (same or state == IN_FLIGHT):
-                self._set(index, NONE if gradient is None else LOCAL, gradient)
+            gradient = parameters[index].grad
+            if gradient is None:
+                if states[index] > ZEROED and states[index] != IN_FLIGHT:
+                    states[index], shown[index], self._averaged[index], changed = NONE, None, 0, True
+            elif gradient is not shown[index] and states[index] != IN_FLIGHT:
+                self._set(index, LOCAL, gradient)
                 self._averaged[index], changed = 0, True
         return changed
 
@@ -142,25 +145,24 @@ class GradStore(ABC):
             parameter = self.parameters[index]
             self._before_late[index], parameter.grad = parameter.grad, None
 
-    def after_accumulate(self, index: int) -> None:
-        if self.states[index] != IN_FLIGHT and (gradient := self.parameters[index].grad) is not None:
-            self._set(index, LOCAL, self._take_in(index, gradient))
-
-    def _take_in(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
+    def after_accumulate(self, index: int, gradient: torch.Tensor | None) -> None:
+        """`gradient` is what `.grad` now holds."""
+        if gradient is not None and self.states[index] != IN_FLIGHT:
+            self._set(index, LOCAL, gradient)
 
     def add(self, gradients: dict[int, torch.Tensor]) -> None:
         for index, gradient in gradients.items():
             self.before_accumulate(index)
             parameter = self.parameters[index]
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-            self.after_accumulate(index)
+            self.after_accumulate(index, parameter.grad)
 
     def set_mean(self, index: int, mean: torch.Tensor | None) -> None:
         """Show a result that the other ranks already hold."""
         self._set(index, NONE, None)
         if mean is not None:
-            self._set(index, REDUCED, self._take_in(index, mean))
+            self.after_accumulate(index, mean)
+            self.states[index] = REDUCED
         self._averaged[index] = mean is not None
 
     def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:
@@ -181,7 +183,7 @@ class GradStore(ABC):
 
     def present(self) -> bytes:
         """1 for each parameter that has a gradient."""
-        present = bytearray(gradient is not None for gradient in map(_grad, self.parameters))
+        present = bytearray(have_gradients(self.parameters))
         for index, earlier in self._before_late.items():
             present[index] |= earlier is not None
         return bytes(present)
@@ -264,8 +266,22 @@ class GradStore(ABC):
         """Leave the parameters with ordinary gradients."""
 
 
+class _WeakTensors(dict[int, Any]):
+    """So that clearing a gradient frees it."""
+
+    def __setitem__(self, index: int, tensor: torch.Tensor | None) -> None:
+        super().__setitem__(index, None if tensor is None else weakref.ref(tensor))
+
+    def __getitem__(self, index: int) -> torch.Tensor | None:
+        return (reference := self.get(index)) and reference()
+
+
 class PerParameterStore(GradStore):
     """Autograd's own tensors, coalesced for each transfer."""
+
+    def __init__(self, named: dict[str, nn.Parameter], ranks: int, widen: bool) -> None:
+        super().__init__(named, ranks, widen)
+        self._shown = _WeakTensors()
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
         flat = torch.zeros(bucket.numel, dtype=bucket.dtype, device=self.parameters[0].device)

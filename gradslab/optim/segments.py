@@ -91,13 +91,18 @@ class Segments:
         self._reuse = reuse_fp32_param
         self._batches: list[Batch] = []
         self._placed: set[int] = set()
+        self._active: tuple[object, dict[Batch, list[ParamSegment]]] | None = None
         self._waiting: dict[int, State] = {}
         """The state of parameters that have no segment yet."""
 
     def active(self) -> dict[Batch, list[ParamSegment]]:
         """The segments of the parameters that have gradients."""
         present = self._gradients.present()
+        if self._active is None or self._active[0] != (present, len(self.group_of)):
+            self._active = (present, len(self.group_of)), self._find_active(present)
+        return self._active[1]
 
+    def _find_active(self, present: bytes) -> dict[Batch, list[ParamSegment]]:
         def count(segment: ParamSegment) -> int:
             return sum(map(present.__getitem__, segment.run.members))
 
@@ -189,7 +194,7 @@ class Segments:
     def load(self, states: dict[int, State]) -> None:
         """Each Shard must cover this rank's extent. Nothing keeps a reference to the given tensors."""
         self._inner.state.clear()
-        self._batches, self._placed = [], set()
+        self._batches, self._placed, self._active = [], set(), None
         self._waiting = {index: state for index, state in states.items() if state}
         self._place(
             sorted(filter(self._gradients.can_update, self._waiting)), bytes(len(self._gradients.names))
