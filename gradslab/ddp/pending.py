@@ -91,8 +91,9 @@ class WeightGathers:
         self._hooked: set[int] = set()
         """The ids of the parameters that a hook has waited for since the last step."""
         self._steps = 0
+        self._compiler_seen = False
         self._compiled_at: int | None = None
-        """The last step in which anything was compiled with weights in flight; -2 if only without."""
+        """The last step in which anything was compiled with weights in flight."""
 
     def hook_modules(self) -> None:
         """Extensions, too, read a weight without asking its class."""
@@ -112,13 +113,12 @@ class WeightGathers:
             wait_for(parameter)
 
     def before_compiling(self) -> None:
-        if not self._arriving:
-            self._compiled_at = self._compiled_at or -2
-            return
-        if self._compiled_at == self._steps - 1:  # it is the pending class that has code compiled again
-            self.overlap = False
-        self._compiled_at = self._steps
-        self.synchronize()
+        self._compiler_seen = True
+        if self._arriving:
+            if self._compiled_at == self._steps - 1:  # it is the pending class that has code compiled again
+                self.overlap = False
+            self._compiled_at = self._steps
+            self.synchronize()
 
     def start(self, bucket: Bucket, weights: torch.Tensor) -> None:
         self._arriving[bucket] = self._control.wait(partial(self._queue.collective.all_gather, weights))
@@ -129,7 +129,7 @@ class WeightGathers:
         leaves = leaves and _torch.call_before_compiling(_before_compiling)
         for bucket in list(self._arriving):
             members = list(self._members(bucket))
-            if leaves and (self._compiled_at is None or not self._hooked.isdisjoint(map(id, members))):
+            if leaves and not (self._compiler_seen and self._hooked.isdisjoint(map(id, members))):
                 wait = partial(self._wait_for_reader, bucket)
                 for parameter in members:
                     vars(parameter)[_WAIT], parameter.__class__ = wait, PendingParameter

@@ -104,10 +104,10 @@ def check_program(seed):
             optimizer.step()
 
 
-def check_programs():
+def check_programs(check=check_program):
     for seed in range(ranks() * 100_000, ranks() * 100_000 + PROGRAMS):
         try:
-            check_program(seed)
+            check(seed)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
 

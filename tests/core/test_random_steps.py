@@ -10,7 +10,7 @@ from torch import nn
 from gradslab import DistributedOptimizer, LossScale
 from gradslab.optim import segments
 from tests.core.support import available, batch, device, rank, ranks, wrap
-from tests.core.test_random_programs import PROGRAMS
+from tests.core.test_random_programs import PROGRAMS, check_programs
 from tests.ranks import run_ranks
 
 SHAPES = [(), (0, 3), (1,), (16,), (5, 7), (2, 3, 2, 2), (130,)]
@@ -112,16 +112,8 @@ def check_program(seed):
         assert torch.equal(exact.to(module[index].dtype), module[index])
 
 
-def check_programs():
-    for seed in range(ranks() * 100_000, ranks() * 100_000 + PROGRAMS):
-        try:
-            check_program(seed)
-        except Exception as error:
-            raise AssertionError(f"seed {seed}") from error
-
-
 @pytest.mark.timeout(120 + 2 * PROGRAMS)
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("where", [{}, {"device": "sim"}, {"device": "sim", "rules": "ascend"}], ids=str)
 def test_random_steps(where, size):
-    run_ranks(size, check_programs, deadline=110 + 2 * PROGRAMS, **where)
+    run_ranks(size, check_programs, check_program, deadline=110 + 2 * PROGRAMS, **where)

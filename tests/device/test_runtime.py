@@ -61,7 +61,7 @@ def pretrain_until(error):
         raise error
 
     if os.environ["RANK"] == "1":
-        Replica.train_step = fail
+        Replica.backward = fail
     sys.exit(cli.main(["pretrain", *TINY_GPT.split(), "--device", "sim", "--train-iters", "9"]))
 
 

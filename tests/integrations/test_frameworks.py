@@ -42,7 +42,7 @@ def check_transformers(folder):
         trainer = Trainer(models[-1], arguments, train_dataset=[{"input_ids": x, "labels": x} for x in ids])
         (use_gradslab(trainer) if name == "ours" else trainer).train()
     assert_same_weights(models[1], models[0])
-    assert reducer_of(models[1]).traffic.landings == STEPS
+    assert reducer_of(models[1])._reducer.queue.nonfinite.reductions == STEPS
     torch.distributed.barrier()
     saved = [
         safetensors.torch.load_file(folder / n / f"checkpoint-{STEPS}/model.safetensors")
@@ -51,7 +51,7 @@ def check_transformers(folder):
     torch.testing.assert_close(*saved)
     trainer.train(resume_from_checkpoint=True)
     trainer.train()
-    assert reducer_of(models[1]).traffic.landings == 2 * STEPS
+    assert reducer_of(models[1])._reducer.queue.nonfinite.reductions == 2 * STEPS
 
 
 def check_accelerate(folder):
@@ -76,7 +76,7 @@ def check_accelerate(folder):
         models.append(model)
     assert isinstance(models[0], nn.parallel.DistributedDataParallel)
     assert_same_weights(models[1], models[0])
-    assert reducer_of(model).traffic.landings == STEPS
+    assert reducer_of(model)._reducer.queue.nonfinite.reductions == STEPS
     accelerator.save_state(folder / "accelerate")
     accelerator.wait_for_everyone()
     torch.testing.assert_close(
@@ -112,7 +112,9 @@ def check_lightning(folder):
             return torch.optim.AdamW(self.parameters())
 
         def on_train_end(self):
-            self.reductions += [reducer.traffic.landings] if (reducer := reducer_of(self)) else []
+            self.reductions += (
+                [reducer._reducer.queue.nonfinite.reductions] if (reducer := reducer_of(self)) else []
+            )
 
     modules = [Module(), Module()]
     for module, strategy in zip(modules, ("ddp", GradslabStrategy(find_unused_parameters=True)), strict=True):
@@ -169,7 +171,7 @@ def check_torch():
     keywords |= {"static_graph": False, "gradient_as_bucket_view": True, "broadcast_buffers": False}
     model = train(gradslab.DistributedDataParallel(Stack(), **keywords))
     assert_same_weights(model, expected)
-    assert model.reducer.traffic.landings == STEPS
+    assert model.reducer._reducer.queue.nonfinite.reductions == STEPS
     for collective, compression, limit in (
         ("auto", None, 1e-6),
         ("ring", None, 1e-6),
