@@ -24,6 +24,9 @@ from gradslab.tensors import round_up
 from gradslab.weak import weakly
 
 
+_AT_ONCE = -1
+
+
 class ReducedGradients(Gradients):
     """Every rank holds the whole mean, and updates everything."""
 
@@ -187,6 +190,9 @@ class ShardedGradients(ReducedGradients):
     def runs(self, likeness: Mapping[int, Any]) -> Iterable[OwnedRun]:
         store, wanted = self._store, set(map(self._store.bucket_of.__getitem__, likeness))
         for bucket in filter(wanted.__contains__, self._in_forward_order()):
+            # What needs neither a gather nor temporaries is updated in one call.
+            alone = self.params.is_gathered(bucket) or self.params.seen[bucket].itemsize < 4
+            stage = bucket.index if alone else _AT_ONCE
             owned = {i: part for i in bucket.members if (part := store.owned(i)).stop > part.start}
             for kind, neighbours in groupby(owned, key=likeness.get):
                 if kind is not None:
@@ -194,7 +200,7 @@ class ShardedGradients(ReducedGradients):
                     start, stop = owned[run[0]].start, round_up(owned[run[-1]].stop, layout.ALIGNMENT)
                     members = {i: slice(owned[i].start - start, owned[i].stop - start) for i in run}
                     flats = self.params.written[bucket], self.params.seen[bucket], store.flats[bucket]
-                    yield _Slice(members, bucket.index, *(flat[start:stop] for flat in flats))
+                    yield _Slice(members, stage, *(flat[start:stop] for flat in flats))
 
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
         self._store.scale_later(indices, factor)
@@ -231,6 +237,7 @@ class ShardedGradients(ReducedGradients):
 
     def update_weights(self, indices: Collection[int], update: Callable[[int], None]) -> None:
         self.params.begin_update()
+        update(_AT_ONCE)
         # Each bucket is on its way while the next is updated.
         for bucket in self._in_forward_order():
             update(bucket.index)

@@ -156,6 +156,9 @@ class ParamBuffer:
             for block in self._edited_blocks:
                 block.discard_edits()
 
+    def is_gathered(self, bucket: Bucket) -> bool:
+        return bucket in self._gathered
+
     def gather(self, bucket: Bucket) -> None:
         """This rank's shard of the bucket has been updated."""
         if bucket in self._gathered:
