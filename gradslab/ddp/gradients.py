@@ -23,7 +23,6 @@ from gradslab.shards import Extent
 from gradslab.tensors import round_up
 from gradslab.weak import weakly
 
-
 _AT_ONCE = -1
 
 
