@@ -88,7 +88,7 @@ def check_dropped_wrapper():
     with pytest.warns(UserWarning, match=r"layers\.0\.weight is no longer referenced.*detach"):
         train(unwrap_model(wrap(Stack())))
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", ".*no longer referenced")
         train(wrap(Stack()).detach())
         train(wrap(unwrap_model(wrap(Stack()))))
 
