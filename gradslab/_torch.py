@@ -281,14 +281,20 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def _by_dtype(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, list[torch.Tensor]]:
+    groups: dict[torch.dtype, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.dtype, []).append(tensor)
+    return groups
+
+
 def multiply_each(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
     """By a 0-dim tensor on their device, in one launch for each type of 32 bits or more."""
     if factor.is_cpu:
         for tensor in tensors if (number := factor.item()) != 1 else ():
             tensor.mul_(number)
         return
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+    for dtype, alike in _by_dtype(tensors).items():
         if dtype.itemsize >= 4:
             torch._foreach_mul_(alike, factor.to(dtype))
             continue
@@ -299,8 +305,7 @@ def multiply_each(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None
 def norm_of_each(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
     """In fp32 or wider, in one launch for each type, and so in no particular order."""
     norms: list[torch.Tensor] = []
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+    for dtype, alike in _by_dtype(tensors).items():
         norms += torch._foreach_norm(alike, order, dtype=torch.float32 if dtype.itemsize < 4 else None)
     return norms
 

@@ -57,11 +57,6 @@ class Channel:
         self._serial = control.next_serial()
         return dist.new_group(timeout=backend_timeout(timeout), backend=self.backend)
 
-    @property
-    def group(self) -> Any:
-        """The torch group in use: a `ProcessGroup`, or under gloo a bare back end. None once closed."""
-        return self._group
-
     def summed_types(self) -> set[torch.dtype]:
         """The types that the back end adds on every rank. Called by all ranks together."""
         if self.backend in ("gloo", "nccl"):
