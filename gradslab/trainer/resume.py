@@ -8,10 +8,11 @@ from typing import Any
 
 from gradslab import LoadedCheckpoint, World
 from gradslab.errors import CheckpointError, UsageError
+from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.resolve.common import Notify
 from gradslab.trainer.config.schedule import Schedule
-from gradslab.trainer.config.schema import ModelConfig, TrainConfig
+from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.loop.replica import Replica
 from gradslab.trainer.record import Progress, read_checkpoint, read_record
 

@@ -9,9 +9,10 @@ import torch
 
 from gradslab.data import Tokenizer, build_tokenizer
 from gradslab.errors import UsageError
+from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.resolve import resolve_tokenizer
-from gradslab.trainer.config.schema import ComputeConfig, ModelConfig
+from gradslab.trainer.config.schema import ComputeConfig
 from gradslab.trainer.model.gpt import GPT, build_model
 from gradslab.trainer.record import read_checkpoint, read_record
 

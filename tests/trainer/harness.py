@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from gradslab import cli, load_checkpoint
+from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.flags import parse
 from gradslab.trainer.config.resolve import resolve
-from gradslab.trainer.config.schema import ModelConfig
 from gradslab.trainer.model.gpt import build_model, initialize
 from tests.ranks import run_ranks
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from gradslab.errors import UsageError
-from gradslab.trainer.config.schema import ModelConfig, RopeScaling
+from gradslab.trainer.config.architecture import ModelConfig, RopeScaling
 
 _ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh"]] = {
     "gelu": "gelu",

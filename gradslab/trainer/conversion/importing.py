@@ -8,7 +8,7 @@ import torch
 
 from gradslab.errors import UsageError
 from gradslab.optional import require
-from gradslab.trainer.config.schema import ModelConfig
+from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.conversion.families import imported_config, imported_weights
 from gradslab.trainer.model.gpt import GPT
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gradslab.trainer.config.schema import ComputeConfig, ModelConfig
+from gradslab.trainer.config.architecture import ModelConfig
+from gradslab.trainer.config.schema import ComputeConfig
 from gradslab.trainer.model.layers import Block, KeyValueCache, Norm, Rotation, linear, rope_rotation
 from gradslab.trainer.model.precision import DTYPES, needs_widening
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gradslab.trainer.config.schema import ModelConfig
+from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.model.precision import WideLinear
 
 Rotation = tuple[Tensor, Tensor]

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from gradslab import predict_step
-from gradslab.trainer.config.schema import ModelConfig, TrainConfig
+from gradslab.trainer.config.architecture import ModelConfig
+from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.model.gpt import build_model, initialize, summed_loss
 from gradslab.trainer.plan.summary import row, size_text
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import CORE
-from gradslab.trainer.config.schema import ModelConfig, TrainConfig
+from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.model.precision import needs_widening
 from gradslab.trainer.plan.estimate import estimate
 

@@ -5,11 +5,11 @@ from typing import Literal
 
 from gradslab.errors import UsageError
 from gradslab.tensors import round_up
+from gradslab.trainer.config.architecture import ModelConfig, RopeScaling
 from gradslab.trainer.config.dialects import ASCENDSPEED_08, DIALECTS, MEGATRON_2306
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import model_parallel_sizes
 from gradslab.trainer.config.resolve.common import Notify
-from gradslab.trainer.config.schema import ModelConfig, RopeScaling
 
 
 def resolve_model(flags: Flags, vocab_size: int, notify: Notify) -> ModelConfig:
