@@ -42,7 +42,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         loss_scale: a number, or a `LossScale` for a dynamic one. Then use `scale_loss`.
         reuse_fp32_param: keep only the 16 bits of each fp32 master that its bf16 weight lacks.
         share_weights: store the weights once for the host. None does so wherever the collective is shm.
-        overlap_param_gather: gather updated weights during the next forward.
+        overlap_param_gather: gather updated weights during the next forward. Code that bypasses
+            `__torch_function__`, such as TorchScript and vmap, must then call `synchronize()` first.
         skip_nonfinite: all ranks skip a step whose gradients hold a NaN or infinity.
         defaults: for `optimizer_class`. Its fused kernel is used unless `fused` or `foreach` is given.
     """
@@ -59,7 +60,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         loss_scale: float | LossScale | None = None,
         reuse_fp32_param: bool = False,
         share_weights: bool | None = None,
-        overlap_param_gather: bool = True,
+        overlap_param_gather: bool = False,
         skip_nonfinite: bool = True,
         **defaults: Any,
     ) -> None:

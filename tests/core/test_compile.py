@@ -63,7 +63,7 @@ def check_overlap(way):
     else:
         model = wrap(compiled(module) if way == "inside" else module, **options)
         reducer = model.reducer
-    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1, overlap_param_gather=True)
     model = compiled(model) if way == "outside" else model
     call = compiled(lambda x: model(x)) if way == "function" else model
     average = compiled(lambda: sum(parameter.mean() for parameter in parameters))

@@ -273,7 +273,7 @@ class Indirect(Stack):
 
 def check_overlapped_gather():
     model, expected = wrap(Indirect(), collective="ring"), Indirect()
-    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.5)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.5, overlap_param_gather=True)
     stock = torch.optim.SGD(expected.parameters(), lr=0.5)
     for step in range(4):
         optimizer.zero_grad()
@@ -324,7 +324,7 @@ def test_what_sharding_cannot_do_is_refused_by_name():
 def check_compiled():
     for options in two_collectives():
         model, expected = wrap(Stack(), **options), Stack()
-        optimizer = DistributedOptimizer(model, torch.optim.AdamW, lr=0.01)
+        optimizer = DistributedOptimizer(model, torch.optim.AdamW, lr=0.01, overlap_param_gather=True)
         stock = torch.optim.AdamW(expected.parameters(), lr=0.01)
         branching(model, rank(), 0)
         optimizer.step()

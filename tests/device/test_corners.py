@@ -35,7 +35,7 @@ def weights_swapped_around_backward():
             p.data = data
 
     model, expected = wrap(Stack()), Stack()
-    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1, overlap_param_gather=True)
     for _ in range(3):
         optimizer.zero_grad()
         local(model, rank())
@@ -148,7 +148,7 @@ def a_gradient_that_a_hook_has_kept():
 
 def everything_frozen_at_first():
     model = wrap(Stack().requires_grad_(False))
-    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.1, overlap_param_gather=True)
     plain(model.requires_grad_(True), rank(), 0)
     optimizer.step()
     expected = set_mean_gradients(Stack(), lambda module, rank: plain(module, rank, 0))
@@ -186,7 +186,7 @@ def streams_that_wrote_gradients():
 
 def only_the_step_is_captured():
     model = wrap(Stack())
-    optimizer = DistributedOptimizer(model, torch.optim.AdamW, capturable=True)
+    optimizer = DistributedOptimizer(model, torch.optim.AdamW, capturable=True, overlap_param_gather=True)
     for step in range(3):
         optimizer.zero_grad()
         plain(model, rank(), step)
@@ -197,7 +197,7 @@ def only_the_step_is_captured():
 
 def layers_go_unused():
     model, x = wrap(Stack(depth=6), bucket_cap_mb=1), batch(rank())
-    optimizer = DistributedOptimizer(model, torch.optim.AdamW)
+    optimizer = DistributedOptimizer(model, torch.optim.AdamW, overlap_param_gather=True)
     for step in range(6):
         with simdev.count() as counts:
             optimizer.zero_grad()

@@ -201,7 +201,7 @@ def check_two_models():
 
 def check_join():
     model = wrap(stack())
-    optimizer = DistributedOptimizer(model, torch.optim.AdamW)
+    optimizer = DistributedOptimizer(model, torch.optim.AdamW, overlap_param_gather=True)
     for context, steps in ((nullcontext, 3), (model.join, 1 + 2 * rank()), (nullcontext, 3)):
         with context():
             for step in range(steps):
@@ -233,7 +233,7 @@ def train(model, optimizer, backwards):
 def check_changing_loops():
     """Loops that leave the pattern of earlier steps in ways that can be followed."""
     model, expected = wrap(stack()), stack()
-    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.5)
+    optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0.5, overlap_param_gather=True)
     for counts in [(1, 1)] * 3 + [(2, 2)] * 3 + [(1, 2), (1, 1), (1, 1), (1, 1), (3, 1), (0, 1)]:
         train(model, optimizer, counts[rank()])
         expected.zero_grad()
@@ -250,7 +250,7 @@ def test_the_count_of_backwards_may_change():
 def surprise():
     gradslab.init()
     model = wrap(stack())
-    optimizer = DistributedOptimizer(model, torch.optim.AdamW)
+    optimizer = DistributedOptimizer(model, torch.optim.AdamW, overlap_param_gather=True)
     for _ in range(3):
         train(model, optimizer, 1)
     with pytest.raises(GradslabError, match=r"went on with the optimizer.*no_sync" if rank() else "rank 1"):

@@ -44,7 +44,9 @@ def check_replay(dtype):
             batch_of(0, [rank()]),
             wrap(Stack(width=384).to(dtype), accumulate_allreduce_grads_in_fp32=True),
         )
-        optimizer = DistributedOptimizer(model, torch.optim.AdamW, capturable=True, **ADAMW)
+        optimizer = DistributedOptimizer(
+            model, torch.optim.AdamW, capturable=True, overlap_param_gather=True, **ADAMW
+        )
         for number in range(WARM_UP):
             x.copy_(batch_of(number, [rank()]))
             step()
