@@ -87,6 +87,7 @@ class CheckpointConfig:
     save_optim: bool
     save_rng: bool
     load: str | None
+    pretrained_checkpoint: str | None
     ckpt_step: int | None
     finetune: bool
     load_optim: bool

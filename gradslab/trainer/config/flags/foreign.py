@@ -21,7 +21,7 @@ _HINTS = {
         --num-workers --num-dataset-builder-threads --no-create-attention-mask-in-dataloader
         --no-mmap-bin-files --tiktoken-pattern""",
     "Picks a checkpoint container; gradslab writes its own, on torch.distributed.checkpoint.": """
-        --ckpt-format --dist-ckpt-format --use-dist-ckpt""",
+        --ckpt-format --dist-ckpt-format --use-dist-ckpt --dist-ckpt-optim-fully-reshardable""",
     "Tunes logging or profiling; see --profile and metrics.jsonl.": """
         --timing-log-level --timing-log-option --no-barrier-with-level-1-timing --logging-level
         --log-progress --log-optimizer-states-to-tensorboard --tensorboard-queue-size --profile-level

@@ -30,6 +30,7 @@ CHECKPOINTS = [
     switch_off("--no-save-optim", "save_optim", "Leave out the optimizer and the schedule."),
     switch_off("--no-save-rng", "save_rng", "Leave out the random generators."),
     option("--load", path, None, "Folder to resume from; a fresh start if it has no checkpoint."),
+    option("--pretrained-checkpoint", path, None, "Take the weights from here while --load has nothing."),
     option("--ckpt-step", index, None, "Load this iteration rather than the newest."),
     switch("--finetune", "Load only the weights, and count from 0."),
     switch_off("--no-load-optim", "load_optim", "Start the optimizer and the warm-up afresh."),

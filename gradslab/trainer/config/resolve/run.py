@@ -87,7 +87,8 @@ def _check_companions(flags: Flags) -> None:
     at_most_one(flags, "accumulate_allreduce_grads_in_fp32", "grad_reduce_in_bf16")
     at_most_one(flags, "override_schedule", "use_checkpoint_schedule")
     for key, needed in _NEEDS.items():
-        if key in flags.given and needed not in flags.given:
+        met = needed in flags.given or (needed == "load" and flags.pretrained_checkpoint)
+        if key in flags.given and not met:
             raise UsageError(
                 f"{flags.spellings[key]} needs --{needed.replace('_', '-')}. Add that, or remove it."
             )
