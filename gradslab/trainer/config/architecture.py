@@ -41,6 +41,10 @@ class ModelConfig:
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
     init_std: float = 0.02
+    qkv_bias: bool = False
+    """The QKV projection has a bias although `bias` is off."""
+    qk_norm: bool = False
+    """Each query and key head is normalised before rope."""
 
     @classmethod
     def from_json(cls, saved: dict) -> "ModelConfig":
@@ -65,10 +69,11 @@ class ModelConfig:
     @property
     def parameters(self) -> int:
         width = self.hidden_size
-        norm = width * (2 if self.normalization == "LayerNorm" else 1)
-        biases = sum(self.qkv_sizes) + self.up_size + 2 * width if self.bias else 0
+        vectors = 2 if self.normalization == "LayerNorm" else 1
+        norms = 2 * vectors * (width + self.head_size * self.qk_norm)
+        biases = sum(self.qkv_sizes) * (self.bias or self.qkv_bias) + (self.up_size + 2 * width) * self.bias
         rows = self.padded_vocab_size * (1 if self.tied else 2) + self.max_positions * self.position_table
-        return self.num_layers * (sum(self.block_matrices) + biases + 2 * norm) + norm + rows * width
+        return self.num_layers * (sum(self.block_matrices) + biases + norms) + (vectors + rows) * width
 
     def forward_flops(self, seq_length: int, causal: bool = True) -> int:
         """Of one sample. Backward takes twice as many."""

@@ -34,6 +34,8 @@ def family_of(model: ModelConfig) -> str:
             "a hidden size that is a multiple of the heads": model.hidden_size % model.num_heads == 0,
         },
     }
+    for wants in needs.values():
+        wants["no QK norm or lone QKV bias"] = not (model.qk_norm or model.qkv_bias)
     unmet = {family: [need for need, met in wants.items() if not met] for family, wants in needs.items()}
     for family, missing in unmet.items():
         if not missing:

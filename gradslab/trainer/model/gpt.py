@@ -25,7 +25,7 @@ class GPT(nn.Module):
         self.embedding = _table(config.padded_vocab_size, width)
         self.positions = _table(config.max_positions, width) if config.position_table else None
         self.blocks = nn.ModuleList(Block(config, widen, selective) for _ in range(config.num_layers))
-        self.final_norm = Norm(config)
+        self.final_norm = Norm(config, width)
         self.output = linear(width, config.padded_vocab_size, False, widen)
 
     def forward(

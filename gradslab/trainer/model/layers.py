@@ -20,12 +20,12 @@ def linear(inputs: int, outputs: int, bias: bool, widen: bool) -> nn.Linear:
 
 
 class Norm(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
         self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
-        self.weight = nn.Parameter(torch.empty(config.hidden_size))
+        self.weight = nn.Parameter(torch.empty(width))
         centred = config.normalization == "LayerNorm"
-        self.bias = nn.Parameter(torch.empty(config.hidden_size)) if centred else None
+        self.bias = nn.Parameter(torch.empty(width)) if centred else None
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.weight + 1 if self.offset else self.weight
@@ -88,7 +88,9 @@ class Attention(nn.Module):
             config.attention_dropout,
         )
         self.widen, self.recompute = widen, recompute
-        self.qkv = linear(config.hidden_size, sum(self.sizes), config.bias, widen)
+        self.qkv = linear(config.hidden_size, sum(self.sizes), config.bias or config.qkv_bias, widen)
+        self.query_norm = Norm(config, config.head_size) if config.qk_norm else None
+        self.key_norm = Norm(config, config.head_size) if config.qk_norm else None
         self.out = linear(self.sizes[0], config.hidden_size, config.bias, widen)
 
     def forward(
@@ -96,6 +98,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         parts = self.qkv(x).split(self.sizes, -1)
         queries, keys, values = (part.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for part in parts)
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotation is not None:
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
         if cache is not None:
@@ -139,9 +143,9 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, widen: bool, recompute_attention: bool) -> None:
         super().__init__()
         self.dropout = config.hidden_dropout
-        self.attention_norm = Norm(config)
+        self.attention_norm = Norm(config, config.hidden_size)
         self.attention = Attention(config, widen, recompute_attention)
-        self.mlp_norm = Norm(config)
+        self.mlp_norm = Norm(config, config.hidden_size)
         self.mlp = MLP(config, widen)
 
     def forward(

@@ -50,6 +50,8 @@ MODEL = [
     switch_off("--no-bias-gelu-fusion", "gelu_fusion", "GELU's erf form; with biases it is otherwise tanh."),
     switch_off("--disable-bias-linear", "bias", "No biases in linear layers."),
     switch("--add-bias-linear", "Biases in linear layers.", "bias", default=True),
+    switch("--add-qkv-bias", "A bias in the QKV projection, even with --disable-bias-linear.", "qkv_bias"),
+    switch("--qk-layernorm", "Normalise each query and key head, before rope."),
     switch_off("--untie-embeddings-and-output-weights", "tied", "Give the output its own matrix."),
     switch("--no-untie-embeddings-and-output-weights", "Share that matrix.", "tied", default=True),
     option("--make-vocab-size-divisible-by", count, 128, "Round embedding rows up to a multiple of this."),

@@ -39,6 +39,8 @@ def resolve_model(flags: Flags, vocab_size: int, notify: Notify) -> ModelConfig:
         norm_offset=flags.apply_layernorm_1p,
         activation=_activation(flags),
         bias=flags.bias,
+        qkv_bias=flags.qkv_bias and not flags.bias,
+        qk_norm=flags.qk_layernorm,
         tied=flags.tied,
         hidden_dropout=flags.hidden_dropout,
         attention_dropout=flags.attention_dropout,
@@ -129,6 +131,8 @@ def _as_flags(model: ModelConfig) -> dict[str, object]:
         "swiglu": model.activation == "swiglu",
         "gelu_fusion": model.activation == "gelu_tanh",
         "bias": model.bias,
+        "qkv_bias": model.bias or model.qkv_bias,
+        "qk_layernorm": model.qk_norm,
         "tied": model.tied,
         "pad_vocab_size_to": model.padded_vocab_size,
     }
