@@ -202,7 +202,7 @@ class OptimizerState:
 def _check_optimizer(optimizer: Any, names: dict[int, str]) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"The optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
-    if hasattr(optimizer, "consolidate_state_dict"):
+    if hasattr(optimizer, "consolidate_state_dict") and not hasattr(optimizer, "named_state"):
         raise UsageError("ZeroRedundancyOptimizer hides its shards. Use gradslab.DistributedOptimizer.")
     for number, group in enumerate(optimizer.param_groups):
         if any(id(parameter) not in names for parameter in group["params"]):
