@@ -205,6 +205,20 @@ def total_write_count(tensors: Iterable[torch.Tensor]) -> int:
     return sum(map(attrgetter("_version"), tensors))
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
+    """Give a slice of another storage a copy of its bytes, which all its tensors follow, if torch can."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return False
+    storage._swap_data_ptr_(former := storage.clone())
+    vars(storage)["former"] = former  # a NumPy array may still point there
+    return True
+
+
 def without_subclass_hooks() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 

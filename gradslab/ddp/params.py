@@ -1,11 +1,10 @@
 """A sharded model's weights: flat, in the gradients' layout, so that each rank updates a slice in place."""
 
 import ctypes
+import mmap
 import sys
 import warnings
 from collections.abc import Callable
-from itertools import compress
-from operator import ne
 
 import torch
 from torch import nn
@@ -13,21 +12,16 @@ from torch import nn
 from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.comm.shm.collective import ShmCollective
-from gradslab.comm.shm.memory import CommonBlock
+from gradslab.comm.shm.memory import CommonBlock, mapping_of
+from gradslab.comm.shm.snapshot import Snapshot
 from gradslab.comm.shm.sockets import SharedMemoryUnavailable
 from gradslab.ddp import pending
+from gradslab.ddp.homes import Homes
 from gradslab.ddp.layout import Ownership
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.store import Bucket, GradStore
 from gradslab.errors import UsageError
-from gradslab.tensors import dense_strides, shaped_like
-
-
-def _own_storage(flat: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """Like a view, but with a storage of just its size, so that saving and copying see an ordinary tensor."""
-    start = flat.storage_offset() * flat.itemsize
-    storage = flat.untyped_storage()[start : start + model.nbytes]
-    return flat.new_empty(0).set_(storage, 0, model.shape, dense_strides(model))
+from gradslab.tensors import shaped_like
 
 
 def _return_freed_memory() -> None:
@@ -57,7 +51,8 @@ class ParamBuffer:
             )
         self._parameters, self._device = store.parameters, store.parameters[0].device
         self._collective, self._barrier, self.ownership = collective, barrier, ownership
-        self._check_no_aliases(store.names)
+        self._names = store.names
+        self._check_no_aliases()
         self.shared = share is not False and isinstance(collective, ShmCollective)
         self.written: dict[Bucket, torch.Tensor] = {}
         """Where the optimizer writes each bucket's weights."""
@@ -66,16 +61,16 @@ class ParamBuffer:
         self._blocks: list[CommonBlock] = []
         self._edited_blocks: list[CommonBlock] = []
         self._gathered: set[Bucket] = set()
-        self._homes: dict[int, torch.Tensor] = {}
-        self._addresses: dict[int, int] = {}
-        self._away: list[int] = []
+        self._homes = Homes(store.parameters, store.names)
+        self._moved: list[int] = []
+        self._snapshots: dict[mmap.mmap, Snapshot] = {}
         self._writes = self._write_counts()
         self.gathers = pending.WeightGathers(module, store, queue, control, overlap)
         self.extend(store.buckets)
 
-    def _check_no_aliases(self, all_names: list[str]) -> None:
+    def _check_no_aliases(self) -> None:
         names: dict[int, str] = {}
-        for name, parameter in zip(all_names, self._parameters, strict=True):
+        for name, parameter in zip(self._names, self._parameters, strict=True):
             if parameter.numel() and names.setdefault(parameter.data_ptr(), name) != name:
                 raise UsageError(
                     f"Parameters {names[parameter.data_ptr()]} and {name} share memory, which sharding would "
@@ -120,12 +115,10 @@ class ParamBuffer:
     def _move_in(self, bucket: Bucket) -> None:
         shared = bucket not in self._gathered
         whole = torch.zeros_like(self.written[bucket]) if shared else self.written[bucket]
-        for slot in bucket.span.slots:
-            parameter, start = self._parameters[slot.parameter], slot.start - bucket.span.start
-            shaped_like(whole[start:], parameter).copy_(parameter.data)
-            self._homes[slot.parameter] = self.seen[bucket][start:]
-            parameter.data = _own_storage(self._homes[slot.parameter], parameter)
-            self._addresses[slot.parameter] = parameter.data_ptr()
+        starts = {slot.parameter: slot.start - bucket.span.start for slot in bucket.span.slots}
+        for index, start in starts.items():
+            shaped_like(whole[start:], self._parameters[index]).copy_(self._parameters[index].data)
+        self._homes.add({index: self.seen[bucket][start:] for index, start in starts.items()})
         if shared:
             owned = self.ownership.of_span(bucket.span)
             self.written[bucket][owned] = whole[owned]
@@ -133,21 +126,16 @@ class ParamBuffer:
     def _write_counts(self) -> int:
         return _torch.total_write_count(self._parameters)
 
-    def _moved(self) -> list[int]:
-        """The parameters that have left the buffer, by `parameter.data = ...` or share_memory_()."""
-        now = map(torch.Tensor.data_ptr, map(self._parameters.__getitem__, self._addresses))
-        moved = compress(self._addresses, map(ne, now, self._addresses.values()))
-        return [index for index in moved if self._parameters[index].numel()]
-
     def edited(self) -> bool:
-        """Whether this rank has changed a weight since the last update."""
-        self._away, self._edited_blocks = self._moved(), [block for block in self._blocks if block.edited()]
-        return bool(self._away or self._edited_blocks) or self._writes != self._write_counts()
+        """Whether this rank may have changed a weight since the last update."""
+        self._moved, self._edited_blocks = self._homes.moved(), [b for b in self._blocks if b.edited()]
+        return bool(self._moved or self._edited_blocks) or self._writes != self._write_counts()
 
     def begin_update(self) -> None:
         """Publish the edits of its own shard that `edited` has found. No rank may be reading the weights."""
-        for parameter, home in ((self._parameters[index], self._homes[index]) for index in self._away):
-            parameter.data = _own_storage(home, parameter).copy_(parameter.data)
+        if self._moved:
+            self._check_no_aliases()
+        if self._homes.copy_in(self._moved):
             self._edited_blocks = self._blocks
         if self._edited_blocks:
             for bucket in self.seen.keys() - self._gathered:
@@ -166,10 +154,14 @@ class ParamBuffer:
 
     def end_update(self) -> None:
         # The writes went past autograd, which must still notice a graph that holds the old weights.
-        torch.autograd.graph.increment_version(list(map(self._parameters.__getitem__, self._homes)))
+        torch.autograd.graph.increment_version(self._homes.parameters())
         self._writes = self._write_counts()
         if self._blocks:
             self._barrier()
+        if self._homes.away:
+            self.synchronize()
+            self._homes.copy_out()
+        self._snapshots = {}
         self.gathers.leave_in_flight()
 
     @property
@@ -182,6 +174,18 @@ class ParamBuffer:
     def release(self, copy: bool) -> None:
         """With `copy`, each parameter gets a storage of its own again."""
         self.gathers.close()
-        for index, home in self._homes.items() if copy else ():
-            if self._parameters[index].data_ptr() == home.data_ptr():
-                self._parameters[index].data = self._parameters[index].data.clone()
+        if copy:
+            self._homes.release()
+
+    def snapshots_for_child(self) -> list[Snapshot]:
+        """Before a fork: the child must get finished weights that stay as they are.
+
+        Children that are forked between two steps share one copy, as they would in plain PyTorch.
+        """
+        if self._device.type == "cpu":
+            self.synchronize()
+        snapshots = self._snapshots
+        for mapping in filter(None, set(map(mapping_of, self.seen.values()))):
+            if mapping not in snapshots or not snapshots[mapping].is_current():
+                snapshots[mapping] = Snapshot(mapping)
+        return list(snapshots.values())

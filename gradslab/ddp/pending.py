@@ -1,5 +1,6 @@
 """Gathers of weights that go on during the next forward."""
 
+import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
@@ -38,10 +39,11 @@ _WAIT = "_gradslab_wait"
 
 
 class PendingParameter(nn.Parameter):
-    """A parameter's class until its new values are in. Any use of them, by any path, waits first.
+    """A parameter's class until its new values are in. An operation that uses them waits first.
 
     Hooks on modules would miss a weight that is read without calling its module, as tied and attention
-    weights are, and everything that reads weights between steps.
+    weights are, and everything that reads weights between steps. TorchScript, function transforms and
+    `torch.tensor` do not ask the class, which is why the overlap must be asked for.
     """
 
     @classmethod
@@ -66,13 +68,14 @@ class PendingParameter(nn.Parameter):
 
 @_torch.never_compiled
 def wait_for(parameter: Any) -> None:
-    if type(parameter) is PendingParameter:
-        vars(parameter)[_WAIT]()
+    if type(parameter) is PendingParameter and (wait := vars(parameter).get(_WAIT)):
+        wait()
 
 
 def _release(parameter: nn.Parameter) -> None:
-    if vars(parameter).pop(_WAIT, None) is not None:
-        parameter.__class__ = nn.Parameter
+    if type(parameter) is PendingParameter:
+        parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+        vars(parameter).pop(_WAIT, None)
 
 
 class WeightGathers:
@@ -87,6 +90,8 @@ class WeightGathers:
         scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
         self.overlap = overlap and not scripted and all(type(p) is nn.Parameter for p in self._parameters)
         self._arriving: dict[Bucket, Work] = {}
+        self._waiting = threading.RLock()
+        """Any thread may read a weight."""
         self._handles: list[Any] = []
         self._hooked: set[int] = set()
         """The ids of the parameters that a hook has waited for since the last step."""
@@ -131,8 +136,9 @@ class WeightGathers:
             members = list(self._members(bucket))
             if leaves and not (self._compiler_seen and self._hooked.isdisjoint(map(id, members))):
                 wait = partial(self._wait_for_reader, bucket)
-                for parameter in members:
-                    vars(parameter)[_WAIT], parameter.__class__ = wait, PendingParameter
+                with self._waiting:
+                    for parameter in members if bucket in self._arriving else ():
+                        vars(parameter)[_WAIT], parameter.__class__ = wait, PendingParameter
             else:
                 self._wait(bucket)
         self._steps, self._hooked = self._steps + 1, set()
@@ -149,26 +155,31 @@ class WeightGathers:
         self._wait(bucket)
 
     def _wait(self, bucket: Bucket) -> None:
-        if (work := self._arriving.get(bucket)) is not None:
-            self._control.wait(work.wait)
-            # Once released, the weights may be read on any stream that the model uses.
-            if (others := self._queue.streams) and not is_capturing(self._device):
-                current = torch.accelerator.current_stream(self._device)
-                for stream in others - {current}:
-                    stream.wait_stream(current)
+        with self._waiting:
+            if (work := self._arriving.get(bucket)) is not None:
+                self._control.wait(work.wait)
+                # Once released, the weights may be read on any stream that the model uses.
+                if (others := self._queue.streams) and not is_capturing(self._device):
+                    current = torch.accelerator.current_stream(self._device)
+                    for stream in others - {current}:
+                        stream.wait_stream(current)
+            for parameter in self._members(bucket):
+                _release(parameter)
             self._arriving.pop(bucket, None)
-        for parameter in self._members(bucket):
-            _release(parameter)
 
     def synchronize(self) -> None:
         for bucket in list(self._arriving):
             self._wait(bucket)
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
         with suppress(CommunicationError):
             self.synchronize()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Leave ordinary parameters, without waiting."""
+        for handle in self._handles:
+            handle.remove()
         for parameter in self._parameters:
             _release(parameter)
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -12,6 +13,8 @@ from gradslab.agreement import GatherJson
 from gradslab.comm.shm.sockets import LocalSockets, agree_on_success
 
 _PAGE_PRESENT, _PAGE_SWAPPED, _PAGE_OF_FILE = 1 << 63, 1 << 62, 1 << 61
+_mappings: "weakref.WeakKeyDictionary[mmap.mmap, range]" = weakref.WeakKeyDictionary()
+"""With their addresses."""
 
 
 @contextmanager
@@ -32,7 +35,15 @@ def _files_of_members(gather: GatherJson, sockets: LocalSockets, size: int) -> I
 
 
 def _as_tensor(mapping: mmap.mmap) -> torch.Tensor:
-    return torch.frombuffer(mapping, dtype=torch.uint8)
+    tensor = torch.frombuffer(mapping, dtype=torch.uint8)
+    _mappings[mapping] = range(tensor.data_ptr(), tensor.data_ptr() + len(tensor))
+    return tensor
+
+
+def mapping_of(tensor: torch.Tensor) -> mmap.mmap | None:
+    """The shared memory that the tensor lies in, if it does."""
+    address = tensor.data_ptr() if tensor.is_cpu else -1
+    return next((mapping for mapping, addresses in list(_mappings.items()) if address in addresses), None)
 
 
 def share_one_each(gather: GatherJson, sockets: LocalSockets, size: int) -> list[torch.Tensor]:
@@ -59,6 +70,9 @@ class CommonBlock:
         self._private_mapping = mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE)
         self.private = _as_tensor(self._private_mapping)
         self.shared = _as_tensor(mmap.mmap(descriptor, size))
+        # Opened once: a process that drops its privileges cannot open it again.
+        self._page_table = os.open("/proc/self/pagemap", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._page_table)
 
     def _prove(self, writes: bool, barrier: Callable[[], None]) -> None:
         """POSIX leaves this behaviour open and sandboxes differ, so try it."""
@@ -77,9 +91,8 @@ class CommonBlock:
     def edited(self) -> bool:
         """Whether this rank has written through `private`, by any means, since `discard_edits`."""
         pages = -(-self.private.numel() // mmap.PAGESIZE)
-        with open("/proc/self/pagemap", "rb", buffering=0) as table:
-            table.seek(self.private.data_ptr() // mmap.PAGESIZE * 8)
-            entries = np.fromfile(table, dtype=np.uint64, count=pages)
+        first = self.private.data_ptr() // mmap.PAGESIZE
+        entries = np.frombuffer(os.pread(self._page_table, pages * 8, first * 8), dtype=np.uint64)
         mapped = entries & np.uint64(_PAGE_PRESENT | _PAGE_SWAPPED) != 0
         return bool((mapped & (entries & np.uint64(_PAGE_OF_FILE) == 0)).any())
 

@@ -1,0 +1,113 @@
+"""Keeps each parameter's data at its place in the flat weights, as far as users' own tensors allow.
+
+In plain PyTorch a step writes to whatever `parameter.data` is, and to nothing else. So a tensor that has
+been swapped out must keep its values, and one that the user still holds must follow the training.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection
+from itertools import compress
+from operator import ne
+
+import torch
+from torch import nn
+
+from gradslab import _torch
+from gradslab.device import is_capturing
+from gradslab.tensors import shaped_like
+
+
+class Homes:
+    """Parameters are known by their index."""
+
+    def __init__(self, parameters: list[nn.Parameter], names: list[str]) -> None:
+        self._parameters, self._names = parameters, names
+        self._places: dict[int, torch.Tensor] = {}
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        """Of those that are at home. Each has just its size, so saving and copying see an ordinary tensor."""
+        self._addresses: dict[int, int] = {}
+        self.away: set[int] = set()
+        """Those whose data is a tensor that the user holds. Each update is copied in and out."""
+        self._captured = False
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(map(self._parameters.__getitem__, self._places))
+
+    def add(self, flats: dict[int, torch.Tensor]) -> None:
+        """Each flat tensor starts with its parameter's place, which has or will get the values."""
+        for index, flat in flats.items():
+            self._places[index] = shaped_like(flat, self._parameters[index])
+        self._settle(flats)
+
+    def moved(self) -> list[int]:
+        """Those whose data has been replaced, by `parameter.data = ...` or share_memory_().
+
+        Their former tensors are moved out of the way here, before any other rank can write to shared weights.
+        """
+        now = map(torch.Tensor.data_ptr, map(self._parameters.__getitem__, self._addresses))
+        moved = compress(self._addresses, map(ne, now, self._addresses.values()))
+        indices = [index for index in moved if self._parameters[index].numel()]
+        for index in indices:
+            self._vacate(index)
+        return indices
+
+    def copy_in(self, moved: Collection[int]) -> bool:
+        """Before an update. Returns whether any place was written."""
+        if not (indices := self.away.union(moved)):
+            return False
+        _torch.copy_each([self._places[i] for i in indices], [self._parameters[i].data for i in indices])
+        self._settle(indices)
+        return True
+
+    def copy_out(self) -> None:
+        """Once the updated weights are in."""
+        _torch.copy_each([self._parameters[i].data for i in self.away], [self._places[i] for i in self.away])
+
+    def _vacate(self, index: int) -> None:
+        storage = self._storages.pop(index, None)
+        if storage is None or storage.data_ptr() != self._places[index].data_ptr():
+            return
+        if _torch.storage_users(storage) and not _torch.move_to_own_memory(storage):
+            warnings.warn(
+                f"The tensor that was the data of {self._names[index]} lies in the sharded weights, and this "
+                "step overwrites it. To keep it, keep a clone(), or use torch 2.13 or later.",
+                stacklevel=2,
+            )
+
+    def _settle(self, indices: Collection[int]) -> None:
+        """Bring home those whose data nobody else can see."""
+        # A captured graph goes on using the tensors that it saw.
+        self._captured = self._captured or is_capturing(self._parameters[0].device)
+        storages = {index: self._parameters[index].untyped_storage() for index in indices}
+        several = any(_torch.storage_users(storage) > 1 for storage in storages.values())
+        ours = Counter(id(p.untyped_storage()) for p in (self._parameters if several else ()))
+        held = {
+            index
+            for index, storage in storages.items()
+            if _torch.storage_users(storage) > max(ours[id(storage)], 1) or _is_in_other_processes(storage)
+        }
+        for index in indices:
+            parameter, place = self._parameters[index], self._places[index]
+            if index in held or (self._captured and index in self.away):
+                self.away.add(index)
+            else:
+                self.away.discard(index)
+                start = place.storage_offset() * place.itemsize
+                storage = self._storages[index] = place.untyped_storage()[start : start + place.nbytes]
+                parameter.data = place.new_empty(0).set_(storage, 0, place.shape, place.stride())
+            self._addresses[index] = parameter.data_ptr()
+            del storages[index]  # frees the old data as it goes
+
+    def release(self) -> None:
+        """Give each parameter memory of its own again."""
+        for index, storage in self._storages.items():
+            parameter = self._parameters[index]
+            if parameter.data_ptr() == self._places[index].data_ptr() and not (
+                _torch.storage_users(storage) > 1 and _torch.move_to_own_memory(storage)
+            ):
+                parameter.data = parameter.data.clone()
+
+
+def _is_in_other_processes(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type == "cpu" and storage.is_shared()
