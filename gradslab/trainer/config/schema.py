@@ -76,6 +76,7 @@ class ParallelConfig:
     share_weights: bool | None
     fuse_gradients: bool
     data_parallel_random_init: bool
+    replica_check_interval: int
 
 
 @dataclass(frozen=True)

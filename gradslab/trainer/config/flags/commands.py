@@ -1,6 +1,6 @@
 """The flags of `gradslab samples`, `generate` and `export`."""
 
-from gradslab.trainer.config.flags import model, training
+from gradslab.trainer.config.flags import data, running, training
 from gradslab.trainer.config.flags.declare import (
     OneOf,
     amount,
@@ -20,9 +20,9 @@ SAMPLES = {
         switch("--decode", "Print each sample's text, as a JSON string."),
         option("--ranks", count, 1, "The run's ranks; they matter only without --global-batch-size."),
     ],
-    "Dialect": model.DIALECT,
-    "Tokenizer": model.TOKENIZER,
-    "Data": model.DATA,
+    "Dialect": running.DIALECT,
+    "Tokenizer": data.TOKENIZER,
+    "Data": data.DATA,
     "Length of the run, which the order depends on": training.BATCHES,
 }
 
@@ -31,7 +31,7 @@ _CHECKPOINT = {
         option("--load", path, None, "The folder that the run had as --save."),
         option("--ckpt-step", index, None, "Use this iteration rather than the newest."),
     ],
-    "Tokenizer, if the run's files have moved": model.TOKENIZER,
+    "Tokenizer, if the run's files have moved": data.TOKENIZER,
 }
 
 GENERATE = {

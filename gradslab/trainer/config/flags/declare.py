@@ -1,12 +1,28 @@
 """What a flag declaration holds. The parser, `--help` and docs/flags.md are all made from these."""
 
-import math
 from argparse import ArgumentTypeError
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Parse = Callable[[str], Any]
+from gradslab.arguments import Parse, amount, count, fraction, index, path, positive, seed, share
+
+__all__ = [
+    "Flag",
+    "OneOf",
+    "amount",
+    "count",
+    "fraction",
+    "hint",
+    "index",
+    "option",
+    "path",
+    "positive",
+    "refuse",
+    "seed",
+    "share",
+    "switch",
+    "switch_off",
+]
 
 
 @dataclass(frozen=True)
@@ -58,34 +74,6 @@ def hint(names: str, help: str) -> Flag:
 
 def refuse(names: str, edit: str, *neutral: str, beside: str | None = None) -> Flag:
     return Flag(*_spellings(names, None), edit, "refuse", str, nargs="*", neutral=neutral, beside=beside)
-
-
-def _number(expected: str, accept: Callable[[float], bool], whole: bool = False) -> Parse:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value) or not accept(value) or (whole and not value.is_integer()):
-            raise ArgumentTypeError(f"expected {expected}, not {text!r}")
-        return int(value) if whole else value
-
-    return parse
-
-
-count = _number("a whole number above 0", lambda value: value > 0, whole=True)
-index = _number("a whole number, 0 or more", lambda value: value >= 0, whole=True)
-seed = _number("a whole number from 1 to 4294967295", lambda value: 0 < value < 2**32, whole=True)
-positive = _number("a number above 0", lambda value: value > 0)
-amount = _number("a number, 0 or more", lambda value: value >= 0)
-fraction = _number("a number from 0 to below 1", lambda value: 0 <= value < 1)
-share = _number("a number above 0 and at most 1", lambda value: 0 < value <= 1)
-
-
-def path(text: str) -> str:
-    if not text:
-        raise ArgumentTypeError("the path is empty; is a shell variable unset?")
-    return text
 
 
 class OneOf:

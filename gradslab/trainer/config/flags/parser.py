@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 
 from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS, presets
-from gradslab.trainer.config.flags import foreign, model, running, training
+from gradslab.trainer.config.flags import data, foreign, model, running, training
 from gradslab.trainer.config.flags.declare import Flag, OneOf, count, path
 
 Sections = Mapping[str, Sequence[Flag]]
 
 SECTIONS: Sections = {
     "Launch": running.LAUNCH,
-    "Dialect": model.DIALECT,
+    "Dialect": running.DIALECT,
     "Model": model.MODEL,
-    "Tokenizer": model.TOKENIZER,
-    "Data": model.DATA,
+    "Tokenizer": data.TOKENIZER,
+    "Data": data.DATA,
     "Batches and evaluation": training.BATCHES,
     "Optimizer and schedule": training.OPTIMIZER,
     "Precision and memory": training.PRECISION,

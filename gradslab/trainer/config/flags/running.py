@@ -1,6 +1,8 @@
 """The flags around a run: starting it, saving it, stopping it and watching it."""
 
+from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags.declare import (
+    OneOf,
     amount,
     count,
     index,
@@ -10,6 +12,12 @@ from gradslab.trainer.config.flags.declare import (
     switch,
     switch_off,
 )
+
+DIALECT = [
+    option("--dialect", OneOf(*DIALECTS), HEAD.name, "Whose rules apply where versions differ."),
+    option("--family", OneOf("gpt", "llama"), "gpt", "The default model; pretrain_llama.py sets llama."),
+    switch("--data-parallel-only", "Run a tensor-, pipeline- or context-parallel script on whole replicas."),
+]
 
 LAUNCH = [
     option("--nproc-per-node --nproc_per_node", count, None, "Start this many ranks through torchrun."),

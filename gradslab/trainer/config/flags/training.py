@@ -111,6 +111,12 @@ PARALLELISM = [
     switch_off("--no-share-weights", "share_weights", "Private weights for each rank of a host.", None),
     switch_off("--no-gradient-accumulation-fusion", "fuse_gradients", "Compute gradients into temporaries."),
     switch("--data-parallel-random-init", "Seed each rank differently; weights are still rank 0's."),
+    option(
+        "--replica-check-interval --check-weight-hash-across-dp-replicas-interval",
+        index,
+        256,
+        "Most iterations between comparisons of the ranks' weights; 0 for none.",
+    ),
     option("--device", str, None, "cpu, cuda or npu; the accelerator when there is one."),
     option("--distributed-backend", str, None, "nccl means the device's own: HCCL on NPUs, gloo on CPUs."),
     option("--distributed-timeout-minutes", positive, 10, "How long to wait for a silent rank."),

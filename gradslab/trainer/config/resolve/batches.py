@@ -5,7 +5,7 @@ import re
 
 from gradslab.errors import UsageError
 from gradslab.tensors import round_up
-from gradslab.trainer.config.dialects import DIALECTS
+from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import model_parallel_sizes
 from gradslab.trainer.config.resolve.common import Notify, at_most_one, fill
@@ -61,7 +61,7 @@ def _sizes(flags: Flags, final: int, notify: Notify) -> BatchSizes:
             f"--rampup-batch-size cannot get from {first} to the global batch size {final} in steps of"
             f" {increment}. Change the first size or the increment."
         )
-    if DIALECTS[flags.dialect].head:
+    if DIALECTS[flags.dialect] is HEAD:
         notify("--rampup-batch-size ramps as in Megatron 23.06. Current Megatron ignores the flag.")
     return BatchSizes(final, ramp=(first, increment, length))
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import fields
 
 from gradslab.data import DataConfig, TokenizerConfig
-from gradslab.trainer.config.dialects import DIALECTS
+from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags import Flags
 
 
@@ -28,7 +28,7 @@ def resolve_tokenizer(flags: Flags, saved: dict | None = None) -> TokenizerConfi
         model=_anchored(flags.tokenizer_model),
         vocab_size=flags.vocab_size,
         use_fast=flags.fast_tokenizer,
-        null_adds_eod=saved["null_adds_eod"] if saved else not DIALECTS[flags.dialect].head,
+        null_adds_eod=saved["null_adds_eod"] if saved else DIALECTS[flags.dialect] is not HEAD,
     )
 
 

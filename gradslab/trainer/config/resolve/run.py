@@ -100,6 +100,8 @@ def _check_companions(flags: Flags) -> None:
 
 def _parallel(flags: Flags, ranks: int, notify: Notify) -> ParallelConfig:
     local = flags.ddp_impl == "local"
+    if not local and flags.given.get("replica_check_interval"):
+        notify(f"{flags.spellings['replica_check_interval']} has no effect with --DDP-impl torch.")
     narrow = flags.bf16 or flags.fp16
     if not local and flags.grad_compression == "int8" and flags.save:
         notify("With --DDP-impl torch, int8's error feedback is not saved, so resuming is not bit-exact.")
