@@ -28,7 +28,7 @@ from gradslab.errors import CommunicationError
 from gradslab.runtime import all_gather_json, wait_for_peers
 
 T = TypeVar("T")
-ROW_LENGTH = 24
+ROW_LENGTH = 32
 _ROW = struct.Struct(f"{ROW_LENGTH}d")
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from gradslab.comm.shm.sockets import LocalSockets
 
-FRAME_BYTES = 640
+FRAME_BYTES = 832
 _PACKET_BYTES = 32 << 10
 _LONGEST_POLL_S = 2e6
 _FRAME_TAG, _TAIL_TAG, _UNUSED_TAG = range(3)

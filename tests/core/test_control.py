@@ -69,7 +69,7 @@ def check_messages(layouts):
         assert ranks() == 1 or ((low[2], high[2]) == (1, last) and math.isnan(total[4]))
         assert all(map(math.isnan, (total[2], low[3], high[3], total[3])))
         assert control.reduce_row([1] * ROW_LENGTH, TIMEOUT).total == [ranks()] * ROW_LENGTH
-        for length in (0, 621, 622, 623, 33_390, 33_391, 400_000):  # around a frame's end, and a packet's
+        for length in (0, 813, 814, 815, 33_582, 33_583, 400_000):  # around a frame's end, and a packet's
             expected = ["x" * (length if r != 1 else 3) for r in range(ranks())]
             assert control.gather_json(expected[rank()]) == expected
         # Each rank posts some rows and blocks for others, and no two ranks choose alike.
