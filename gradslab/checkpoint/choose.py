@@ -1,21 +1,29 @@
 """Picks the checkpoint to load. All ranks verify it, a share each, and skip a damaged one together."""
 
+import os
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
-from gradslab.checkpoint import folder
+from gradslab.checkpoint import folder, paths
 from gradslab.checkpoint.manifest import DamageError, Json, Manifest
 from gradslab.checkpoint.team import Team
 from gradslab.errors import CheckpointError, UsageError
 
+_ATTEMPTS = 20
+
 
 def _survey(directory: Path, iteration: int | None) -> Json:
-    """The folder names to try, best first."""
-    if directory.exists() and not directory.is_dir():
-        raise UsageError(f"{directory} is a file. Name the folder that holds {folder.TRACKER}.")
-    if not directory.exists():
+    """The paths to try, relative to `directory` and best first."""
+    if not paths.folder_exists(directory):
+        if folder.iteration_of(directory) is not None:
+            raise CheckpointError(
+                f"{directory} does not exist; it may have been pruned. Name one that does, or the folder "
+                "above it for the latest."
+            )
         return _asked_for(directory, iteration, [])
     folder.refuse_megatron(directory, "Convert it to a Hugging Face model and start from that.")
-    if folder.is_checkpoint(directory):
+    if folder.is_checkpoint(directory) or _is_emptied_checkpoint(directory):
         return {"names": ["."], "notices": []}
     found = folder.published(directory)
     if iteration is not None:
@@ -25,6 +33,10 @@ def _survey(directory: Path, iteration: int | None) -> Json:
         f"A save of {name} was never finished, and is ignored." for name in folder.unfinished(directory)
     ]
     return {"names": names, "notices": notices}
+
+
+def _is_emptied_checkpoint(directory: Path) -> bool:
+    return folder.iteration_of(directory) is not None and os.path.lexists(directory.parent / folder.TRACKER)
 
 
 def _asked_for(directory: Path, iteration: int | None, found: list[tuple[int, Path]]) -> Json:
@@ -48,7 +60,8 @@ def _by_tracker(directory: Path, found: list[tuple[int, Path]]) -> tuple[list[st
             [f"{folder.TRACKER} names iteration {tracker}, although {later[0]} exists."] if later else []
         )
         return named + earlier + later, notices
-    if (directory / folder.RELEASE).is_dir() and folder.is_checkpoint(directory / folder.RELEASE):
+    release = directory / folder.RELEASE
+    if folder.is_checkpoint(release) or (release.is_symlink() and not release.exists()):
         names.append(folder.RELEASE)
     if not names and tracker is not None:
         raise CheckpointError(
@@ -58,42 +71,110 @@ def _by_tracker(directory: Path, found: list[tuple[int, Path]]) -> tuple[list[st
     return names, [f"{folder.TRACKER} is {state}; taking the newest whole checkpoint."] if names else []
 
 
+def _generation(directory: Path) -> int:
+    """Changes when a save publishes, replaces or prunes a checkpoint there."""
+    watched, marks = [directory], []
+    with suppress(OSError):
+        inner = [path for _, path in folder.published(directory)]
+        watched = [*inner, directory / folder.TRACKER] if inner else watched
+    if folder.iteration_of(directory) is not None:
+        watched.append(directory.parent)
+    for path in watched:
+        with suppress(OSError):
+            marks.append((path.name, (status := path.stat()).st_ino, status.st_ctime_ns))
+    return zlib.crc32(ascii(marks).encode())
+
+
 class Choice:
-    """`manifest` is None when the folder has no checkpoint at all."""
+    """`manifest` is None when the folder has no checkpoint at all. Its files stay open until `close`."""
 
     def __init__(self, team: Team, directory: Path, iteration: int | None) -> None:
         self.manifest: Manifest | None = None
         self.skipped: list[str] = []
-        self._team = team
-        survey = team.run_on_first(lambda: _survey(directory, iteration))
-        self.notices: list[str] = survey["notices"]
+        self.notices: list[str] = []
+        self._team, self._directory, self._iteration = team, directory, iteration
+        self._generation = 0
+
+    def make(self) -> None:
+        """Beside a live job, a checkpoint can be replaced or pruned before it is open. Then look again."""
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                self._look()
+            except CheckpointError:
+                if not self._has_changed():
+                    raise
+            else:
+                if (self.manifest is not None and not self.skipped) or not self._has_changed():
+                    return
+        self._look()
+
+    def close(self) -> None:
+        manifest, self.manifest = self.manifest, None
+        if manifest is not None:
+            manifest.close()
+
+    def _has_changed(self) -> bool:
+        return self._team.run_on_first(lambda: _generation(self._directory) != self._generation)
+
+    def _survey(self) -> Json:
+        self._generation = _generation(self._directory)
+        return _survey(self._directory, self._iteration)
+
+    def _look(self) -> None:
+        self.close()
+        directory, survey = self._directory, self._team.run_on_first(self._survey)
+        self.skipped, self.notices = [], survey["notices"]
         for name in survey["names"]:
             damage = self._find_damage(directory / name)
             if damage is None:
                 return
+            self.close()
             self.skipped.append(f"{directory / name} is damaged: {damage}.")
         if self.skipped:
             raise CheckpointError(
                 " ".join([f"No whole checkpoint can be loaded from {directory}.", *self.skipped])
                 + " Restore one from a copy, or move the folder away to start afresh."
             )
+        if any(sees := self._team.run_on_all(lambda: bool(self._survey()["names"]))):
+            raise CheckpointError(
+                f"Rank {sees.index(True)} sees a checkpoint, and rank 0 none. All must load from one folder, "
+                "on a file system that all hosts share."
+            )
 
     def _find_damage(self, path: Path) -> str | None:
-        damage = self._team.run_on_all(lambda: self._verify_share(path))
-        if damage[0] is None and (blind := [rank for rank, each in enumerate(damage) if each == ""]):
+        seen = self._team.run_on_all(lambda: self._verify_share(path))
+        if "checksum" in seen[0] and (blind := [rank for rank, each in enumerate(seen) if not each]):
             raise CheckpointError(
                 f"Rank {blind[0]} does not see {path}. All hosts must share its file system."
             )
-        return next((each or "its folder is missing" for each in damage if each is not None), None)
-
-    def _verify_share(self, path: Path) -> str | None:
-        if not path.is_dir():
-            return ""
-        try:
-            self.manifest = Manifest.read(path)
-            for file in range(self.manifest.world_size):
-                if self.manifest.reader(file, self._team.size) == self._team.rank:
-                    self.manifest.verify(file)
-        except DamageError as error:
-            return str(error)
+        for each in seen:
+            if "checksum" not in each:
+                return each.get("damage", "its folder is missing")
+        if others := [rank for rank, each in enumerate(seen) if each != seen[0]]:
+            raise CheckpointError(
+                f"Rank {others[0]} finds another checkpoint in {path.name} than rank 0. All must load from "
+                "one folder, on a file system that all hosts share."
+            )
         return None
+
+    def _verify_share(self, path: Path) -> Json:
+        if not path.is_dir():
+            return (
+                {"damage": f"it is a link to {os.readlink(path)}, which is gone"} if path.is_symlink() else {}
+            )
+        try:
+            self.manifest = manifest = Manifest.read(path)
+            files = range(manifest.world_size)
+            mine = [file for file in files if manifest.reader(file, self._team.size) == self._team.rank]
+            manifest.hold_open(mine)
+            for file in mine:
+                manifest.verify(file)
+        except DamageError as error:
+            return {"damage": str(error)}
+        held = manifest.document["iteration"]
+        if self._iteration not in (None, held, 0 if path.name == folder.RELEASE else held):
+            raise UsageError(
+                f"{path} holds iteration {held}, and iteration {self._iteration} was asked for. Name the "
+                "run's folder and an iteration, or one checkpoint's folder alone."
+            )
+        return {"checksum": manifest.document["crc32"]}

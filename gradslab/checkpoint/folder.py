@@ -9,7 +9,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from gradslab.checkpoint.manifest import MANIFEST, Manifest
+from gradslab.checkpoint import paths
+from gradslab.checkpoint.manifest import MANIFEST
 from gradslab.errors import CheckpointError, UsageError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -17,24 +18,26 @@ RELEASE = "release"
 
 _PUBLISHED = re.compile(r"iter_([0-9]+)(\.replaced-[0-9a-f]{8})?")
 _LEFTOVER = re.compile(r"\.(iter_[0-9]+)\.(unfinished|discarded|tracker)-[0-9a-f]{8}")
-_OWN_FILE = re.compile(r"gradslab\.json|rank_[0-9]+\.bin|\..*")
 _MEGATRON_FILE = re.compile(r"mp_rank_[0-9].*|.*\.distcp|metadata\.json|\.metadata|common\.pt")
 
 
-def as_path(directory: str | os.PathLike[str]) -> Path:
-    if not isinstance(directory, (str, os.PathLike)) or directory == "":
-        raise UsageError(f"The checkpoint folder must be a path, not {directory!r}.")
-    return Path(directory).expanduser().absolute()
+class CheckpointWarning(UserWarning):
+    """A save or load went on, but not quite as asked. A load's are also in its result's notices."""
 
 
 def iteration_name(iteration: int) -> str:
     return f"iter_{iteration:07d}"
 
 
+def iteration_of(path: Path) -> int | None:
+    """The iteration that a checkpoint's folder is named after."""
+    return int(match[1]) if (match := _PUBLISHED.fullmatch(path.name)) else None
+
+
 def published(directory: Path) -> list[tuple[int, Path]]:
     """Newest first. One that a crash caught while it was being replaced comes after its replacement."""
-    matches = ((_PUBLISHED.fullmatch(path.name), path) for path in directory.iterdir())
-    found = [(int(match[1]), path) for match, path in matches if match and path.is_dir()]
+    named = ((iteration_of(path), path) for path in directory.iterdir())
+    found = [(number, path) for number, path in named if number is not None and not path.is_file()]
     return sorted(found, key=lambda each: (-each[0], each[1].name))
 
 
@@ -44,7 +47,7 @@ def unfinished(directory: Path) -> list[str]:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / MANIFEST).exists() or any(path.glob("rank_[0-9]*.bin"))
+    return os.path.lexists(path / MANIFEST) or any(path.glob("rank_[0-9]*.bin"))
 
 
 def refuse_megatron(directory: Path, remedy: str) -> None:
@@ -68,16 +71,19 @@ def _refuse_if(path: Path, pattern: re.Pattern[str], remedy: str) -> None:
 
 def check_save_directory(directory: str | os.PathLike[str]) -> None:
     """Raise now, before any training, if checkpoints could not be saved there. Creates the folder."""
-    path = as_path(directory)
+    path = paths.as_path(directory)
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise UsageError(f"Cannot save checkpoints in {path}: a file is in the way. Name a folder.")
     try:
-        _make_durably(path)
+        if not paths.folder_exists(path):
+            _make_durably(path)
+        if (path / TRACKER).is_dir():
+            raise UsageError(f"{path / TRACKER} is a folder, where a save writes a file. Move it away.")
         refuse_megatron(path, "Save into another folder.")
         if is_checkpoint(path):
             raise UsageError(f"{path} is itself one checkpoint. Save into the folder above it, or another.")
         with tempfile.TemporaryFile(dir=path):
             pass
-    except (FileExistsError, NotADirectoryError):
-        raise UsageError(f"Cannot save checkpoints in {path}: a file is in the way. Name a folder.") from None
     except OSError as error:
         raise CheckpointError(
             f"Cannot save checkpoints in {path}: {error.strerror}. Choose a writable folder with free space."
@@ -86,24 +92,23 @@ def check_save_directory(directory: str | os.PathLike[str]) -> None:
 
 def read_tracker(directory: Path) -> int | str | None:
     """An iteration, "release", "" for a file that says neither, or None for no file."""
-    try:
-        with open(directory / TRACKER, "rb") as file:
-            data = file.read(256)
-    except FileNotFoundError:
-        return None
+    if (file := paths.open_regular(directory / TRACKER)) is None:
+        return "" if os.path.lexists(directory / TRACKER) else None
+    with file:
+        data = file.read(256)
     # People edit it to go back, with editors that add a byte-order mark or write UTF-16.
     utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").strip()
-    if re.fullmatch("[0-9]+", text):
+    if re.fullmatch("[0-9]{1,30}", text):
         return int(text)
     return RELEASE if text == RELEASE else ""
 
 
 def begin(directory: Path, iteration: int) -> Path:
     """A hidden folder for the ranks to write into. Clears away what killed saves have left."""
-    check_save_directory(directory)
     for name in filter(_LEFTOVER.fullmatch, os.listdir(directory)):
-        remove(directory / name)
+        with suppress(OSError):
+            discard(directory / name)
     staging = _hidden(directory / iteration_name(iteration), "unfinished")
     staging.mkdir()
     return staging
@@ -117,7 +122,7 @@ def publish(staging: Path, iteration: int) -> None:
     try:
         write_durably(tracker, str(iteration).encode())
         _sync_folder(staging)
-        if final.exists():
+        if os.path.lexists(final):
             final.rename(f"{final}.replaced-{secrets.token_hex(4)}")
         staging.rename(final)
         _sync_folder(directory)
@@ -127,33 +132,9 @@ def publish(staging: Path, iteration: int) -> None:
         remove(tracker)
 
 
-def prune(directory: Path, iteration: int, keep_last: int | None) -> None:
-    """Drop what `iteration` replaced, and what is older than the last `keep_last` that look whole."""
-    kept: list[int] = []
-    for number, path in published(directory):
-        if number > iteration or (keep_last is None and number != iteration):
-            continue
-        if number in kept or len(kept) == keep_last:
-            _discard(path)
-        elif _looks_whole(path):
-            kept.append(number)
-
-
-def _looks_whole(path: Path) -> bool:
-    try:
-        manifest = Manifest.read(path)
-        for rank in range(manifest.world_size):
-            manifest.check_size(rank)
-    except (CheckpointError, OSError):
-        return False
-    return True
-
-
-def _discard(path: Path) -> None:
-    """A link, or a folder to which the user has added files, is the user's."""
-    with suppress(OSError):
-        if not path.is_symlink() and all(map(_OWN_FILE.fullmatch, os.listdir(path))):
-            remove(path.rename(_hidden(path, "discarded")))
+def discard(path: Path) -> None:
+    """Renames it first: half of it must not be read, or be published by a killed job's surviving rank."""
+    remove(path.rename(_hidden(path, "discarded")))
 
 
 def remove(path: Path) -> None:
@@ -171,7 +152,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 
 def _hidden(path: Path, purpose: str) -> Path:
-    return path.with_name(f".{path.name.partition('.')[0]}.{purpose}-{secrets.token_hex(4)}")
+    return path.with_name(f".{path.name.lstrip('.').partition('.')[0]}.{purpose}-{secrets.token_hex(4)}")
 
 
 def _make_durably(path: Path) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradslab.checkpoint import folder
+from gradslab.checkpoint import folder, pruning
 from gradslab.checkpoint.chunks import Chunk
 from gradslab.checkpoint.manifest import MANIFEST, Json, combine, data_file, seal
 from gradslab.checkpoint.storage import write_chunks
@@ -22,8 +22,7 @@ class SaveJob:
     """Each rank leaves a receipt beside its data. The last to finish turns them into the manifest."""
 
     staging: Path
-    iteration: int
-    keep_last: int | None
+    retention: pruning.Retention
     rank: int
     size: int
     chunks: list[Chunk]
@@ -31,13 +30,14 @@ class SaveJob:
 
     @property
     def final(self) -> Path:
-        return self.staging.with_name(folder.iteration_name(self.iteration))
+        return self.staging.with_name(folder.iteration_name(self.retention.iteration))
 
     def write(self) -> None:
         with self._reporting():
             chunks, self.chunks = self.chunks, []
             totals, self.receipt["chunks"] = write_chunks(self.staging / data_file(self.rank), chunks)
             self.receipt["rank"].update(totals)
+            self.receipt["vouched"] = pruning.vouch(self.staging.parent, self.retention, self.rank, self.size)
             draft = self.staging / f"{self.rank}.draft"
             draft.write_text(json.dumps(self.receipt))
             draft.rename(self._receipt(self.rank))
@@ -52,13 +52,15 @@ class SaveJob:
             except FileNotFoundError:
                 return False
             receipts = [self.staging / _CLAIMED, *map(self._receipt, range(1, self.size))]
-            manifest = combine([json.loads(path.read_bytes()) for path in receipts])
+            accounts = [json.loads(path.read_bytes()) for path in receipts]
+            manifest = combine(accounts)
             for path in receipts:
                 path.unlink()
             folder.write_durably(self.staging / MANIFEST, seal(manifest))
-            folder.publish(self.staging, self.iteration)
+            folder.publish(self.staging, self.retention.iteration)
         with suppress(OSError):
-            folder.prune(self.staging.parent, self.iteration, self.keep_last)
+            vouched = [account["vouched"] for account in accounts]
+            pruning.prune(self.staging.parent, self.retention, vouched)
         return True
 
     def _receipt(self, rank: int) -> Path:

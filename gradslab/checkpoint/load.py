@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradslab.checkpoint import folder, rng
+from gradslab.checkpoint import folder, paths, rng
 from gradslab.checkpoint.choose import Choice
 from gradslab.checkpoint.chunks import raw_bytes
+from gradslab.checkpoint.folder import CheckpointWarning
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
@@ -26,10 +27,6 @@ from gradslab.checkpoint.values import decode
 from gradslab.errors import UsageError
 
 T = TypeVar("T")
-
-
-class CheckpointWarning(UserWarning):
-    """A damaged checkpoint was skipped, or the optimizer was left as it is. Also in the result's notices."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,8 @@ def load_checkpoint(
         raise UsageError("Optimizer state is stored by parameter name, so pass the model as well.")
     team = Team(process_group, "Cannot load the checkpoint", model)
     finish_pending(team)
-    choice = Choice(team, folder.as_path(directory), iteration)
+    choice = Choice(team, paths.as_path(directory), iteration)
+    choice.make()
     if choice.manifest is None:
         return None
     loading = _Loading(team, choice.manifest)
@@ -81,6 +79,7 @@ def load_checkpoint(
         loading.load_rank_state()
         if load_rng and not loading.release:
             loading.load_rng()
+    choice.close()
     for warning in loading.warnings if team.rank == 0 else ():
         warnings.warn(warning, CheckpointWarning, stacklevel=2)
     return loading.result(choice.notices)

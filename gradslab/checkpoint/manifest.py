@@ -2,17 +2,23 @@
 
 import json
 import math
+import os
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gradslab.checkpoint.chunks import DTYPES
+from gradslab.checkpoint.paths import open_regular
 from gradslab.errors import CheckpointError
 
 VERSION = 1
 MANIFEST = "gradslab.json"
 BLOCK_BYTES = 1 << 20
+_LARGEST_MANIFEST = 1 << 30
+_MOST_OPEN_FILES = 256
 
 Json = dict[str, Any]
 
@@ -31,7 +37,10 @@ def _checksum(document: Json) -> int:
 
 
 def seal(document: Json) -> bytes:
-    return json.dumps({**document, "crc32": _checksum(document)}, separators=(",", ":")).encode()
+    data = json.dumps({**document, "crc32": _checksum(document)}, separators=(",", ":")).encode()
+    if len(data) > _LARGEST_MANIFEST:
+        raise CheckpointError(f"{MANIFEST} would exceed 1 GiB. Put large values of `extra` in tensors.")
+    return data
 
 
 def combine(receipts: list[Json]) -> Json:
@@ -41,7 +50,7 @@ def combine(receipts: list[Json]) -> Json:
         for key, (dtype, shape, dim_order, *place) in receipt["chunks"].items():
             described = {"dtype": dtype, "shape": shape, "dim_order": dim_order}
             entry = tensors.setdefault(key, {**described, "chunks": []})
-            if any(entry[field] != value for field, value in described.items()):
+            if any(entry[name] != value for name, value in described.items()):
                 raise CheckpointError(f"The ranks disagree on the type, shape or layout of {key}.")
             entry["chunks"].append([*place, rank])
     document = {
@@ -71,17 +80,29 @@ def _check_tensors(document: Json) -> None:
             raise DamageError(f"the ranks' parts of {key} do not make up one whole tensor")
 
 
+def _read_manifest(path: Path) -> bytes:
+    if (file := open_regular(path / MANIFEST)) is None:
+        raise DamageError(f"{MANIFEST} is missing")
+    with file:
+        if os.fstat(file.fileno()).st_size > _LARGEST_MANIFEST:
+            raise DamageError(f"{MANIFEST} is larger than any save writes it")
+        return file.read()
+
+
 @dataclass(frozen=True)
 class Manifest:
     """A checkpoint whose manifest is sound. Its data is not verified yet."""
 
     path: Path
     document: Json
+    _held: dict[int, BinaryIO] = field(default_factory=dict)
+    _verified: dict[int, tuple[int, int, int]] = field(default_factory=dict)
+    """The inode, size and time of each data file when it was verified."""
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
         try:
-            document = json.loads((path / MANIFEST).read_bytes())
+            document = json.loads(_read_manifest(path))
             intact = document["format"] == "gradslab" and document["crc32"] == _checksum(document)
             if document["version"] != VERSION:
                 claim = f"format version {document['version']}, and this gradslab reads version {VERSION}"
@@ -90,9 +111,9 @@ class Manifest:
                 raise DamageError(f"{MANIFEST} fails its checksum; it claims {claim}")
             if not intact:
                 raise DamageError(f"{MANIFEST} fails its checksum")
+            if not (document["ranks"] and isinstance(document["iteration"], int)):
+                raise DamageError(f"{MANIFEST} names no ranks or no iteration")
             _check_tensors(document)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise DamageError(f"{MANIFEST} is missing") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise DamageError(f"{MANIFEST} is cut short or garbled") from None
         return cls(path, document)
@@ -105,18 +126,50 @@ class Manifest:
         """The only one of `ranks` loading ranks that opens this saving rank's file."""
         return file * ranks // self.world_size
 
+    def hold_open(self, ranks: list[int]) -> None:
+        """Until `close`, these files can be read even if a live job replaces or prunes them."""
+        for rank in ranks[:_MOST_OPEN_FILES]:
+            self._held[rank] = self._open(rank)
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+
+    def _open(self, rank: int) -> BinaryIO:
+        if (file := open_regular(self.path / data_file(rank))) is None:
+            raise DamageError(f"{data_file(rank)} is missing")
+        return file
+
+    @contextmanager
+    def data(self, rank: int) -> Iterator[BinaryIO]:
+        """A rank's file. Raises unless it has the right size, and is the very one that was verified."""
+        file, expected = self._held.get(rank) or self._open(rank), self.document["ranks"][rank]["bytes"]
+        try:
+            before = _identity(file)
+            if before[1] != expected:
+                raise DamageError(f"{data_file(rank)} has {before[1]:,} bytes instead of {expected:,}")
+            yield file
+            if self._verified.get(rank, before) != _identity(file):
+                raise DamageError(f"{data_file(rank)} was changed while it was being read")
+        finally:
+            if rank not in self._held:
+                file.close()
+
     def check_size(self, rank: int) -> None:
-        file, expected = self.path / data_file(rank), self.document["ranks"][rank]["bytes"]
-        if not file.is_file():
-            raise DamageError(f"{file.name} is missing")
-        if file.stat().st_size != expected:
-            raise DamageError(f"{file.name} has {file.stat().st_size:,} bytes instead of {expected:,}")
+        with self.data(rank):
+            pass
 
     def verify(self, rank: int) -> None:
-        self.check_size(rank)
         checksum = 0
-        with open(self.path / data_file(rank), "rb", buffering=0) as file:
+        with self.data(rank) as file:
+            self._verified[rank] = _identity(file)
+            file.seek(0)
             while block := file.read(BLOCK_BYTES):
                 checksum = zlib.crc32(block, checksum)
         if checksum != self.document["ranks"][rank]["crc32"]:
             raise DamageError(f"{data_file(rank)} fails its checksum")
+
+
+def _identity(file: BinaryIO) -> tuple[int, int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns

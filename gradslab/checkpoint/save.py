@@ -15,12 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradslab.checkpoint import folder, rng
+from gradslab.checkpoint import folder, paths, rng
 from gradslab.checkpoint.chunks import Chunk, share_out
 from gradslab.checkpoint.job import SaveJob
+from gradslab.checkpoint.lock import SaveLock, acquire, released_on_error
 from gradslab.checkpoint.manifest import Json
 from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
+from gradslab.checkpoint.pruning import Retention
 from gradslab.checkpoint.staging import Staging
 from gradslab.checkpoint.team import Team
 from gradslab.checkpoint.values import Encoder
@@ -33,9 +35,10 @@ _staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDicti
 class SaveHandle:
     """A save that may still be running. It is published as soon as it is written, with or without `wait`."""
 
-    def __init__(self, job: SaveJob, team: Team, asynchronous: bool) -> None:
+    def __init__(self, job: SaveJob, team: Team, asynchronous: bool, lock: SaveLock) -> None:
         self.path: Path = job.final
         self._job = job
+        self._lock = lock
         self._team: Team | None = team
         self._error: Exception | None = None
         self._published = self._awaited = False
@@ -56,7 +59,8 @@ class SaveHandle:
         if self._team is not None:
             team, self._team = self._team, None
             _pending.remove(self)
-            self._settle(team)
+            with self._lock:
+                self._settle(team)
         elif self._error is not None:
             raise self._error
 
@@ -76,6 +80,8 @@ class SaveHandle:
 
     def _write_in_background(self) -> None:
         self._write()
+        if self._published:
+            self._lock.release()
         if self._error is not None and not self._awaited:
             print(f"gradslab: {self._error}", file=sys.stderr)
 
@@ -104,12 +110,6 @@ def finish_pending(team: Team) -> None:
         handle.finish_before(team)
 
 
-def _whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return operator.index(value)
-
-
 def _check_agreement(plans: list[Json]) -> None:
     for field in ("iteration", "model", "optimizer"):
         for rank, plan in enumerate(plans):
@@ -128,6 +128,7 @@ def save_checkpoint(
     extra: Any = None,
     rank_extra: Any = None,
     keep_last: int | None = None,
+    keep_every: int | None = None,
     asynchronous: bool = False,
     save_rng: bool = True,
     process_group: dist.ProcessGroup | None = None,
@@ -135,23 +136,29 @@ def save_checkpoint(
     """Save `directory`/iter_NNNNNNN, whole or not at all. Every rank must call it, on a shared folder.
 
     `extra` is taken from rank 0 and `rank_extra` from each rank. Both may hold plain values and tensors,
-    such as a scheduler's state_dict. `keep_last` removes older checkpoints once this one is on disk.
+    such as a scheduler's state_dict. `keep_last` removes older checkpoints once this one is on disk,
+    except for the multiples of `keep_every`.
     With `asynchronous`, the call returns as soon as the state is copied, and a failure to write is
     raised by the handle's `wait` or by the next save or load.
     """
     team = Team(process_group, "Cannot save the checkpoint", model)
     finish_pending(team)
     saving = _Saving(team, asynchronous)
-    plans = team.run_on_all(lambda: saving.plan(directory, model, optimizer, iteration, keep_last))
-    try:
-        _check_agreement(plans)
-        # No rank leaves this step before all have copied, which matters where they share the weights.
-        team.run_on_all(lambda: saving.prepare(plans, extra, rank_extra, save_rng))
-    except (UsageError, CheckpointError):
-        if team.rank == 0:
-            folder.remove(saving.directory / plans[0]["staging"])
-        raise
-    handle = SaveHandle(saving.job, team, asynchronous)
+    retention = Retention(iteration, keep_last, keep_every)
+    plans = team.run_on_all(lambda: saving.plan(directory, model, optimizer, retention))
+    _check_agreement(plans)
+    lock = SaveLock(saving.directory)
+    with released_on_error(lock):
+        acquire(team, lock)
+        staging = saving.directory / team.run_on_first(saving.begin)
+        try:
+            # No rank leaves this step before all have copied, which matters where they share the weights.
+            team.run_on_all(lambda: saving.prepare(plans, staging, extra, rank_extra, save_rng))
+        except (UsageError, CheckpointError):
+            if team.rank == 0:
+                folder.remove(staging)
+            raise
+        handle = SaveHandle(saving.job, team, asynchronous, lock)
     if not asynchronous:
         handle.wait()
     return handle
@@ -166,10 +173,10 @@ class _Saving:
         self._encoder = Encoder(f"rank/{team.rank}")
         self._receipt: Json = {"values": {}, "rank": {}}
 
-    def plan(self, directory: Any, model: nn.Module, optimizer: Any, iteration: Any, keep_last: Any) -> Json:
-        self.directory = folder.as_path(directory)
-        self._iteration = _whole_number("iteration", iteration, 0)
-        self._keep_last = None if keep_last is None else _whole_number("keep_last", keep_last, 1)
+    def plan(self, directory: Any, model: nn.Module, optimizer: Any, retention: Retention) -> Json:
+        self.directory = paths.as_path(directory)
+        self._retention = retention.checked()
+        self._iteration = self._retention.iteration
         if hasattr(optimizer, "synchronize"):
             optimizer.synchronize()
         self._model = ModelState(model)
@@ -179,11 +186,13 @@ class _Saving:
             "model": zlib.crc32(repr(self._model.signature()).encode()),
             "optimizer": self._optimizer and zlib.crc32(repr(self._optimizer.signature()).encode()),
             "whole": hex(self._optimizer.held_whole() if self._optimizer else 0),
-            "staging": folder.begin(self.directory, self._iteration).name if self._team.rank == 0 else None,
         }
 
-    def prepare(self, plans: list[Json], extra: Any, rank_extra: Any, save_rng: bool) -> None:
-        rank, size, staging = self._team.rank, self._team.size, self.directory / plans[0]["staging"]
+    def begin(self) -> str:
+        return folder.begin(self.directory, self._iteration).name
+
+    def prepare(self, plans: list[Json], staging: Path, extra: Any, rank_extra: Any, save_rng: bool) -> None:
+        rank, size = self._team.rank, self._team.size
         if not staging.is_dir():
             raise CheckpointError(
                 f"Rank {rank} does not see what rank 0 writes in {self.directory}. "
@@ -195,7 +204,7 @@ class _Saving:
         chunks += [self._own_values(rank_extra, save_rng), *self._encoder.chunks]
         if self._asynchronous:
             chunks = _staging.setdefault(self._model.module, Staging()).copy(chunks)
-        self.job = SaveJob(staging, self._iteration, self._keep_last, rank, size, chunks, self._receipt)
+        self.job = SaveJob(staging, self._retention, rank, size, chunks, self._receipt)
 
     def _training_state(self, replicated: int) -> list[Chunk]:
         rank, size = self._team.rank, self._team.size

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from gradslab.checkpoint.chunks import DTYPES, Chunk, raw_bytes
-from gradslab.checkpoint.manifest import BLOCK_BYTES, DamageError, Json, Manifest, data_file
+from gradslab.checkpoint.manifest import BLOCK_BYTES, DamageError, Json, Manifest
 from gradslab.tensors import dtype_name
 
 
@@ -158,7 +158,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 class _Reader(_LocalStorage, dcp.StorageReader):
     def __init__(self, manifest: Manifest, keys: Iterable[str]) -> None:
-        self._path = manifest.path
+        self._manifest = manifest
         self._tensors = {key: manifest.document["tensors"][key] for key in keys}
 
     def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
@@ -179,11 +179,11 @@ class _Reader(_LocalStorage, dcp.StorageReader):
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         located = sorted(((*self._locate(item), item) for item in plan.items), key=lambda each: each[:2])
         for rank, items in groupby(located, key=lambda each: each[0]):
-            with open(self._path / data_file(rank), "rb") as file:
+            with self._manifest.data(rank) as file:
                 for _, position, item in items:
                     target = raw_bytes(planner.resolve_tensor(item))
                     file.seek(position)
-                    if file.readinto(target) != len(target):
+                    if file.readinto(target) != len(target):  # type: ignore[attr-defined]
                         raise DamageError(f"{file.name} was cut short while it was being read.")
         return _finished(None)
 

@@ -3,6 +3,8 @@
 import base64
 import collections
 import math
+import operator
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +17,14 @@ from gradslab.tensors import dtype_name, flatten
 
 _TAG = "$"
 _INLINE_BYTES = 256
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    number = operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else None
+    if number is None or not least <= number < 2**63:
+        shown = "so large a one" if number and number.bit_length() > 63 else reprlib.repr(value)
+        raise UsageError(f"{name} must be a whole number from {least} to 2**63 - 1, not {shown}.")
+    return number
 
 
 class Encoder:
