@@ -1,6 +1,7 @@
 """A folder of checkpoints under Megatron's names, and the renames that keep it whole through a crash."""
 
 import errno
+import json
 import os
 import re
 import secrets
@@ -97,8 +98,7 @@ def read_tracker(directory: Path) -> int | str | None:
     with file:
         data = file.read(256)
     # People edit it to go back, with editors that add a byte-order mark or write UTF-16.
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").strip()
+    text = data.decode(json.detect_encoding(data), errors="replace").strip()
     if re.fullmatch("[0-9]{1,30}", text):
         return int(text)
     return RELEASE if text == RELEASE else ""
