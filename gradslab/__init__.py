@@ -14,8 +14,10 @@ if TYPE_CHECKING:
         CheckpointWarning,
         LoadedCheckpoint,
         SaveHandle,
+        SaveLock,
         check_save_directory,
         load_checkpoint,
+        lock_save_directory,
         save_checkpoint,
     )
     from gradslab.comm.protocol import Collective, Work
@@ -45,8 +47,10 @@ _NAMES_BY_MODULE = {
         "CheckpointWarning",
         "LoadedCheckpoint",
         "SaveHandle",
+        "SaveLock",
         "check_save_directory",
         "load_checkpoint",
+        "lock_save_directory",
         "save_checkpoint",
     ],
     "comm.protocol": ["Collective", "Work"],

@@ -227,6 +227,11 @@ def default_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
+def process_groups() -> list[dist.ProcessGroup]:
+    """All that this rank belongs to."""
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
+
+
 def store_from_environment(rank: int, size: int, timeout: timedelta) -> dist.Store:
     """As `init_process_group` finds it. torch_npu_run patches this name, not `dist.rendezvous`."""
     return next(dist.distributed_c10d.rendezvous("env://", rank, size, timeout=timeout))[0]

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gradslab.arguments import count_to, number, path, processes
 from gradslab.bench.hosts import HostsUnavailable, two_hosts
 from gradslab.bench.launch import run_job
 from gradslab.bench.summary import summarize
@@ -32,14 +33,22 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--contenders", type=lambda text: text.split(","), help="only these, separated by commas"
     )
-    parser.add_argument("--ranks", type=int, default=2, help="one thread each (default: 2; step has one)")
-    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or npu")
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
-    parser.add_argument("--steps", type=int, default=4, help="steps in a turn (default: 4)")
-    parser.add_argument("--small", action="store_true", help="a tiny model, only to try the command")
-    parser.add_argument("--gbit", type=float, default=1.0, help="the link's speed in Gbit/s (default: 1)")
     parser.add_argument(
-        "--json", type=Path, metavar="FILE", help="write the JSON here rather than after the tables"
+        "--ranks", type=processes, default=2, help="one thread each (default: 2; step has one)"
+    )
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda or npu")
+    parser.add_argument(
+        "--rounds", type=count_to(100_000), default=7, help="turns for each contender (default: 7)"
+    )
+    parser.add_argument("--steps", type=count_to(100_000), default=4, help="steps in a turn (default: 4)")
+    parser.add_argument("--small", action="store_true", help="a tiny model, only to try the command")
+    speed = number("a number from 0.001 to 10000", lambda value: value >= 0.001, 10_000)
+    parser.add_argument("--gbit", type=speed, default=1.0, help="the link's speed in Gbit/s (default: 1)")
+    parser.add_argument(
+        "--json",
+        type=lambda text: Path(path(text)),
+        metavar="FILE",
+        help="write the JSON here rather than after the tables",
     )
     arguments = parser.parse_args(argv)
     arguments.workloads = arguments.workloads or list(DEFAULT_WORKLOADS)
@@ -48,8 +57,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     known = dict.fromkeys(name for workload in arguments.workloads for name in WORKLOADS[workload].contenders)
     if unknown := [name for name in arguments.contenders or () if name not in known]:
         raise UsageError(f"Unknown contender {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    if min(arguments.ranks, arguments.rounds, arguments.steps, arguments.gbit) <= 0:
-        raise UsageError("Give positive --ranks, --rounds, --steps and --gbit.")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
     return arguments

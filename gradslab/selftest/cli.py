@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from gradslab.arguments import folder, positive_to, processes
 from gradslab.errors import UsageError
 from gradslab.selftest.table import Table
 
@@ -18,15 +19,20 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--nproc-per-node",
         "--nproc_per_node",
-        type=int,
+        type=processes,
         metavar="N",
         help="ranks to start (default: one for each device, and at least 2)",
     )
     parser.add_argument("--device", help="cpu, cuda or npu (default: the accelerator, if there is one)")
     parser.add_argument("--backend", help="default: the device's own")
-    parser.add_argument("--folder", help="for checkpoints; needed with several hosts, which must share it")
     parser.add_argument(
-        "--timeout", type=float, default=300, help="seconds in all; one check may take a third (default: 300)"
+        "--folder", type=folder, help="for checkpoints; needed with several hosts, which must share it"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=positive_to(1_000_000),
+        default=300,
+        help="seconds in all; one check may take a third (default: 300)",
     )
     arguments = parser.parse_args(argv)
     if not 0 < arguments.timeout < 1e6 or (
