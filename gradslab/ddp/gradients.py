@@ -35,12 +35,14 @@ class ReducedGradients(Gradients):
         reducer: BucketReducer,
         optimizers: "weakref.WeakValueDictionary[int, Replayable]",
         check_attached: Callable[[], None],
+        inside_no_sync: Callable[[], bool] = lambda: False,
     ) -> None:
         store = reducer.store
         super().__init__(dict(zip(store.names, store.parameters, strict=True)), reducer.device)
         self.rank, self._ranks = reducer.control.rank, reducer.control.size
         self._module, self._reducer = module, reducer
         self._optimizers, self._check_attached = optimizers, check_attached
+        self._inside_no_sync = inside_no_sync
         self._scores = self.one.view(1)
 
     def register(self, optimizer: Replayable, skips_nonfinite: bool) -> int:
