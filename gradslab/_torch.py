@@ -189,7 +189,7 @@ def tensors_in(value: Any) -> Iterable[torch.Tensor]:
 
 
 def move_tensors(value: Any, device: torch.device) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+    return map_tensors(lambda tensor: tensor.to(device), value)
 
 
 def profiler_running() -> bool:
@@ -293,6 +293,24 @@ def runs_on_the_cpu_instead(operator: str, device: torch.device) -> bool:
             return False
 
     return hasattr(torch, operator) and has_kernel("mm") and not has_kernel(operator)
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, loading: bool) -> tuple[list[Any], list[Any]]:
+    """Those that run before, and after, `load_state_dict` or else `state_dict`."""
+    name = "_optimizer_load_state_dict" if loading else "_optimizer_state_dict"
+    before, after = (list(getattr(optimizer, f"{name}_{when}_hooks").values()) for when in ("pre", "post"))
+    return before, after
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether the operator of that name computes each element from the same element of its operands."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = () if packet is None else packet.overloads()
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, value)
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
