@@ -101,11 +101,11 @@ def test_export_writes_over_nothing(run, capsys):
 @pytest.mark.parametrize(
     ("config", "says"),
     [
-        ({"model_type": "bert"}, "only gpt2 and llama"),
+        ({"model_type": "bert"}, "only gpt2, llama, qwen2"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (
-            {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}},
-            "rope scaling is 'linear'",
+            {"model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+            "rope_scaling is 'dynamic'",
         ),
         ({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "Cannot load"),
     ],

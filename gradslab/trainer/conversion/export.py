@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from gradslab.optional import require
 from gradslab.tensors import dtype_name
 from gradslab.trainer.config.flags import parse_command
 from gradslab.trainer.config.flags.commands import EXPORT
-from gradslab.trainer.conversion.families import exported_config, exported_weights, family_of
-from gradslab.trainer.conversion.importing import load_transformers_model
+from gradslab.trainer.conversion.config_export import exported_config
+from gradslab.trainer.conversion.families import family_of
+from gradslab.trainer.conversion.importing import GENERATION_CONFIG, load_transformers_model
+from gradslab.trainer.conversion.weights import exported_weights
 from gradslab.trainer.model.gpt import GPT
 from gradslab.trainer.model.precision import DTYPES
 from gradslab.trainer.trained import load_trained
@@ -62,11 +65,23 @@ def _write(model: GPT, tokenizer: Tokenizer, dtype: torch.dtype, folder: Path) -
         name: weight.to(dtype, memory_format=torch.contiguous_format, copy=True).contiguous()
         for name, weight in exported_weights(model.config, model.state_dict()).items()
     }
+    hub = model.config.hub
+    if hub and not hub.suits(tokenizer.eod):
+        print(
+            f"notice: The tokenizer ends documents with id {tokenizer.eod}, and the imported model did not."
+            f" The export has the tokenizer's ids, and no {GENERATION_CONFIG}.",
+            file=sys.stderr,
+        )
+        hub = None
     config = exported_config(model.config) | {
         "torch_dtype": dtype_name(dtype),
         "bos_token_id": tokenizer.eod if tokenizer.bos is None else tokenizer.bos,
         "eos_token_id": tokenizer.eod,
+        "pad_token_id": tokenizer.pad,
+        **(hub.token_ids if hub else {}),
     }
+    if hub and hub.generation is not None:
+        (folder / GENERATION_CONFIG).write_text(json.dumps(hub.generation, indent=2) + "\n")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     safetensors.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     tokenizer.save_pretrained(str(folder))

@@ -1,7 +1,9 @@
 """--init-from-hf: reads safetensors and JSON only, and never a model's own code."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,8 +11,11 @@ import torch
 from gradslab.errors import UsageError
 from gradslab.optional import require
 from gradslab.trainer.config.architecture import ModelConfig
-from gradslab.trainer.conversion.families import imported_config, imported_weights
+from gradslab.trainer.conversion.config_import import imported_config
+from gradslab.trainer.conversion.weights import imported_weights
 from gradslab.trainer.model.gpt import GPT
+
+GENERATION_CONFIG = "generation_config.json"
 
 
 @contextmanager
@@ -22,15 +27,30 @@ def _reading(source: str) -> Iterator[Any]:
     except Exception as error:  # The hub, the parsers and the validators share no base class.
         reason = " ".join(str(error).split()).rstrip(".")
         raise UsageError(
-            f"Cannot load the Hugging Face model {source}: {reason}. Give the name or the folder of a GPT-2"
-            " or Llama model that has config.json and safetensors weights."
+            f"Cannot load the Hugging Face model {source}: {reason}. Give the name or the folder of a GPT-2,"
+            " Llama, Qwen2, Qwen3 or Mistral model that has config.json and safetensors weights."
         ) from error
 
 
 def read_config(source: str) -> ModelConfig:
     with _reading(source) as transformers:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        return imported_config(config.to_dict())
+        return imported_config(config.to_dict(), _generation_config(transformers, source))
+
+
+def _generation_config(transformers: Any, source: str) -> dict[str, Any] | None:
+    """As it is written: GenerationConfig would add its own version's defaults, and refuse some mixes."""
+    try:
+        path = transformers.utils.cached_file(source, GENERATION_CONFIG)
+    except OSError:  # most older models have none
+        return None
+    try:
+        settings = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise UsageError(f"its {GENERATION_CONFIG} is not JSON ({error})") from None
+    if not isinstance(settings, dict):
+        raise UsageError(f"its {GENERATION_CONFIG} is not a JSON object")
+    return settings
 
 
 def load_transformers_model(source: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -40,6 +60,13 @@ def load_transformers_model(source: str, dtype: torch.dtype = torch.float32) -> 
         )
         if report["missing_keys"]:
             raise UsageError(f"its files have no {min(report['missing_keys'])}")
+        embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        if (
+            model.config.tie_word_embeddings
+            and output is not embedding
+            and not torch.equal(embedding, output)
+        ):
+            raise UsageError("it has tie_word_embeddings, but its lm_head differs from its embedding")
         return model.eval()
 
 

@@ -1,4 +1,4 @@
-"""Megatron's decoder, which covers the GPT-2 and Llama families."""
+"""Megatron's decoder, which covers GPT-2, Llama, Qwen and Mistral."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.schema import ComputeConfig
-from gradslab.trainer.model.layers import Block, KeyValueCache, Norm, Rotation, linear, rope_rotation
+from gradslab.trainer.model.layers import Block, KeyValueCache, Norm, linear
+from gradslab.trainer.model.masks import layer_masks
 from gradslab.trainer.model.precision import DTYPES, needs_widening
+from gradslab.trainer.model.rope import Rotation, rope_rotation
 
 
 class GPT(nn.Module):
@@ -35,30 +37,34 @@ class GPT(nn.Module):
         mask: Tensor | None = None,
         caches: Sequence[KeyValueCache] | None = None,
     ) -> Tensor:
-        """`mask` is True where attention is allowed. With `caches`, only the last position gets logits."""
-        seen = caches[0].length if caches else 0
-        if positions is None:
-            positions = torch.arange(seen, seen + tokens.shape[1], device=tokens.device)[None]
-        if seen:
-            mask = torch.arange(seen + tokens.shape[1], device=tokens.device) <= positions[:, None, :, None]
+        """`mask` is True where attention is allowed. With `caches`, only the last position gets logits.
+
+        As in Megatron, `positions` index the learned table, and rope goes by a token's place in the sample.
+        """
+        config, seen = self.config, caches[0].length if caches else 0
+        places = torch.arange(seen, seen + tokens.shape[1], device=tokens.device)
+        masks = layer_masks(config, places, seen, mask)
         x = self.embedding(tokens)
         if self.positions is not None:
-            x = x + self.positions(positions)
-        x = F.dropout(x, self.config.hidden_dropout, self.training)
-        rotation = rope_rotation(self.config, positions, x.dtype) if self.config.rotary_size else None
+            x = x + self.positions(places[None] if positions is None else positions)
+        dropout = config.hidden_dropout if config.embedding_dropout is None else config.embedding_dropout
+        x = F.dropout(x, dropout, self.training)
+        rotation = rope_rotation(config, places, x.dtype) if config.rotary_size else None
         if caches:
-            for block, cache in zip(self.blocks, caches, strict=True):
-                x = block(x, rotation, mask, cache)
+            for block, visible, cache in zip(self.blocks, masks, caches, strict=True):
+                x = block(x, rotation, visible, cache)
             return self._logits(x[:, -1:])
         chunks = self.recomputed if self.training else []
         for chunk in chunks:
-            x = checkpoint(self._run_blocks, chunk, x, rotation, mask, use_reentrant=False)
+            x = checkpoint(self._run_blocks, chunk, x, rotation, masks, use_reentrant=False)
         rest = range(chunks[-1].stop if chunks else 0, len(self.blocks))
-        return self._logits(self._run_blocks(rest, x, rotation, mask))
+        return self._logits(self._run_blocks(rest, x, rotation, masks))
 
-    def _run_blocks(self, layers: range, x: Tensor, rotation: Rotation | None, mask: Tensor | None) -> Tensor:
+    def _run_blocks(
+        self, layers: range, x: Tensor, rotation: Rotation | None, masks: Sequence[Tensor | None]
+    ) -> Tensor:
         for layer in layers:
-            x = self.blocks[layer](x, rotation, mask)
+            x = self.blocks[layer](x, rotation, masks[layer])
         return x
 
     def _logits(self, x: Tensor) -> Tensor:
@@ -111,8 +117,14 @@ def initialize(model: GPT) -> None:
             parameter.copy_(torch.empty_like(parameter, dtype=torch.float32).normal_(0, std))
 
 
-def summed_loss(logits: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-    """The fp32 cross-entropy, summed over the unmasked tokens."""
+def summed_loss(logits: Tensor, labels: Tensor, mask: Tensor | None, z_loss: float = 0.0) -> Tensor:
+    """The fp32 cross-entropy, with PaLM's z-loss at that weight, summed over the unmasked tokens."""
     if mask is not None:
         labels = labels.masked_fill(mask == 0, -1)
-    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=-1, reduction="sum")
+    logits, labels = logits.flatten(0, 1), labels.flatten()
+    if not z_loss:
+        return F.cross_entropy(logits.float(), labels, ignore_index=-1, reduction="sum")
+    # A label's loss is log Z less its logit, so log Z needs no second softmax. Both are 0 if masked.
+    losses = F.cross_entropy(logits.float(), labels, ignore_index=-1, reduction="none")
+    log_z = losses - F.nll_loss(logits, labels, ignore_index=-1, reduction="none").float()
+    return (losses + z_loss * log_z.square()).sum()

@@ -1,6 +1,5 @@
 """The parts of a transformer block."""
 
-import math
 from functools import partial
 
 import torch
@@ -10,8 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.model.precision import WideLinear
-
-Rotation = tuple[Tensor, Tensor]
+from gradslab.trainer.model.rope import Rotation, rotate
 
 
 def linear(inputs: int, outputs: int, bias: bool, widen: bool) -> nn.Linear:
@@ -32,33 +30,6 @@ class Norm(nn.Module):
         if self.bias is None:
             return F.rms_norm(x, gain.shape, gain, self.epsilon)
         return F.layer_norm(x, gain.shape, gain, self.bias, self.epsilon)
-
-
-def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
-    exponents = (
-        torch.arange(0, config.rotary_size, 2, dtype=torch.float32, device=device) / config.rotary_size
-    )
-    frequencies = 1.0 / config.rotary_base**exponents
-    if (scaling := config.rope_scaling) is None:
-        return frequencies
-    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
-
-
-def rope_rotation(config: ModelConfig, positions: Tensor, dtype: torch.dtype) -> Rotation:
-    """Cosines and signed sines for (batch or 1, length) positions. The angles are always fp32."""
-    angles = positions[:, None, :, None] * rope_frequencies(config, positions.device)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    size = cos.shape[-1]
-    if size < x.shape[-1]:
-        return torch.cat([_rotate(x[..., :size], rotation), x[..., size:]], -1)
-    return torch.addcmul(x * cos, x.roll(size // 2, -1), sin)
 
 
 class KeyValueCache:
@@ -88,10 +59,12 @@ class Attention(nn.Module):
             config.attention_dropout,
         )
         self.widen, self.recompute = widen, recompute
-        self.qkv = linear(config.hidden_size, sum(self.sizes), config.bias or config.qkv_bias, widen)
+        self.interleaved = config.rotary_interleaved
+        qkv_bias, out_bias, _ = config.biases
+        self.qkv = linear(config.hidden_size, sum(self.sizes), qkv_bias, widen)
         self.query_norm = Norm(config, config.head_size) if config.qk_norm else None
         self.key_norm = Norm(config, config.head_size) if config.qk_norm else None
-        self.out = linear(self.sizes[0], config.hidden_size, config.bias, widen)
+        self.out = linear(self.sizes[0], config.hidden_size, out_bias, widen)
 
     def forward(
         self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None
@@ -101,7 +74,7 @@ class Attention(nn.Module):
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotation is not None:
-            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+            queries, keys = (rotate(part, rotation, self.interleaved) for part in (queries, keys))
         if cache is not None:
             keys, values = cache.extend(keys, values)
         redo = self.recompute and self.training
@@ -136,6 +109,9 @@ class MLP(nn.Module):
         if self.activation == "swiglu":
             gate, x = x.chunk(2, -1)
             return self.down(F.silu(gate) * x)
+        if self.activation == "squared_relu":
+            x = F.relu(x)
+            return self.down(x * x)
         return self.down(F.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none"))
 
 

@@ -58,8 +58,10 @@ def generate_text(
     start = ids or [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
     new = continuation(model.eval(), start, tokens, tokenizer.vocab_size, sampling)
     documents = [ids]
-    for token in takewhile(lambda token: not stop_at_eod or token != tokenizer.eod, new):
-        if token == tokenizer.eod:
+    hub = model.config.hub
+    ends = {tokenizer.eod, *(hub.end_ids if hub and hub.suits(tokenizer.eod) else ())}
+    for token in takewhile(lambda token: not stop_at_eod or token not in ends, new):
+        if token in ends:
             documents.append([])
         else:
             documents[-1].append(token)
