@@ -9,14 +9,12 @@ import torch
 from torch import nn
 
 from gradslab import _torch
-from gradslab.agreement import by_rank
 from gradslab.comm.control import Control
+from gradslab.ddp.checksums import checksums
 from gradslab.ddp.options import Options
+from gradslab.ddp.settings import describe_ranks
 from gradslab.ddp.structure import describe
 from gradslab.errors import ReplicaError, UsageError
-from gradslab.tensors import as_bytes
-
-_CHECKSUM_ROW = 1 << 10
 
 
 def check_module(module: nn.Module, options: Options) -> None:
@@ -57,12 +55,17 @@ def sparse_message(name: str) -> str:
     return f"Parameter {name} gets sparse gradients, which a flat buffer cannot hold. Use sparse=False."
 
 
-def first_difference(control: Control, lines: list[str]) -> str | None:
-    """The first line on which the ranks differ, as each has it. Only a digest travels when none does."""
-    if len(set(control.gather_json(zlib.crc32(json.dumps(lines).encode())))) == 1:
+def first_difference(control: Control, lines: list[str] | None) -> str | None:
+    """The first line on which the ranks differ, as each has it. Only a digest travels when none does.
+
+    A rank that gives None is not compared.
+    """
+    mine = None if lines is None else zlib.crc32(json.dumps(lines).encode())
+    if len(set(control.gather_json(mine)) - {None}) <= 1:
         return None
-    rows = zip_longest(*control.gather_json(lines), fillvalue="nothing")
-    return next(by_rank(row) for row in rows if len(set(row)) > 1)
+    given = {rank: each for rank, each in enumerate(control.gather_json(lines)) if each is not None}
+    rows = zip_longest(*given.values(), fillvalue="nothing")
+    return next(describe_ranks(dict(zip(given, row, strict=True))) for row in rows if len(set(row)) > 1)
 
 
 def check_same_model(control: Control, module: nn.Module, options: Options) -> None:
@@ -85,23 +88,22 @@ def _spell(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else repr(value)
 
 
-def _checksum(tensor: torch.Tensor) -> int:
-    """Of the bits. Sums by row and by column take two passes on the device, and notice a permutation too."""
-    data = as_bytes(tensor)
-    whole = data.numel() - data.numel() % (4 * _CHECKSUM_ROW) if data.storage_offset() % 4 == 0 else 0
-    parts = [data[whole:]]
-    if whole:
-        grid = data[:whole].view(torch.int32).view(-1, _CHECKSUM_ROW)
-        parts += [as_bytes(grid.sum(dim, dtype=torch.int32)) for dim in (0, 1)]
-    return zlib.crc32(torch.cat(parts).cpu().numpy().tobytes())
+def weight_checksums(module: nn.Module) -> list[tuple[str, int]]:
+    named = {_torch.plain_name(name): parameter for name, parameter in module.named_parameters()}
+    return list(zip(named, checksums(list(named.values())), strict=True))
+
+
+def weight_difference(control: Control, sums: list[tuple[str, int]] | None) -> str | None:
+    """The error for the first weight on which the ranks differ. A rank that has joined gives None."""
+    lines = None if sums is None else [f"{name} has checksum {checksum:08x}" for name, checksum in sums]
+    return (difference := first_difference(control, lines)) and (
+        f"The replicas' weights differ ({difference}). Likely causes are a load or an edit on some ranks "
+        "only, an update inside a gradient hook, Embedding(max_norm=...), and optimizers whose state "
+        "differs. Change weights in the same way on every rank, after backward has ended, and load the same "
+        "state on all to start again."
+    )
 
 
 def check_same_weights(control: Control, module: nn.Module) -> None:
-    lines = [
-        f"{_torch.plain_name(name)} has checksum {_checksum(p):08x}" for name, p in module.named_parameters()
-    ]
-    if difference := first_difference(control, lines):
-        raise ReplicaError(
-            f"The replicas' weights differ ({difference}). Make every edit of a weight, and use the same "
-            "optimizer settings, on every rank; or load the same state on all to start again."
-        )
+    if error := weight_difference(control, weight_checksums(module)):
+        raise ReplicaError(error)

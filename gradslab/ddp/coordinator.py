@@ -61,14 +61,15 @@ class Coordinator:
         With `may_post`, a call that was predicted does not wait: the others are taken to say the same, and
         a later exchange verifies that.
         """
-        control, summary = self.control, Summary(status, status, status)
-        if control.size == 1:
-            return summary
+        if (control := self.control).size == 1:
+            return Summary(status, status, status)
         posts = may_post and self.may_go_ahead(Call.of(status))
         while self._unchecked and (not posts or self._unchecked[0].done()):
             self._check_matched(self._result(self._unchecked.popleft()))
         if posts:
-            self._unchecked.append(control.post_row(status._replace(went_ahead=1), timeout))
+            status = status._replace(went_ahead=1)
+            summary = Summary(status, status, status)
+            self._unchecked.append(control.post_row(status, timeout))
         else:
             row = control.reduce_row(status, timeout)
             decision = self._check_matched(summary := Summary(*map(RankStatus._make, row)))

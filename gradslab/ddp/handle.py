@@ -36,6 +36,7 @@ from gradslab.ddp.options import Options
 from gradslab.ddp.protocol import Gradients, Replayable
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.reducer import BucketReducer, StepState
+from gradslab.ddp.replicas import ReplicaWatch
 from gradslab.ddp.stats import StepStats
 from gradslab.ddp.status import RankStatus, SyncPoint, union
 from gradslab.ddp.step_guard import StepGuard
@@ -151,6 +152,7 @@ class Reducer(Joinable):
             queue,
             coordinator,
             Structure(module, named),
+            ReplicaWatch(coordinator, module, store, self.device, options.replica_check_interval),
             self._channel,
             options,
             self.device,
@@ -266,11 +268,22 @@ class Reducer(Joinable):
             )
         return self._reducer.queue.register_comm_hook(state if hook is None else partial(hook, state))
 
-    def check_replicas(self) -> None:
-        """Raise on every rank, naming the first parameter and the ranks, if the weights differ."""
+    def check_replicas(self, weights: bool = True) -> None:
+        """Raise on every rank, naming the first parameter and the ranks, if the weights differ.
+
+        Also compares the last steps' optimizer settings; with `weights=False`, only those.
+        """
         self.check_attached()
-        self._reducer.exchange(SyncPoint.CHECK)
-        consistency.check_same_weights(self.control, self.module)
+        self._reducer.check_replicas(weights)
+
+    @property
+    def may_differ(self) -> bool:
+        """Whether the automatic checks are off, or the model has ever taken a deliberate local step."""
+        return self._reducer.replicas.may_differ
+
+    def note_local_steps(self) -> None:
+        """Say that the ranks' weights differ on purpose. The checks come back once they are equal."""
+        self._reducer.replicas.note_local_step()
 
     def stats(self) -> StepStats:
         return self._reducer.timer.stats()

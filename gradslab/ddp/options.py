@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from datetime import timedelta
+from numbers import Integral
 from typing import Any
 
 from gradslab.comm.choose import COLLECTIVES
@@ -25,6 +26,7 @@ class Options:
     broadcast_buffers: bool = True
     fuse_grad_accumulation: bool = True
     static_graph: bool = False
+    replica_check_interval: int | None = 256
 
     def check(self) -> None:
         for name in (field.name for field in fields(self) if field.type is bool):
@@ -42,6 +44,11 @@ class Options:
         cap = self.bucket_cap_mb
         if cap is not None and not (isinstance(cap, int | float) and 0 < cap < math.inf):
             raise UsageError(f"bucket_cap_mb is {cap!r}. Give a positive number of MiB, or None.")
+        interval = self.replica_check_interval
+        if interval is True or not (interval is None or (isinstance(interval, Integral) and interval >= 0)):
+            raise UsageError(
+                f"replica_check_interval is {interval!r}. Give a number of steps, or 0 for none."
+            )
         if self.timeout is not None:
             as_timeout(self.timeout)
 

@@ -23,8 +23,19 @@ from gradslab.ddp.flat_store import FlatStore, ShardedStore
 from gradslab.ddp.options import Options
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.queue import BucketQueue, BucketWork
+from gradslab.ddp.replicas import ReplicaWatch
 from gradslab.ddp.stats import StepTimer
-from gradslab.ddp.status import ABSTAIN, Call, Decision, Details, Interleaving, RankStatus, Summary, SyncPoint
+from gradslab.ddp.status import (
+    ABSTAIN,
+    Call,
+    Decision,
+    Details,
+    Interleaving,
+    Operation,
+    RankStatus,
+    Summary,
+    SyncPoint,
+)
 from gradslab.ddp.store import IN_FLIGHT, Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
 from gradslab.device import Timestamp
@@ -82,6 +93,7 @@ class BucketReducer:
         queue: BucketQueue,
         coordinator: Coordinator,
         structure: Structure,
+        replicas: ReplicaWatch,
         channel: Channel | None,
         options: Options,
         device: torch.device,
@@ -90,6 +102,7 @@ class BucketReducer:
     ) -> None:
         self.store, self.queue, self.structure, self.channel = store, queue, structure, channel
         self.control, self.device, self.serial = coordinator.control, device, coordinator.register(self)
+        self.replicas = replicas
         self.state = StepState.IDLE
         self.backward: BackwardPass | None = None
         self.params: ParamBuffer | None = None
@@ -105,6 +118,7 @@ class BucketReducer:
         self._interleaved = False
         """Whether buckets must wait for the end of backward, which holds other collectives."""
         self._unused: set[int] = set()
+        self._unsent: object = None
         self._set_aside: dict[int, torch.Tensor] = {}
         self._join: Callable[[], Join | None] = lambda: None
 
@@ -128,6 +142,7 @@ class BucketReducer:
         overlaps = reports and self._options.overlap_grad_reduce and self._may_launch_first()
         current = BackwardPass(syncs, reports, overlaps, self._coordinator.epoch, self.find_problem())
         self.timer.begin_backward(syncs)
+        self._notice_local_update()
         self.store.observe()
         self.backward, self.state = current, StepState.BACKWARD
         if reports and not self._on_cpu:
@@ -142,6 +157,12 @@ class BucketReducer:
             }
             current.missing = [len(current.awaited.intersection(b.members)) for b in self.store.buckets]
         return current
+
+    def _notice_local_update(self) -> None:
+        """Where updates are written by hand, the sign is gradients that were cleared without being sent."""
+        unsent, self._unsent = self._unsent, None
+        if unsent is not None and self.state is StepState.ACCUMULATED and unsent != self.store.fingerprint():
+            self.replicas.note_local_step()
 
     def _may_launch_first(self) -> bool:
         """Whether buckets may leave before the ranks have agreed. Accelerators need one order on all."""
@@ -197,6 +218,8 @@ class BucketReducer:
         if current.overlaps:
             self._unused = current.awaited | (self._unused and self._unused.difference(current.arrivals))
         if not (trains or current.problem or self.queue.works):
+            if self.replicas.enabled and not self.replicas.optimizer_seen:
+                self._unsent = self.store.fingerprint()
             return
         arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
         status = RankStatus(point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving)
@@ -230,6 +253,8 @@ class BucketReducer:
             self.queue.launch(store, bucket)
         works += self.queue.wait(store, present)
         reduced = bool(works) or point == SyncPoint.BACKWARD
+        if self.queue.comm_hooks and not store.sharded:
+            self.replicas.note_hook_results([each.flat for each, _ in works])
         if reduced:
             if self.channel and buffers:
                 self.channel.broadcast(buffers, int(summary.low.active_rank))
@@ -260,13 +285,13 @@ class BucketReducer:
     ) -> tuple[Summary, bytes, list[int]]:
         """The statuses, the parameters that any rank has a gradient for, and those that came late."""
         store, present = self.store, self.store.present()
-        averaged, kinds = store.averaged(present), [(buffer.shape, buffer.dtype) for buffer in buffers]
+        averaged, shapes = store.averaged(present), [(buffer.shape, buffer.dtype) for buffer in buffers]
         unusual = bool(problem or store.late or any(present[index] for index in store.unbucketed))
         status = status._replace(
             model=self.serial,
             mode=store.sharded + 2 * len(self.queue.comm_hooks),
             present=zlib.crc32(present),
-            buffers=zlib.crc32(str(kinds).encode()),
+            buffers=zlib.crc32(str(shapes).encode()),
             unusual=unusual,
             unchanged=not (changed or unusual or status.buckets),
         )
@@ -278,23 +303,37 @@ class BucketReducer:
                 active_rank=rank,
                 busy=self.timer.busy(rank),
             )
-        if status.point <= SyncPoint.ALLREDUCE and self.params and not (self._on_cpu or problem):
-            status = status._replace(weights_edited=self.params.edited())  # in time for the step to wait
-        may_post = status.point == SyncPoint.OPTIMIZER and not self._on_cpu and self.join is None
-        summary = self._coordinator.exchange(status, self._timeout, may_post)
+        # On a device the ranks also compare their edits in backward, in time for the step to wait.
+        looks = status.operation == Operation.step or (
+            status.point <= SyncPoint.ALLREDUCE and not self._on_cpu
+        )
+        if looks and self.params and not problem:
+            status = status._replace(weights_edited=self.replicas.edits.find(self.params.edited()))
+        status = self.replicas.annotate(status)
+        waits = self._on_cpu or self.join or (status.operation == Operation.step and self.replicas.step_waits)
+        summary = self._coordinator.exchange(
+            status, self._timeout, may_post=status.point == SyncPoint.OPTIMIZER and not waits
+        )
         # A rank that skips a layer would launch its bucket on the other side of another collective.
         risk = summary.high.interleaving + summary.differ("arrivals")
         self._interleaved |= risk >= Interleaving.YES and not self._options.static_graph
-        if rules.decide(summary) is Decision.AGREED:
-            return summary, present, []
-        mine = Details(present.hex(), averaged.hex(), list(store.late), problem, list(map(describe, buffers)))
+        late: list[int] = []
+        if rules.decide(summary) is not Decision.AGREED:
+            kinds = list(map(describe, buffers))
+            mine = Details(present.hex(), averaged.hex(), list(store.late), problem, kinds)
+            present, late = self._swap_details(status, summary, mine)
+        if error := self.replicas.review(status, summary, present):
+            self._coordinator.fail(error)
+        return summary, present, late
+
+    def _swap_details(self, status: RankStatus, summary: Summary, mine: Details) -> tuple[bytes, list[int]]:
         rows = self.control.gather_json([status, mine])
         statuses, details = [RankStatus(*row[0]) for row in rows], [Details(*row[1]) for row in rows]
-        if refusal := rules.find_refusal(statuses, details, store.names):
+        if refusal := rules.find_refusal(statuses, details, self.store.names):
             if summary.differ("mode") and summary.high.buckets:
                 self._coordinator.fail_for_good(refusal)
             self._coordinator.fail(refusal)
-        return summary, rules.union([d.present for d in details]), [i for d in details for i in d.late]
+        return rules.union([d.present for d in details]), [i for d in details for i in d.late]
 
     def _wait(self, buckets: int, present: bytes) -> list[tuple[BucketWork, Timestamp]]:
         """Match the buckets that other ranks have launched, and take them all back."""
@@ -311,6 +350,12 @@ class BucketReducer:
 
     def note_step(self, stepped: bool = True) -> None:
         self.stepped, self.shard_squares = stepped, {}
+        self.replicas.edits.after_update()
+
+    def check_replicas(self, weights: bool) -> None:
+        self.exchange(SyncPoint.CHECK)
+        if error := self.replicas.verify(weights):
+            raise ReplicaError(error)
 
     def find_problem(self) -> str | None:
         change = self.structure.change() or self.store.repair()
@@ -331,6 +376,7 @@ class BucketReducer:
     def zero(self) -> None:
         self._coordinator.recover()
         self.store.zero()
+        self._notice_local_update()
         if self.state is not StepState.BACKWARD:
             self.state = StepState.IDLE
 

@@ -79,6 +79,7 @@ class RankStatus(NamedTuple):
     stepped: float = ABSTAIN
     unusual: float = 0
     weights_edited: float = ABSTAIN
+    """A checksum of which sharded weights this rank has edited; 0 for none."""
     unchanged: float = 0
     """Whether this rank's gradients are as the last reduction left them."""
     went_ahead: float = 0
@@ -91,6 +92,16 @@ class RankStatus(NamedTuple):
     """See `StepTimer.busy`."""
     value: float = ABSTAIN
     """What the call wants summed or compared, such as this rank's part of a norm."""
+    settings: float = ABSTAIN
+    """A checksum of the optimizers' calls that have not been compared yet."""
+    next_settings: float = ABSTAIN
+    """Of the optimizers' groups as they are now. Where it differs, the next step waits."""
+    late_settings: float = ABSTAIN
+    """This and the next two come from the device, and are negative until they can be read."""
+    late_edits: float = ABSTAIN
+    weights: float = ABSTAIN
+    local: float = 0
+    """Whether this rank has taken a deliberate local step."""
 
 
 class Summary(NamedTuple):

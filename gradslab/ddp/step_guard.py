@@ -40,7 +40,7 @@ class StepGuard:
         if dropped and self._reducer.control.size > 1:
             _dropped.update(dict(zip(self._reducer.store.parameters, self._reducer.store.names, strict=True)))
 
-    def check(self, optimizer: torch.optim.Optimizer) -> None:
+    def check(self, optimizer: torch.optim.Optimizer, after_closure: bool) -> None:
         found = (self._index_of.get(id(p)) for group in optimizer.param_groups for p in group["params"])
         if not (held := [index for index in found if index is not None]):
             return
@@ -48,25 +48,38 @@ class StepGuard:
         reducer.check_usable()
         if self._widens or store.sharded:
             self._check_usable_by(optimizer, held)
-        if reducer.control.size > 1 and not self._local_steps_allowed():
-            here, accumulated = (
-                RankStatus(point=SyncPoint.STOCK_OPTIMIZER),
-                reducer.state is StepState.ACCUMULATED,
-            )
-            store.observe(held)
-            unsent = (store.names[index] for index in held if store.states[index] == LOCAL)
-            local = next(unsent, None) if LOCAL in store.states else None
-            if accumulated and local:
-                reducer.finalize(
-                    here,
-                    f"optimizer.step() would use this rank's own gradient of {local}, which has not been "
-                    "averaged. Run the last backward outside no_sync(), or call model.allreduce_gradients().",
-                )
-            # With no backward here, the others may be waiting in theirs.
-            elif local or (not accumulated and self.optimizers.get(optimizer, 0) == reducer.count):
-                reducer.finalize(here)
+        if self._local_steps_allowed():
+            reducer.replicas.note_local_step(optimizer)
+        elif reducer.control.size > 1:
+            self._check_shared(optimizer, held, after_closure)
         reducer.note_step()
         self.optimizers[optimizer] = reducer.count
+
+    def _check_shared(self, optimizer: torch.optim.Optimizer, held: list[int], after_closure: bool) -> None:
+        reducer, store, replicas = self._reducer, self._reducer.store, self._reducer.replicas
+        here, accumulated = (
+            RankStatus(point=SyncPoint.STOCK_OPTIMIZER),
+            reducer.state is StepState.ACCUMULATED,
+        )
+        store.observe(held)
+        unsent = (store.names[index] for index in held if store.states[index] == LOCAL)
+        local = next(unsent, None) if LOCAL in store.states else None
+        if accumulated and local:
+            reducer.finalize(
+                here,
+                f"optimizer.step() would use this rank's own gradient of {local}, which has not been "
+                "averaged. Run the last backward outside no_sync(), or call model.allreduce_gradients().",
+            )
+        if replicas.enabled:
+            replicas.note_call(optimizer)
+        # An optimizer that calls the closure itself may have perturbed this rank's weights for it.
+        waits = (
+            replicas.enabled and replicas.step_waits and reducer.state is StepState.IDLE and not after_closure
+        )
+        # With no backward here, the others may be waiting in theirs.
+        skipped_backward = not accumulated and self.optimizers.get(optimizer, 0) == reducer.count
+        if local or skipped_backward or (waits and reducer.join is None):
+            reducer.finalize(here)
 
     def _check_usable_by(self, optimizer: torch.optim.Optimizer, held: list[int]) -> None:
         kind, gradients = type(optimizer).__name__, self._reducer.store
@@ -97,11 +110,11 @@ def _takes_wide_gradients(optimizer: torch.optim.Optimizer) -> bool:
 
 
 @_torch.never_compiled
-def _check(optimizer: torch.optim.Optimizer) -> None:
+def _check(optimizer: torch.optim.Optimizer, after_closure: bool) -> None:
     if getattr(optimizer, "reduces_gradients_itself", False):
         return
     for guard in sorted(_guards, key=lambda guard: guard.serial):
-        guard.check(optimizer)
+        guard.check(optimizer, after_closure)
     held = (parameter for group in optimizer.param_groups for parameter in group["params"])
     if _dropped and (name := next(filter(None, map(_dropped.get, held)), None)):
         _dropped.clear()
@@ -117,12 +130,12 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
-        _check(optimizer)
+        _check(optimizer, after_closure=False)
         return None
 
     def checked() -> Any:
         loss = closure()  # the gradients are made in here
-        _check(optimizer)
+        _check(optimizer, after_closure=True)
         return loss
 
     return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": checked})

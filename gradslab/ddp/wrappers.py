@@ -75,6 +75,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         timeout: seconds to wait for another rank. None takes the group's.
         broadcast_buffers: copy the first rank's persistent buffers to all after each reduction.
         fuse_grad_accumulation: large Linear and Embedding layers write straight into the buffer.
+        replica_check_interval: the most steps between two comparisons of the ranks' weights. 0 switches
+            them off, and that of a stock optimizer's settings too.
         device_ids, output_device: as in torch, a device that inputs are moved to.
         static_graph: a promise that all ranks run the same layers, so that on an accelerator buckets may
             leave between collectives of your own in backward, such as SyncBatchNorm's.
@@ -96,6 +98,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         timeout: float | timedelta | None = None,
         broadcast_buffers: bool = True,
         fuse_grad_accumulation: bool = True,
+        replica_check_interval: int | None = 256,
         device_ids: Sequence[int | str | torch.device] | None = None,
         output_device: int | str | torch.device | None = None,
         find_unused_parameters: bool = False,
@@ -118,6 +121,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             broadcast_buffers,
             fuse_grad_accumulation,
             bool(static_graph),
+            replica_check_interval,
         )
         self._reducer: Reducer | None = Reducer(module, options, process_group)
         self.device, self.device_ids, self.output_device = self._reducer.device, device_ids, output_device

@@ -1,0 +1,73 @@
+"""Checksums of tensors' bits. The passes over the data run on the tensors' device."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from gradslab.device import Readback
+from gradslab.tensors import as_bytes
+
+_ROW = 1021
+"""Words. With an even count, the changed sign bits of a negated tensor would cancel."""
+_BATCH_BYTES = {True: 1 << 20, False: 64 << 20}
+"""By `is_cpu`: how much `digest` copies together, to stay in the cache or to save launches."""
+
+
+def _fold(data: torch.Tensor) -> list[torch.Tensor]:
+    """Bytes in, fewer bytes out. Sums by row and by column notice a permutation too."""
+    whole = len(data) - len(data) % (4 * _ROW)
+    if not whole:
+        return [data]
+    aligned = data[:whole] if data.storage_offset() % 4 == 0 else data[:whole].clone()
+    grid = aligned.view(torch.int32).view(-1, _ROW)
+    return [data[whole:], *(as_bytes(grid.sum(dim, dtype=torch.int32)) for dim in (0, 1))]
+
+
+def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    batch: list[torch.Tensor] = []
+    size = 0
+    for data in map(as_bytes, tensors):
+        if len(data) >= (limit := _BATCH_BYTES[data.is_cpu]) // 2:
+            yield data
+            continue
+        if size + len(data) > limit:
+            yield torch.cat(batch)
+            batch, size = [], 0
+        batch.append(data)
+        size += len(data)
+    if batch:
+        yield torch.cat(batch)
+
+
+class LateChecksums:
+    """One for each tensor, to be read once the device has got that far. All are on one device."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        folded = [_fold(as_bytes(tensor)) for tensor in tensors]
+        self._sizes = [sum(map(len, parts)) for parts in folded]
+        self._readback = Readback(torch.cat([part for parts in folded for part in parts]))
+
+    def ready(self) -> bool:
+        return self._readback.ready()
+
+    def get(self) -> list[int]:
+        data, stop = bytes(self._readback.get()), 0
+        return [zlib.crc32(data[stop : (stop := stop + size)]) for size in self._sizes]
+
+
+def digest(tensors: Sequence[torch.Tensor]) -> LateChecksums:
+    """A single checksum of them all, in a few launches however many they are."""
+    return LateChecksums([torch.cat([part for batch in _batches(tensors) for part in _fold(batch)])])
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """One for each tensor. Waits once for each device."""
+    found: dict[int, int] = {}
+    for device in {tensor.device for tensor in tensors}:
+        here = {index: tensor for index, tensor in enumerate(tensors) if tensor.device == device}
+        folded = [_fold(as_bytes(tensor)) for tensor in here.values()]
+        data, stop = torch.cat([part for parts in folded for part in parts]).cpu().numpy(), 0
+        for index, parts in zip(here, folded, strict=True):
+            found[index] = zlib.crc32(data[stop : (stop := stop + sum(map(len, parts)))])
+    return [found[index] for index in range(len(tensors))]

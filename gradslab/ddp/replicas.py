@@ -1,0 +1,217 @@
+"""Decides when the ranks compare their weights and optimizer settings, and what a difference means.
+
+Checksums travel in the statuses that the ranks exchange anyway, so an ordinary step gains no exchange and no
+wait for the device. What makes a rank wait is derived from summaries alone, and so is equal on all.
+
+A difference in the weights at the end of backward is only a suspicion, since methods such as SAM perturb
+each rank's weights for a while. It is confirmed, parameter by parameter, just before the next update.
+"""
+
+import weakref
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradslab import _torch
+from gradslab.ddp import consistency
+from gradslab.ddp.checksums import LateChecksums, checksums, digest
+from gradslab.ddp.coordinator import Coordinator
+from gradslab.ddp.late_checks import NOT_READY, EditCheck, HasGroups, SettingsCheck
+from gradslab.ddp.status import Operation, RankStatus, Summary, SyncPoint
+from gradslab.ddp.store import GradStore
+from gradslab.device import is_capturing
+
+_EARLY_STEPS = 1, 2, 4, 8
+_PROBE_STRIDE = 61
+
+
+class _Weights(Enum):
+    EQUAL = "As far as is known."
+    SUSPECT = "A sample differed, for no known reason."
+    LOCAL = "A rank has just taken a deliberate local step. Its momentum may part weights that are equal."
+    APART = "Steps are shared again, and the weights have not been seen to be equal yet."
+
+
+class ReplicaWatch:
+    """The reducer passes each status through `annotate`, and each summary to `review`."""
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        module: nn.Module,
+        store: GradStore,
+        device: torch.device,
+        interval: int | None,
+    ) -> None:
+        self._coordinator, self._control, self._epoch = coordinator, coordinator.control, coordinator.epoch
+        self._module, self._parameters, self._device = module, store.parameters, device
+        self._interval = (interval or 0) if self._control.size > 1 and store.parameters else 0
+        self.settings = SettingsCheck(self._control, store.names, store.parameters)
+        self.edits = EditCheck(self._control, store.names, store.parameters)
+        self.optimizer_seen = False
+        self._weights = _Weights.EQUAL
+        self._reductions = self._steps = self._since_check = self._local_spells = 0
+        self._sample: LateChecksums | None = None
+        self._due = self._settings_differ = False
+        self._local_here = False
+        """Whether this rank has taken a deliberate local step that the others have not heard of."""
+        self._local_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._probe: torch.Tensor | None = None
+        """A running sum of some of a communication hook's results, equal on all ranks if it averages."""
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self._interval)
+
+    @property
+    def may_differ(self) -> bool:
+        return not self._interval or self._local_here or bool(self._local_spells)
+
+    @property
+    def step_waits(self) -> bool:
+        """Whether the next step must have the others' statuses before it changes the weights."""
+        return self._settings_differ or self._checks_at_step
+
+    @property
+    def _checks_at_step(self) -> bool:
+        return self._weights is _Weights.SUSPECT or (self.enabled and not self.optimizer_seen)
+
+    def note_local_step(self, optimizer: object = None) -> None:
+        self._local_here = True
+        if optimizer is not None:
+            self._local_optimizers.add(optimizer)
+
+    def note_call(self, optimizer: HasGroups, arguments: Mapping[str, Any] | None = None) -> None:
+        """Before a step; or, with `arguments`, before another call that all ranks must make alike."""
+        if self._control.size > 1:
+            self._forget_after_failure()
+            self.settings.note(optimizer, arguments, is_capturing(self._device))
+
+    def note_hook_results(self, flats: list[torch.Tensor]) -> None:
+        if self.enabled and flats and not is_capturing(self._device):
+            picked = torch.cat([flat.view(torch.int16)[::_PROBE_STRIDE] for flat in flats])
+            total = picked.sum(dtype=torch.int32)
+            self._probe = total if self._probe is None else self._probe + total
+
+    def forget(self) -> None:
+        """Drop what the ranks may not all have taken, as when some have joined."""
+        self.settings.forget()
+        self.edits.forget()
+        self._sample, self._epoch = None, self._coordinator.epoch
+
+    def _forget_after_failure(self) -> None:
+        if self._epoch != self._coordinator.epoch:
+            self.forget()
+
+    def annotate(self, status: RankStatus) -> RankStatus:
+        if self._control.size == 1:
+            return status
+        self._forget_after_failure()
+        if status.point == SyncPoint.JOINED:
+            self.forget()
+            return status._replace(local=self._local_here)
+        capturing = is_capturing(self._device)
+        status = self.edits.annotate(self.settings.annotate(status, capturing), capturing)
+        if self.enabled and status.point <= SyncPoint.ALLREDUCE:
+            self._due |= self._is_due(bool(status.stepped))
+            early = self._weights is _Weights.LOCAL and self.optimizer_seen and not status.stepped
+            if self._due and self._sample is None and not (capturing or early or self._local_here):
+                self._sample, self._due = digest(self._parameters), False
+        if self._sample is not None:
+            ready = not capturing and self._sample.ready()
+            status = status._replace(weights=self._sample.get()[0] if ready else NOT_READY)
+        return status._replace(local=self._local_here)
+
+    def _is_due(self, stepped: bool) -> bool:
+        """A hand-written update cannot be seen, so each reduction counts as a step too."""
+        early = self._reductions in _EARLY_STEPS or (stepped and self._steps + 1 in _EARLY_STEPS)
+        return early or self._since_check >= self._interval
+
+    def review(self, status: RankStatus, summary: Summary, present: bytes) -> str | None:
+        """Why the ranks must not go on, if they must not. Called by all together."""
+        if self._control.size == 1:
+            return None
+        low, high, joined = summary.low, summary.high, status.point == SyncPoint.JOINED
+        reducing = low.point <= SyncPoint.ALLREDUCE
+        # A rank with fewer backward passes takes part in the others' from its optimizer's call.
+        mixed = reducing and high.point > SyncPoint.JOINED
+        step = not reducing and (high.point == SyncPoint.STOCK_OPTIMIZER or high.operation == Operation.step)
+        error = None
+        if not high.went_ahead:
+            error = self.edits.review(summary) or (
+                not mixed and self.settings.review(summary, present, joined)
+            )
+            if not error and self._advance(summary, reducing, mixed, step):
+                error = self._confirm(joined)
+        if not error and step and high.weights_edited > 0 and not is_capturing(self._device):
+            error = self.edits.before_update(summary, self._device.type == "cpu", joined)
+        return error or None
+
+    def _advance(self, summary: Summary, reducing: bool, mixed: bool, step: bool) -> bool:
+        """Returns whether to compare each parameter now."""
+        stepped, was_suspect = summary.high.stepped == 1, self._weights is _Weights.SUSPECT
+        checks = step and self._checks_at_step
+        if summary.high.local:
+            self._begin_local_spell()
+        elif summary.low.weights >= 0:
+            self._sample = None
+            if not (mixed or summary.differ("weights")):
+                self._weights = _Weights.EQUAL
+            else:
+                self._weights = _Weights.APART if self._is_local else _Weights.SUSPECT
+        elif stepped and self._weights is _Weights.LOCAL:
+            self._weights = _Weights.APART
+        if reducing:
+            self._since_check = self._since_check % (self._interval or 1) + 1
+            self._reductions, self._steps = self._reductions + 1, self._steps + stepped
+            self._settings_differ = summary.differ("next_settings") and not self.settings.divided
+            # With no optimizer's step to confirm it at, a suspicion is confirmed at the next reduction.
+            checks = (
+                was_suspect and self._weights is _Weights.SUSPECT and (stepped or not self.optimizer_seen)
+            )
+        self.optimizer_seen |= step or stepped
+        return checks and not (self._is_local or is_capturing(self._device))
+
+    @property
+    def _is_local(self) -> bool:
+        return self._weights in (_Weights.LOCAL, _Weights.APART)
+
+    def _begin_local_spell(self) -> None:
+        """Look early for the ranks to be equal again, but ever more seldom if they keep parting."""
+        self._local_spells += 1
+        if self._local_spells.bit_count() == 1:
+            self._reductions = 0
+        self._weights, self._local_here, self._sample = _Weights.LOCAL, False, None
+
+    def _confirm(self, joined: bool) -> str | None:
+        self._weights, self._sample = _Weights.EQUAL, None
+        sums = None if joined else consistency.weight_checksums(self._module)
+        if (error := consistency.weight_difference(self._control, sums)) is None:
+            return None
+        probe, self._probe = None if self._probe is None else int(self._probe), None
+        if len(set(self._control.gather_json(probe)) - {None}) > 1:
+            self._begin_local_spell()
+            return None
+        self._weights = _Weights.SUSPECT
+        return f"{error} If they are meant to differ, wrap the model with replica_check_interval=0."
+
+    def verify(self, weights: bool) -> str | None:
+        """Compare now, with all ranks, what is still unverified, and the weights if asked."""
+        self._forget_after_failure()
+        error = self.settings.verify() or self.edits.verify()
+        if error or not weights:
+            return error
+        if error := consistency.weight_difference(self._control, consistency.weight_checksums(self._module)):
+            return error
+        states = [getattr(optimizer, "state", None) for optimizer in self._local_optimizers]
+        tensors = list(_torch.tensors_in([list(state.values()) for state in states if state]))
+        mine = None if any(state is None for state in states) else sum(checksums(tensors))
+        sums, unheard = zip(*self._control.gather_json([mine, self._local_here]), strict=True)
+        if any(unheard):
+            self._begin_local_spell()
+        if set(sums) == {mine} - {None}:  # no momentum will part them again
+            self._weights, self._sample = _Weights.EQUAL, None
+        return None
