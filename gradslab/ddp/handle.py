@@ -28,6 +28,7 @@ from gradslab.ddp.backward import BackwardHooks
 from gradslab.ddp.compiling import cut_graphs_at_buckets
 from gradslab.ddp.coordinator import Coordinator, coordinator_for
 from gradslab.ddp.flat_store import FlatStore
+from gradslab.ddp.forking import watch_forks
 from gradslab.ddp.fusion import fuse
 from gradslab.ddp.gradients import ReducedGradients, ShardedGradients
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook, register
@@ -58,7 +59,11 @@ class _Sync(Enum):
 
 def reducer_of(module: nn.Module) -> "Reducer | None":
     """The engine that reduces the gradients of `module`'s parameters, or some of them."""
-    wanted = set(map(id, module.parameters()))
+    return reducer_holding(set(map(id, module.parameters())))
+
+
+def reducer_holding(wanted: set[int]) -> "Reducer | None":
+    """As `reducer_of`, by the parameters' ids."""
     return next((reducer for reducer, ids in _attached.items() if not wanted.isdisjoint(ids)), None)
 
 
@@ -168,6 +173,8 @@ class Reducer(Joinable):
             self._undo.append(fuse(module, store.parameters, self._hooks))
         if control.size > 1 and options.overlap_grad_reduce and options.sync == "backward":
             self._undo.append(cut_graphs_at_buckets(module, cap_bytes))
+        if control.size > 1:
+            self._undo.append(watch_forks(reducer, self._leave_to_parent))
         _attached[self] = set(map(id, store.parameters))
 
     def lend_no_sync(self) -> None:
@@ -179,7 +186,7 @@ class Reducer(Joinable):
 
     def gradients_for_optimizer(self, shard: bool, share_weights: bool | None, overlap: bool) -> Gradients:
         """Called by all ranks together."""
-        parts = self.module, self._reducer, self._optimizers, self.check_attached
+        parts = self.module, self._reducer, self._optimizers, self.check_attached, self._inside_no_sync
         if shard and self.control.size > 1:
             return ShardedGradients(*parts, share_weights=share_weights, overlap=overlap)
         return ReducedGradients(*parts)
@@ -190,7 +197,10 @@ class Reducer(Joinable):
 
     def check_attached(self) -> None:
         if not self.attached:
-            raise UsageError("This model has been detached. Wrap it again, and build a new optimizer.")
+            raise UsageError(
+                "This model has been detached, as it also is in a forked child. Use the module itself with a "
+                "stock optimizer, or wrap it again and build a new optimizer."
+            )
 
     def check_unchanged(self) -> None:
         if problem := self._reducer.find_problem():
@@ -213,6 +223,14 @@ class Reducer(Joinable):
             self._guard.stop(dropped)
             self._reducer.close()
             self._disconnect()
+
+    def _leave_to_parent(self) -> None:
+        """In a forked child: unhook the module, and touch no device and no connection."""
+        del _attached[self]
+        self._disconnect.detach()
+        while self._undo:
+            self._undo.pop()()
+        self._guard.stop(dropped=False)
 
     @property
     def require_backward_grad_sync(self) -> bool:

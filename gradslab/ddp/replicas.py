@@ -7,6 +7,7 @@ A difference in the weights at the end of backward is only a suspicion, since me
 each rank's weights for a while. It is confirmed, parameter by parameter, just before the next update.
 """
 
+import warnings
 import weakref
 from collections.abc import Mapping
 from enum import Enum
@@ -55,7 +56,7 @@ class ReplicaWatch:
         self._weights = _Weights.EQUAL
         self._reductions = self._steps = self._since_check = self._local_spells = 0
         self._sample: LateChecksums | None = None
-        self._due = self._settings_differ = False
+        self._due = self._settings_differ = self._shard_taken = self._warned = False
         self._local_here = False
         """Whether this rank has taken a deliberate local step that the others have not heard of."""
         self._local_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -83,6 +84,9 @@ class ReplicaWatch:
         self._local_here = True
         if optimizer is not None:
             self._local_optimizers.add(optimizer)
+
+    def note_shard_taken(self) -> None:
+        self._shard_taken = True
 
     def note_call(self, optimizer: HasGroups, arguments: Mapping[str, Any] | None = None) -> None:
         """Before a step; or, with `arguments`, before another call that all ranks must make alike."""
@@ -123,7 +127,7 @@ class ReplicaWatch:
         if self._sample is not None:
             ready = not capturing and self._sample.ready()
             status = status._replace(weights=self._sample.get()[0] if ready else NOT_READY)
-        return status._replace(local=self._local_here)
+        return status._replace(local=self._local_here, shard_taken=self._shard_taken)
 
     def _is_due(self, stepped: bool) -> bool:
         """A hand-written update cannot be seen, so each reduction counts as a step too."""
@@ -141,6 +145,7 @@ class ReplicaWatch:
         step = not reducing and (high.point == SyncPoint.STOCK_OPTIMIZER or high.operation == Operation.step)
         error = None
         if not high.went_ahead:
+            self._review_shards(summary)
             error = self.edits.review(summary) or (
                 not mixed and self.settings.review(summary, present, joined)
             )
@@ -149,6 +154,17 @@ class ReplicaWatch:
         if not error and step and high.weights_edited > 0 and not is_capturing(self._device):
             error = self.edits.before_update(summary, self._device.type == "cpu", joined)
         return error or None
+
+    def _review_shards(self, summary: Summary) -> None:
+        self._shard_taken = False
+        if summary.differ("shard_taken") and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "optimizer.state_dict() was called on some ranks only. It holds one rank's shard, so the "
+                "rest of the state has not been saved. Call optimizer.consolidate_state_dict() on every "
+                "rank first, or use gradslab.save_checkpoint().",
+                stacklevel=2,
+            )
 
     def _advance(self, summary: Summary, reducing: bool, mixed: bool, step: bool) -> bool:
         """Returns whether to compare each parameter now."""

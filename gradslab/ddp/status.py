@@ -100,6 +100,8 @@ class RankStatus(NamedTuple):
     """This and the next two come from the device, and are negative until they can be read."""
     late_edits: float = ABSTAIN
     weights: float = ABSTAIN
+    shard_taken: float = ABSTAIN
+    """Whether a sharded optimizer's `state_dict()` has been called."""
     local: float = 0
     """Whether this rank has taken a deliberate local step."""
 

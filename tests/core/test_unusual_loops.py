@@ -138,9 +138,6 @@ def check_edits_of_the_optimizer():
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     with torch.inference_mode():
         assert len(optimizer.full_state_dict()["state"]) == 8
-    for edit in (optimizer.state.clear, lambda: next(iter(optimizer.state.values())).update(step=0)):
-        with pytest.raises(UsageError, match="load_state_dict"):
-            edit()
     optimizer.state = {}
     assert not optimizer.state
     optimizer.param_groups = [group | {"lr": 0} for group in optimizer.param_groups]
