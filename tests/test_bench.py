@@ -17,7 +17,7 @@ from tests.ranks import run_ranks
 def measure(name):
     pretend_hosts([0, int(WORKLOADS[name].link)])
     WORKLOADS[name] = replace(WORKLOADS[name], layers=1, width=64, sequences=1)
-    job = Job(name, ["lone", "torch-4", "local-int8", "sharded"], "cpu", rounds=2, steps=2, output="")
+    job = Job(name, ["lone", "torch-4", "local-int8", "sharded-overlap"], "cpu", rounds=2, steps=2, output="")
     return worker.measure_training(job, init("cpu")) | {
         "workload": name,
         "ranks": 2,
@@ -33,8 +33,8 @@ def test_contenders_take_the_same_steps_and_a_wrong_loss_is_noticed(name, steps)
     assert {(len(row["losses"]), len(row["seconds"])) for row in rows.values()} == {(steps, 2)}
     assert "NO" not in summarize(result)
     assert [row["losses_agree"] for row in rows.values()] == [None, True, None, True]
-    assert bool(rows["sharded"].get("predicted_ms")) == (name == "link")
-    rows["sharded"]["losses"][-1] *= 1.01
+    assert bool(rows["sharded-overlap"].get("predicted_ms")) == (name == "link")
+    rows["sharded-overlap"]["losses"][-1] *= 1.01
     assert "NO" in summarize(result)
 
 

@@ -169,7 +169,8 @@ BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
     "sharded": _sharded,
     "sharded-autocast": _under_autocast(_sharded),
     "sharded-bf16": partial(_sharded, bf16=True),
-    "sharded-int8": partial(_sharded, compression="int8"),
+    "sharded-overlap": partial(_sharded, overlap_param_gather=True),
+    "sharded-int8": partial(_sharded, compression="int8", overlap_param_gather=True),
     "sharded-private": partial(_sharded, share_weights=False),
     "sharded-bf16-private": partial(_sharded, bf16=True, reuse_fp32_param=True, share_weights=False),
 }

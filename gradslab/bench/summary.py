@@ -46,8 +46,8 @@ def _training(result: dict[str, Any]) -> Table:
 def _predict(result: dict[str, Any], name: str) -> float | None:
     from gradslab import predict_step
 
-    kind, _, compression = name.partition("-")
-    if kind not in ("local", "sharded"):
+    kind, _, compression = name.removesuffix("-overlap").partition("-")
+    if kind not in ("local", "sharded") or name == "sharded":  # the model takes the gather to overlap forward
         return None
     layout = {"hosts": 2, "ranks_per_host": result["ranks"] // 2, "bandwidth_gbit": result["gbit"]}
     settings: dict[str, Any] = {"sharded": kind == "sharded", "compression": compression or None}

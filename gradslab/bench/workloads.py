@@ -28,7 +28,10 @@ WORKLOADS = {
         "4 micro-batches of 512 tokens", ("lone", *PEERS, *OURS), sequences=4, micro_batches=4
     ),
     "link": Workload(
-        "512 tokens, hosts joined by a shaped link", ("lone", *TUNED, *OURS), sequences=4, link=True
+        "512 tokens, hosts joined by a shaped link",
+        ("lone", *TUNED, *OURS, "sharded-overlap"),
+        sequences=4,
+        link=True,
     ),
     "link-bound": Workload(
         "128 tokens over the same link",
@@ -38,6 +41,7 @@ WORKLOADS = {
             "torch-fp16",
             "torch-powersgd",
             *OURS,
+            "sharded-overlap",
             "local-bf16",
             "local-fp16",
             "local-int8",
