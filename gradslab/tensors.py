@@ -1,6 +1,7 @@
 """How a tensor's elements lie in memory, and flat forms of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,12 @@ def round_up(value: int, multiple: int) -> int:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def operation_name(function: Any) -> str:
+    """The method's or attribute's name, for a function seen by `__torch_function__`."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -12,9 +12,9 @@ import torch
 from gradslab import _torch
 from gradslab.comm.shm.memory import mapping_of
 from gradslab.ddp.reducer import BucketReducer
-from gradslab.ddp.stand_in import operation_name
 from gradslab.ddp.store import GradStore
 from gradslab.errors import UsageError
+from gradslab.tensors import operation_name
 
 _METADATA = frozenset(
     {"shape", "dtype", "device", "layout", "is_sparse", "grad_fn", "requires_grad", "requires_grad_"}

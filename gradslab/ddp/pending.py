@@ -15,10 +15,10 @@ from gradslab.comm.control import Control
 from gradslab.comm.protocol import Work
 from gradslab.ddp.hooks import ModuleHook
 from gradslab.ddp.queue import BucketQueue
-from gradslab.ddp.stand_in import operation_name
 from gradslab.ddp.store import Bucket, GradStore
 from gradslab.device import is_capturing
 from gradslab.errors import CommunicationError, UsageError
+from gradslab.tensors import operation_name
 
 _NEEDS_NO_VALUES = frozenset(
     {
