@@ -119,7 +119,7 @@ def make_batch(
             extras["position_ids"] = positions - starts
         if reset_attention_mask:
             extras["attention_mask"] = _document_mask(positions, starts)
-    if pad is not None and pad != eod:
+    if pad is not None:
         extras["loss_mask"] = extras.get("loss_mask", np.float32(1)) * (labels != pad)
         tokens[tokens == pad] = labels[labels == pad] = 0  # as Megatron does
     tensors = {name: torch.from_numpy(values) for name, values in extras.items()}

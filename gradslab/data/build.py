@@ -17,6 +17,7 @@ from gradslab.errors import UsageError
 RULES = ("head", "23.06", "ascendspeed")
 DEFAULT_SPLIT = "969,30,1"
 SET_NAMES = ("training", "validation", "test")
+SPLITS = ("train", "validation", "test")
 SET_FLAGS = ("--train-data-path", "--valid-data-path", "--test-data-path")
 
 
@@ -31,6 +32,8 @@ class DataConfig:
     seed: int
     mock: bool = False
     cache_path: str | None = None
+    text_key: str = "text"  # these two are for data that is not tokenized yet
+    append_eod: bool = True
     rules: str = "head"  # whose rounding of splits and blends to follow
 
     @property
@@ -77,7 +80,7 @@ class _Builder:
         self.tokenizer = tokenizer
         self.notify = notify
         self.cache = Cache(config.cache_path, notify)
-        self.sources = Sources(tokenizer, self.cache, notify)
+        self.sources = Sources(tokenizer, self.cache, notify, config.text_key, config.append_eod)
 
     def build(self, requested: tuple[int, int, int]) -> list[SampleSet | None]:
         if any(self.config.paths_by_set):
@@ -105,7 +108,7 @@ class _Builder:
     def _whole_set(self, which: int, requested: int) -> SampleSet | None:
         if not self.config.paths_by_set[which]:
             return None
-        corpora, weights = self.sources.open(self.config.paths_by_set[which], SET_FLAGS[which])
+        corpora, weights = self.sources.open(self.config.paths_by_set[which], SET_FLAGS[which], SPLITS[which])
         parts = [Part(corpus, 0, corpus.lengths) for corpus in corpora]
         return self._combine(parts, weights, which, requested)
 

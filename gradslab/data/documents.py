@@ -1,24 +1,29 @@
-"""Finds input files and reads their documents: a record of a JSON file, or the whole of a text file."""
+"""The documents of an input file: each record of JSON, each row of a table, or the whole of a text."""
 
-import glob
 import json
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradslab.data.records import read_records, repeated_keys
-from gradslab.data.textfile import read_text
+from gradslab.data.columnar import read_columnar
+from gradslab.data.delimited import read_delimited
+from gradslab.data.records import TWICE, read_records
+from gradslab.data.textfile import ReadOptions, read_text
 from gradslab.errors import UsageError
 
-JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+}
 COMPRESSION_SUFFIXES = (".gz", ".xz", ".zst", ".zstd", ".bz2")
 STARTS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-JSON_KINDS = {type(None): "null", bool: "true or false", str: "a string", list: "a list", dict: "an object"}
+KINDS = {type(None): "null", bool: "true or false", str: "a string", list: "a list", bytes: "bytes"}
 
 
 class Document(NamedTuple):
@@ -26,82 +31,42 @@ class Document(NamedTuple):
     fields: tuple[Sequence[Iterable[str]], ...]  # for each key its sequences, each as blocks of text
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    keys: tuple[str, ...] = ("text",)
-    encoding: str | None = None
-    format: str = "auto"  # or "json" or "text"
-    skip_missing: bool = False  # a null or missing field counts as empty, instead of being an error
-    progress: Callable[[int], object] = lambda count: None
-    command: str = ""  # what messages put before a flag of the preprocessing command
-
-
-def find_files(paths: Sequence[str], notify: Callable[[str], None]) -> list[Path]:
-    """Files as given, and the sorted contents of folders and patterns."""
-    files: list[Path] = []
-    for given in paths:
-        matches = [given] if os.path.exists(given) else sorted(glob.glob(given, recursive=True))
-        if not matches:
-            raise UsageError(f"There is no {given}. Give a text or JSON Lines file, a folder or a pattern.")
-        named = []
-        for path in map(Path, matches):
-            if not path.is_dir() and not path.is_file():
-                raise UsageError(f"{path} is not a regular file. Save the input to a file first.")
-            named += _folder_files(path, notify) if path.is_dir() else [path]
-        files += dict.fromkeys(named)  # ** matches both a folder and its files
-    return files
-
-
-def _folder_files(folder: Path, notify: Callable[[str], None]) -> list[Path]:
-    found = sorted(_walk(folder, ()))
-    files = [path for path in found if _suffix(path) in JSON_SUFFIXES + TEXT_SUFFIXES]
-    if any(_suffix(path) in JSON_SUFFIXES for path in files):  # a published data set, with its card
-        files = [path for path in files if not path.name.lower().startswith(("readme", "license"))]
-    if not files:
-        index = next((path for path in found if path.suffix == ".idx"), None)
-        remedy = (
-            f"For an indexed dataset give its prefix: {index.with_suffix('')}" if index else "Name the files."
-        )
-        raise UsageError(f"{folder} has no {', '.join(JSON_SUFFIXES + TEXT_SUFFIXES)} files. {remedy}")
-    if others := sorted(set(found) - set(files)):
-        notify(f"{folder}: left out {len(others):,} of {len(found):,} files by name, such as {others[0]}.")
-    return files
-
-
-def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-    if folder.resolve() in ancestors:
-        return
-    try:
-        entries = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-    except OSError as error:
-        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
-    for path in entries:
-        if path.is_dir():
-            yield from _walk(path, (*ancestors, folder.resolve()))
-        elif path.is_file():
-            yield path
-        elif not path.exists():
-            raise UsageError(f"{path} is a link to a file that is missing. Restore or remove it.")
-
-
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSION_SUFFIXES else path).suffix.lower()
 
 
 def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
     """A text file's blocks are read as they are used, so use each document before taking the next."""
-    blocks = read_text(path, options.encoding, options.command, options.progress)
+    kind = FORMATS.get(suffix_of(path), "text") if options.format == "auto" else options.format
+    if kind in ("parquet", "arrow"):
+        return _documents(f"{path}, row", read_columnar(path, kind, options), options)
+    blocks = read_text(path, options)
     head = next(blocks, "")
-    blocks = chain([head] if head else [], blocks)
-    by_look = _suffix(path) in JSON_SUFFIXES or STARTS_LIKE_JSON.match(head)
-    if options.format == "json" or (options.format == "auto" and by_look):
-        for line, record in read_records(path, blocks):
-            where = f"{path}, line {line}"
-            yield Document(where, tuple([_field(record, key, where, options) for key in options.keys]))
-    elif len(options.keys) > 1:
+    if len(head) < 1 << 12:  # the last line's end comes as a block of its own
+        head += next(blocks, "")
+    if kind == "json" or (options.format == "auto" and STARTS_LIKE_JSON.match(head)):
+        return _documents(f"{path}, line", read_records(path, head, blocks), options)
+    if kind in ("csv", "tsv"):
+        return _documents(f"{path}, row", read_delimited(path, head, blocks, options), options)
+    if options.format == "auto":
+        _check_plain(path, head, options)
+    if len(options.keys) > 1:
         raise UsageError(f"{path} is plain text, which has no fields for several --json-keys.")
-    elif head:
-        yield Document(str(path), ([_without_final_blank_lines(blocks)],))
+    return iter([Document(str(path), ([_without_final_blank_lines(chain([head], blocks))],))] if head else [])
+
+
+def _check_plain(path: Path, head: str, options: ReadOptions) -> None:
+    """Editors and spreadsheets save other things than plain text under the name .txt."""
+    if head.startswith(("{\\rtf1", "%PDF-")):
+        raise UsageError(f"{path} is a rich text document or a PDF. Save it as plain text.")
+    first, _, others = head.partition("\n")
+    key = options.keys[0]
+    if others and key in first and {key, f'"{key}"'} & set(re.split("[\t,;]", first)):
+        raise UsageError(
+            f'{path} is not named as a table, but starts like a header with the column "{key}". '
+            f"If it is a table, rename it to .tsv or .csv, or use {options.command}--input-format csv. If it "
+            f"is one document, use {options.command}--input-format text."
+        )
 
 
 def _without_final_blank_lines(blocks: Iterator[str]) -> Iterator[str]:
@@ -115,6 +80,12 @@ def _without_final_blank_lines(blocks: Iterator[str]) -> Iterator[str]:
         held.append(block[len(text) :])
     if any_text:
         yield "".join(held).partition("\n")[0] + "\n"
+
+
+def _documents(place: str, records: Iterator[tuple[int, Any]], options: ReadOptions) -> Iterator[Document]:
+    for number, record in records:
+        where = f"{place} {number}"
+        yield Document(where, tuple([_field(record, key, where, options) for key in options.keys]))
 
 
 def _field(record: Any, key: str, where: str, options: ReadOptions) -> list[list[str]]:
@@ -131,7 +102,7 @@ def _field(record: Any, key: str, where: str, options: ReadOptions) -> list[list
             f'{where}: the field "{key}" {cause} {options.command}{rename}--skip-missing-text passes over '
             "such records."
         )
-    if key in repeated_keys(record):
+    if value is TWICE:
         raise UsageError(f'{where}: the field "{key}" is given twice, with different values. Keep one.')
     return [[_checked(text, key, where)] for text in (value if isinstance(value, list) else [value])]
 
@@ -153,4 +124,5 @@ def _checked(text: Any, key: str, where: str) -> str:
 
 
 def _kind(value: Any) -> str:
-    return JSON_KINDS.get(type(value), "an object" if isinstance(value, dict) else "a number")
+    other = "a number" if isinstance(value, Number) else f"a {type(value).__name__}"
+    return KINDS.get(type(value), "an object" if isinstance(value, dict) else other)

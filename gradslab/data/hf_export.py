@@ -36,12 +36,15 @@ def save(
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
 
+def byte_spellings() -> list[str]:
+    """The byte-level alphabet keeps visible Latin-1 characters, and moves the rest past 255 in order."""
+    moved = map(chr, range(256, 512))
+    return [each if each.isprintable() and each != " " else next(moved) for each in map(chr, range(256))]
+
+
 def from_bytes() -> Any:
     library = _library()
-    # The byte-level alphabet keeps printable Latin-1 characters, and moves the rest past 255 in order.
-    alphabet = sorted(library.pre_tokenizers.ByteLevel.alphabet())
-    moved = iter(character for character in alphabet if ord(character) > 255)
-    vocab = {chr(byte) if chr(byte) in alphabet else next(moved): byte for byte in range(256)}
+    vocab = {spelling: byte for byte, spelling in enumerate(byte_spellings())}
     backend = library.Tokenizer(library.models.BPE({**vocab, END_OF_TEXT: 256}, []))
     backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = library.decoders.ByteLevel()

@@ -20,6 +20,8 @@ REMEDY = "Copy it again, or rebuild it with gradslab preprocess."
 
 def map_file(path: str) -> np.ndarray:
     """The file's bytes, read-only. A plain array, since slicing np.memmap is several times slower."""
+    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
+        raise UsageError(f"{path} is not a regular file. An indexed dataset is two ordinary files.")
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size == 0:
@@ -41,6 +43,7 @@ class IndexedDataset(Corpus):
         self.lengths = np.frombuffer(index, "<i4", sequences, HEADER.size)
         self._offsets = np.frombuffer(index, "<i8", sequences, HEADER.size + 4 * sequences)
         self.document_boundaries = np.frombuffer(index, "<i8", boundaries, HEADER.size + 12 * sequences)
+        self.modes = index[HEADER.size + 12 * sequences + 8 * boundaries :]  # empty unless multimodal
         self.tokens = self._check_sequences()
         self._check_boundaries()
         data = map_file(self.name + ".bin")

@@ -2,20 +2,23 @@
 
 import argparse
 import codecs
-import difflib
-import signal
+import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NoReturn
 
-from gradslab.data.documents import Document, ReadOptions, find_files, read_documents
+from gradslab.arguments import count, count_to, near_miss, path, processes
+from gradslab.data.command import Parser, interrupt_on_sigterm
+from gradslab.data.documents import Document, read_documents
 from gradslab.data.encoding import encode_documents
+from gradslab.data.folders import find_files
 from gradslab.data.progress import ProgressBar
+from gradslab.data.provenance import TokenizerRecord
+from gradslab.data.textfile import ReadOptions
 from gradslab.data.tokenizer import Tokenizer
 from gradslab.data.tokenizer_choice import TOKENIZER_TYPES, TokenizerConfig, build_tokenizer
 from gradslab.data.writer import IndexedWriter, dtype_for
@@ -32,23 +35,13 @@ WITHOUT_EFFECT = (
     "--keep-newlines",
     "--streaming",
 )
-FROM_HUB = "Save the data set as JSON Lines and give that to --input."
+INPUT_FORMATS = ("auto", "json", "text", "parquet", "arrow", "csv", "tsv")
+FROM_HUB = "Download the data set and give its folder to --input."
 REFUSED = {
     "--split-sentences": "GPT needs whole documents. To split them, make the field a list of sentences.",
     "--datasets": FROM_HUB,
     "--hf-datasets-params": FROM_HUB,
 }
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See gradslab preprocess --help.")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
 
 
 def _encoding(text: str) -> str:
@@ -60,31 +53,37 @@ def _encoding(text: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="gradslab preprocess",
-        description="Tokenizes text into PREFIX_KEY_document.bin and .idx. A JSON record is one document, "
-        "and so is a whole plain text file.",
+        description="Tokenizes text into PREFIX_KEY_document.bin and .idx. A JSON record or a table's "
+        "row is one document, and so is a whole plain text file.",
         allow_abbrev=False,
     )
     add = parser.add_argument_group("input").add_argument
-    add("--input", nargs="+", required=True, help="files, folders or patterns; also .gz, .xz, .zst and .bz2")
-    add("--input-format", choices=("auto", "json", "text"), default="auto", help="default: by name and look")
+    add("--input", type=path, nargs="+", required=True, help="files, folders or patterns; may be compressed")
+    add("--input-format", choices=INPUT_FORMATS, default="auto", help="default: by name and look")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="a dataset for each (default: text)")
     add("--encoding", type=_encoding, help="of files with no byte-order mark (default: UTF-8)")
     add("--skip-missing-text", action="store_true", help="pass over records whose field is null or missing")
+    add("--literal-quotes", action="store_true", help="in CSV and TSV, quotes are part of the text")
     add = parser.add_argument_group("tokenizer").add_argument
     add("--tokenizer-type", help=f"{', '.join(TOKENIZER_TYPES)} (default: as the files suggest, else bytes)")
-    add("--vocab-file", help="GPT-2's vocab.json")
-    add("--merge-file", help="GPT-2's merges.txt")
-    add("--tokenizer-model", "--tokenizer-name-or-path", help="a SentencePiece file, a hub name or a folder")
+    add("--vocab-file", type=path, help="GPT-2's vocab.json")
+    add("--merge-file", type=path, help="GPT-2's merges.txt")
+    add(
+        "--tokenizer-model",
+        "--tokenizer-name-or-path",
+        type=path,
+        help="a SentencePiece file, a hub name or a folder",
+    )
     add("--tokenizer-not-use-fast", action="store_true", help="ask transformers for its slow tokenizer")
-    add("--vocab-size", type=_positive, help="for NullTokenizer, whose last id ends a document")
+    add("--vocab-size", type=count, help="for NullTokenizer, whose last id ends a document")
     add("--null-adds-eod", action="store_true", help="one more id for that, as in Megatron to core 0.16")
     add = parser.add_argument_group("output").add_argument
-    add("--output-prefix", required=True, metavar="PREFIX")
+    add("--output-prefix", type=path, required=True, metavar="PREFIX")
     add("--append-eod", action="store_true", help="end each document with the end-of-document id")
-    add("--workers", type=_positive, default=1, help="tokenizing processes; the order is kept (default: 1)")
-    add("--partitions", type=_positive, default=1, metavar="N", help="order the records as N parts would")
+    add("--workers", type=processes, default=1, help="tokenizing processes; the order is kept (default: 1)")
+    add("--partitions", type=count_to(1024), default=1, metavar="N", help="order records as N parts would")
     add("--keep-sequential-samples", action="store_true", help="keep the input order despite --partitions")
     add("--dataset-impl", choices=("mmap", "infer"), help="only the mmap format is written")
     add("--handler-name", choices=("", "GeneralPretrainHandler"), help=argparse.SUPPRESS)
@@ -100,8 +99,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     known = list(parser._option_string_actions)  # noqa: SLF001 - argparse has no public list
     for flag in flags:
         if flag.startswith("--") and flag not in known:
-            close = difflib.get_close_matches(flag, known, 1)
-            hint = f"Did you mean {close[0]}?" if close else "See gradslab preprocess --help."
+            close = near_miss(flag, known)
+            hint = f"Did you mean {close}?" if close else "See gradslab preprocess --help."
             raise UsageError(f"Unknown flag {flag}. {hint}")
     args = parser.parse_args(argv)
     if ignored := [flag for flag in WITHOUT_EFFECT if flag in flags]:
@@ -110,17 +109,19 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: list[str]) -> int:
-    with _interrupt_on_sigterm():
+    with interrupt_on_sigterm():
         _run(_parse(argv))
     return 0
 
 
 def _run(args: argparse.Namespace) -> None:
-    files = find_files(args.input, _notify)
+    keys = tuple(dict.fromkeys(args.json_keys))
+    options = ReadOptions(keys, args.encoding, args.input_format, args.skip_missing_text, args.literal_quotes)
+    files = find_files(args.input, options, _notify)
     tokenizer = _tokenizer(args)
     started = time.perf_counter()
     try:
-        writers = _write(args, files, tokenizer)
+        writers = _write(args, files, options, tokenizer)
     except OSError as error:
         raise UsageError(
             f"Cannot write {args.output_prefix}_*: {error.strerror}. Choose another --output-prefix."
@@ -128,23 +129,20 @@ def _run(args: argparse.Namespace) -> None:
     _report(writers, tokenizer, time.perf_counter() - started)
 
 
-def _write(args: argparse.Namespace, files: list[Path], tokenizer: Tokenizer) -> list[IndexedWriter]:
-    keys = tuple(dict.fromkeys(args.json_keys))
+def _write(
+    args: argparse.Namespace, files: list[Path], options: ReadOptions, tokenizer: Tokenizer
+) -> list[IndexedWriter]:
     passes = 1 if args.keep_sequential_samples else args.partitions
-    writers = [
-        IndexedWriter(f"{args.output_prefix}_{key}_document", dtype_for(tokenizer.vocab_size)) for key in keys
-    ]
+    dtype, record = dtype_for(tokenizer.vocab_size), TokenizerRecord.of(tokenizer, args.append_eod)
+    writers = [IndexedWriter(f"{args.output_prefix}_{key}_document", dtype, record) for key in options.keys]
+    workers = min(args.workers, max(2, os.cpu_count() or 1))  # more would only take memory
     with ExitStack() as stack:
         for writer in writers:
             stack.enter_context(writer)
         progress = stack.enter_context(ProgressBar(passes * sum(file.stat().st_size for file in files)))
-        options = ReadOptions(
-            keys, args.encoding, args.input_format, args.skip_missing_text, progress.advance
-        )
-        encode_documents(
-            _documents(files, options, passes), tokenizer, writers, args.append_eod, args.workers
-        )
-        for key, writer in zip(keys, writers, strict=True):
+        documents = _documents(files, replace(options, progress=progress.advance), passes)
+        encode_documents(documents, tokenizer, writers, args.append_eod, workers)
+        for key, writer in zip(options.keys, writers, strict=True):
             if writer.tokens == 0:
                 raise UsageError(f'{" ".join(args.input)} is empty, or every "{key}" field in it is.')
             writer.finish()
@@ -184,16 +182,3 @@ def _report(writers: list[IndexedWriter], tokenizer: Tokenizer, seconds: float) 
 
 def _notify(message: str) -> None:
     print(message, file=sys.stderr)
-
-
-@contextmanager
-def _interrupt_on_sigterm() -> Iterator[None]:
-    """So that a scheduler's stop removes the partial files, as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -1,129 +1,106 @@
-"""Streams JSON values from JSON Lines, a JSON array, or indented objects one after another."""
+"""The records of JSON Lines, of a JSON array, or of indented objects one after another."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from gradslab.data.textfile import MAX_RECORD_CHARACTERS
 from gradslab.errors import UsageError
+from gradslab.optional import require
 
-MAX_RECORD_CHARACTERS = 1 << 27
-NOT_SPACE = re.compile(r"\S")
+Records = Iterator[tuple[int, Any]]
+TWICE = object()  # the value of a key that is given twice: JSON does not say which one counts
+HALF_PAIR = re.compile(r"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])")
+DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
-def read_records(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
+def read_records(path: Path, head: str, rest: Iterable[str]) -> Records:
     """Each record, with the line on which it starts."""
-    stream = _Stream(path, blocks)
-    while first := stream.peek():
-        if first == "[":
-            yield from _array_items(stream)
-        else:
-            yield stream.line, stream.value()
+    if head.lstrip().startswith("["):  # an array may be one line of any length
+        yield from _streamed(path, _lines(path, chain([head], rest), '"'))
+        return
+    # Python's own parser takes the NaN that Python writes, and is what Megatron reads lines with.
+    decode = json.JSONDecoder(object_pairs_hook=_object).decode
+    lines = _lines(path, chain([head], rest), "\n")
+    for number, line in lines:
+        if text := line.strip():
+            try:
+                value = decode(text)
+            except (ValueError, RecursionError):  # not one record to a line
+                yield from _streamed(path, chain([(number, line)], lines))
+            else:
+                yield from ((number, each) for each in (value if isinstance(value, list) else [value]))
 
 
-def _array_items(stream: "_Stream") -> Iterator[tuple[int, Any]]:
-    stream.skip()
-    while (first := stream.peek()) != "]":
-        if not first:
-            raise stream.error("the file ends inside a JSON array, so it is cut short")
-        yield stream.line, stream.value()
-        if stream.peek() == ",":
-            stream.skip()
-        elif stream.peek() not in ("]", ""):
-            raise stream.error("a comma is missing between the items of a JSON array")
-    stream.skip()
-
-
-class _Repeated(dict):
-    """An object that names some keys twice. JSON does not say which value counts."""
-
-    repeated: frozenset[str]
-
-
-def repeated_keys(record: dict) -> frozenset[str]:
-    return record.repeated if isinstance(record, _Repeated) else frozenset()
+class _Object(dict):
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value if self.get(key, value) == value else TWICE)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict:
     record = dict(pairs)
-    if len(record) == len(pairs):
-        return record
-    marked = _Repeated(record)
-    marked.repeated = frozenset(key for key, value in pairs if value != record[key])
-    return marked
+    if len(record) < len(pairs):
+        record.update({key: TWICE for key, value in pairs if value != record[key]})
+    return record
 
 
-class _Stream:
-    def __init__(self, path: Path, blocks: Iterator[str]) -> None:
-        self.line = 1
-        self._path, self._blocks = path, blocks
-        self._text, self._at = "", 0
-        self._decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
+def _lines(path: Path, blocks: Iterable[str], cut_after: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines. One that spans blocks is cut only after `cut_after`."""
+    number, held = 1, ""
+    for block in blocks:
+        before, found, after = block.rpartition(cut_after)
+        if found:
+            lines, held = (held + before + found).split("\n"), ""
+            yield from enumerate(lines, number)
+            number += len(lines) - 1
+        held += after
+        _check_size(path, number, len(held))
+    yield from enumerate(held.split("\n"), number)
 
-    def peek(self) -> str:
-        """Moves to the next character that is not white space and returns it; nothing at the end."""
-        while not (found := NOT_SPACE.search(self._text, self._at)):
-            self._move(len(self._text))
-            if not self._read_more():
-                return ""
-        self._move(found.start())
-        return found.group()
 
-    def skip(self) -> None:
-        self._at += 1
+def _streamed(path: Path, lines: Iterator[tuple[int, str]]) -> Records:
+    """ijson is fed line by line, so that a message can name the line."""
+    ijson = require("ijson", f"{path}, which does not hold one valid JSON record to a line,")
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    depth = size = start = previous = 0
+    fed = ""
+    try:
+        for number, line in lines:
+            if not line:
+                continue
+            fed, size, previous = line if number == previous else "\n" + line, size + len(line), number
+            if HALF_PAIR.search(line) and HALF_PAIR.search(line.replace("\\\\", "_")):
+                raise ValueError("half of a surrogate pair")  # ijson would make it a question mark
+            parser.send(fed.encode())
+            for event, value in events:
+                if depth == 0:
+                    if event.endswith("_array"):  # the array that holds the records
+                        continue
+                    builder, start, size = ijson.ObjectBuilder(_Object), number, 0
+                builder.event(event, value)
+                depth += DEPTH_CHANGE.get(event, 0)
+                if depth == 0:
+                    yield start, builder.value
+            events.clear()
+            _check_size(path, start, size if depth else 0)
+        parser.send(b"\n")
+        parser.close()
+    except (ijson.JSONError, ValueError, ArithmeticError) as error:
+        cause = "half of a surrogate pair" if isinstance(error, UnicodeError) else str(error).split("\n")[0]
+        raise UsageError(
+            f"{path}, line {start if depth else previous}: not valid JSON ({cause.rstrip('.')}) on line "
+            f"{previous}, in {fed.strip()[:60]!r}. Repair the record. If the file is plain text, use "
+            "gradslab preprocess --input-format text."
+        ) from None
 
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                # No JSON token spans lines, so an error before a line feed is not for want of more text.
-                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
-                    raise self._invalid(error) from None
-            except (RecursionError, ValueError):
-                raise self.error("a record is nested too deeply or holds too long a number") from None
-            else:
-                if end - self._at > MAX_RECORD_CHARACTERS:
-                    raise self._too_long()
-                self._move(end)
-                return value
 
-    def error(self, cause: str) -> UsageError:
-        return UsageError(f"{self._path}, line {self.line}: {cause}.")
-
-    def _too_long(self) -> UsageError:
-        return self.error(
-            f"a record has more than {MAX_RECORD_CHARACTERS:,} characters. Cut it into several, or save it "
-            "as a plain text file"
+def _check_size(path: Path, line: int, characters: int) -> None:
+    if characters > MAX_RECORD_CHARACTERS:
+        raise UsageError(
+            f"{path}, line {line}: a record has more than {MAX_RECORD_CHARACTERS:,} characters. Cut it into "
+            "several, or save it as a plain text file."
         )
-
-    def _invalid(self, error: json.JSONDecodeError) -> UsageError:
-        lines_on = self._text.count("\n", self._at, error.pos)
-        place = f" on line {self.line + lines_on}" if lines_on else ""
-        near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
-        cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-        if self._text[error.pos : error.pos + 1] == "\n":
-            cause = "the line ends inside a string"
-        return self.error(
-            f"not valid JSON: {cause}{place}, near {near!r}. Repair the record. If the file is plain text, "
-            "use gradslab preprocess --input-format text"
-        )
-
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        """At least doubles what is unread, so that parsing a long record again stays linear."""
-        unread = self._text[self._at :]
-        if len(unread) > MAX_RECORD_CHARACTERS:
-            raise self._too_long()
-        more: list[str] = []
-        wanted = min(len(unread), MAX_RECORD_CHARACTERS - len(unread))
-        while wanted >= 0 and (block := next(self._blocks, "")):
-            more.append(block)
-            wanted -= len(block)
-        if more:
-            self._text, self._at = "".join([unread, *more]), 0
-        return bool(more)

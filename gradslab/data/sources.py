@@ -11,26 +11,42 @@ import numpy as np
 
 from gradslab.data.cache import Cache, key_of
 from gradslab.data.corpus import Corpus, MemoryCorpus, check_ids
-from gradslab.data.documents import Document, ReadOptions, find_files, read_documents
+from gradslab.data.documents import Document, read_documents
 from gradslab.data.encoding import Sink, encode_documents
+from gradslab.data.folders import find_files
 from gradslab.data.indexed import IndexedDataset
+from gradslab.data.provenance import SUFFIX, TokenizerCheck
 from gradslab.data.splits import parse_blend
+from gradslab.data.textfile import ReadOptions
 from gradslab.data.tokenizer import Tokenizer
 from gradslab.data.writer import IndexedWriter, dtype_for
 from gradslab.errors import UsageError
 
 IN_MEMORY_BYTES = 4 << 20  # less text than this is tokenized at each start; more goes to the cache
+READERS_VERSION = 2  # raised when the same files come to give other tokens
 FILES_PER_CORPUS = 12  # its two, and the index files of its three sets
 
 
 class Sources:
-    def __init__(self, tokenizer: Tokenizer, cache: Cache, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        cache: Cache,
+        notify: Callable[[str], None],
+        text_key: str,
+        append_eod: bool,
+    ) -> None:
         self._tokenizer = tokenizer
         self._cache = cache
         self._notify = notify
-        self._opened: dict[str, Corpus] = {}
+        self._options = ReadOptions((text_key,), command="gradslab preprocess ")
+        self._append_eod = append_eod
+        self._opened: dict[tuple[str, str], Corpus] = {}
+        self._check = TokenizerCheck(tokenizer, notify)
 
-    def open(self, items: tuple[str, ...], flag: str) -> tuple[list[Corpus], list[float] | None]:
+    def open(
+        self, items: tuple[str, ...], flag: str, split: str = "train"
+    ) -> tuple[list[Corpus], list[float] | None]:
         """The corpora of one data flag, and their weights. Bare text paths form a single corpus."""
         if len(items) == 1 and not _is_text(items[0]) and not _indexed_prefix(items[0]):
             words = tuple(items[0].split())
@@ -39,13 +55,15 @@ class Sources:
         paths, weights = parse_blend(items, flag)
         _allow_open_files(FILES_PER_CORPUS * len(paths) + 256)
         if weights is None and all(map(_is_text, paths)):
-            return [self._text(paths)], None
-        if weights is None:  # a shell pattern such as data/* names both files of each dataset
+            return [self._text(paths, split)], None
+        if weights is None:  # a shell pattern such as data/* names all files of each dataset
             paths = _merge_pairs(paths)
-        for path in paths:
-            if path not in self._opened:
-                self._opened[path] = self._text([path]) if _is_text(path) else self._indexed(path, flag)
-        return [self._opened[path] for path in paths], weights
+        names = [(path, split if os.path.isdir(path) and _is_text(path) else "") for path in paths]
+        for path, part in names:
+            if (path, part) not in self._opened:
+                corpus = self._text([path], split) if _is_text(path) else self._indexed(path, flag)
+                self._opened[path, part] = corpus
+        return [self._opened[name] for name in names], weights
 
     def python_manual(self) -> Corpus:
         try:
@@ -67,6 +85,7 @@ class Sources:
         if prefix is None:
             raise UsageError(f"{flag}: there is no {path}, nor {path}.bin and .idx. {_suggestion(path)}")
         dataset = IndexedDataset(prefix)
+        self._check.add(prefix)
         if dataset.warning:
             self._notify(dataset.warning)
         if dataset.tokens == 0:
@@ -75,18 +94,21 @@ class Sources:
             check_ids(ids, self._tokenizer.vocab_size, prefix)
         return dataset
 
-    def _text(self, paths: Sequence[str]) -> Corpus:
+    def _text(self, paths: Sequence[str], split: str) -> Corpus:
         name = paths[0] if len(paths) == 1 else f"{paths[0]} with {len(paths) - 1} more"
-        files = find_files(paths, self._notify)
+        files = find_files(paths, self._options, self._notify, split)
         if sum(file.stat().st_size for file in files) > IN_MEMORY_BYTES:
             try:
                 return self._cached(name, files)
             except OSError as error:
                 self._cache.report_unwritable(error)
-        return self._in_memory(name, _documents(files))
+        return self._in_memory(name, self._documents(files))
 
     def _cached(self, name: str, files: list[Path]) -> Corpus:
-        key = key_of(self._tokenizer.identity(), [(file.suffixes, _file_hash(file)) for file in files])
+        contents = [(file.suffixes, _file_hash(file)) for file in files]
+        key = key_of(
+            READERS_VERSION, self._tokenizer.identity(), self._options.keys, self._append_eod, contents
+        )
         prefix = self._cache.folder / f"text-{key}"
         with suppress(UsageError):
             return _Renamed(name, IndexedDataset(prefix))
@@ -95,8 +117,12 @@ class Sources:
             with suppress(UsageError):  # another rank may have written it meanwhile
                 return _Renamed(name, IndexedDataset(prefix))
             with IndexedWriter(prefix, dtype_for(self._tokenizer.vocab_size)) as writer:
-                self._encode(name, _documents(files), writer)
+                self._encode(name, self._documents(files), writer)
             return _Renamed(name, IndexedDataset(prefix))
+
+    def _documents(self, files: list[Path]) -> Iterator[Document]:
+        for file in files:
+            yield from read_documents(file, self._options)
 
     def _in_memory(self, name: str, documents: Iterable[Document]) -> Corpus:
         sink = _MemorySink()
@@ -104,7 +130,7 @@ class Sources:
         return MemoryCorpus(name, np.concatenate(sink.pieces), np.array(sink.lengths, np.int32))
 
     def _encode(self, name: str, documents: Iterable[Document], sink: Sink) -> None:
-        encode_documents(documents, self._tokenizer, [sink], append_eod=True)
+        encode_documents(documents, self._tokenizer, [sink], self._append_eod)
         if sink.tokens == 0:
             raise UsageError(f"{name} holds no text to train on.")
 
@@ -143,14 +169,9 @@ class _MemorySink:
         self.end_sequence()
 
 
-def _documents(files: list[Path]) -> Iterator[Document]:
-    for file in files:
-        yield from read_documents(file, ReadOptions(command="gradslab preprocess "))
-
-
 def _indexed_prefix(path: str) -> str | None:
     for prefix in (path, path[:-4]) if path.endswith((".bin", ".idx")) else (path,):
-        if os.path.exists(prefix + ".idx") or os.path.exists(prefix + ".bin"):
+        if os.path.lexists(prefix + ".idx") or os.path.lexists(prefix + ".bin"):
             return prefix
     return None
 
@@ -161,8 +182,9 @@ def _is_text(path: str) -> bool:
 
 
 def _merge_pairs(paths: list[str]) -> list[str]:
-    named = set(paths)
-    return [path for path in paths if not (path.endswith(".idx") and path[:-4] + ".bin" in named)]
+    stems = {path[:-4] for path in paths if path.endswith(".bin")}
+    companions = {stem + suffix for stem in stems for suffix in (".idx", SUFFIX)}
+    return [path for path in paths if path not in companions]
 
 
 def _suggestion(path: str) -> str:
@@ -172,7 +194,7 @@ def _suggestion(path: str) -> str:
         close = [name for name in names if name.startswith(Path(path).name + "_")]
         if close := close or difflib.get_close_matches(Path(path).name, names, 1):
             return f"Did you mean {folder / close[0]}?"
-    return "Give a text or JSON Lines file, a folder of them, or the prefix of a .bin/.idx pair."
+    return "Give a file of text, JSON or a table, a folder of them, or the prefix of a .bin/.idx pair."
 
 
 def _file_hash(path: Path) -> str:

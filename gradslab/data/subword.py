@@ -14,6 +14,7 @@ from gradslab.optional import require
 
 END_TOKENS = (hf_export.END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 LEAD_IN = "a"
+KEPT_SETTINGS = ("chat_template", "pad_token", "unk_token", "padding_side")
 
 
 class SubwordTokenizer(Tokenizer):
@@ -41,6 +42,7 @@ class FastTokenizer(SubwordTokenizer):
         backend.no_padding()
         self.name, self.eod, self._backend = name, eod, backend
         self.vocab_size = max(backend.get_vocab(with_added_tokens=True).values()) + 1
+        self.added_tokens = self.vocab_size - backend.get_vocab_size(with_added_tokens=False)
         self.prefix, self.suffix = _frame(backend.encode(LEAD_IN).ids, self._encode([LEAD_IN])[0])
         self.settings: dict[str, Any] = {}  # for tokenizer_config.json
 
@@ -59,6 +61,9 @@ class FastTokenizer(SubwordTokenizer):
     def _save(self, folder: Path) -> None:
         hf_export.save(self._backend, folder, self.eod, self.bos, self.pad, self.settings)
 
+    def spellings(self) -> list[str | None]:
+        return list(map(self._backend.id_to_token, range(self.vocab_size)))
+
     def identity(self) -> object:
         return self._backend.to_str(), self.eod
 
@@ -72,6 +77,7 @@ class SlowTokenizer(SubwordTokenizer):
     def __init__(self, name: str, loaded: Any, eod: int) -> None:
         self.name, self.eod, self._loaded = name, eod, loaded
         self.vocab_size = max(len(loaded), max(loaded.get_vocab().values()) + 1)
+        self.added_tokens = self.vocab_size - loaded.vocab_size
         self.prefix, self.suffix = _frame(loaded.encode(LEAD_IN), self._encode([LEAD_IN])[0])
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
@@ -82,6 +88,10 @@ class SlowTokenizer(SubwordTokenizer):
 
     def _save(self, folder: Path) -> None:
         self._loaded.save_pretrained(folder)
+
+    def spellings(self) -> list[str | None]:
+        by_id = {number: token for token, number in self._loaded.get_vocab().items()}
+        return list(map(by_id.get, range(self.vocab_size)))
 
     def identity(self) -> object:
         return type(self._loaded).__name__, self.name, sorted(self._loaded.get_vocab().items()), self.eod
@@ -113,6 +123,9 @@ class SentencePieceTokenizer(SubwordTokenizer):
     def _save(self, folder: Path) -> None:
         converted = hf_export.from_sentencepiece(self._model.serialized_model_proto(), self.prefix)
         hf_export.save(converted, folder, self.eod, self.bos, self.pad)
+
+    def spellings(self) -> list[str | None]:
+        return self._model.id_to_piece(list(range(self.vocab_size)))
 
     def identity(self) -> object:
         return self._model.serialized_model_proto(), self.prefix
@@ -156,9 +169,9 @@ def load_hugging_face(source: str, use_fast: bool) -> Tokenizer:
         raise UsageError(f"There is no tokenizer folder {source}. Check the path, or give a hub name.")
     transformers = require("transformers", "A Hugging Face tokenizer by name or folder")
     try:
-        loaded = transformers.AutoTokenizer.from_pretrained(
-            source, use_fast=use_fast, trust_remote_code=False
-        )
+        # For some model types AutoTokenizer passes over the class, and replaces the tokenizer's own rules.
+        loader = transformers.PreTrainedTokenizerFast if _is_generic(source) else transformers.AutoTokenizer
+        loaded = loader.from_pretrained(source, use_fast=use_fast, trust_remote_code=False)
     except Exception as error:  # hub, file and conversion errors share no base
         raise UsageError(
             f"Cannot load the tokenizer {source}: {str(error).strip().splitlines()[0]} Give a hub name or a "
@@ -169,6 +182,13 @@ def load_hugging_face(source: str, use_fast: bool) -> Tokenizer:
     return _adopt(name, loaded)
 
 
+def _is_generic(source: str) -> bool:
+    settings = Path(source, "tokenizer_config.json")
+    if not settings.is_file() or not Path(source, "tokenizer.json").is_file():
+        return False
+    return json.loads(settings.read_bytes()).get("tokenizer_class") == "PreTrainedTokenizerFast"
+
+
 def _adopt(name: str, loaded: Any) -> Tokenizer:
     eod = loaded.eos_token_id if loaded.eos_token_id is not None else loaded.sep_token_id
     if eod is None:
@@ -176,7 +196,7 @@ def _adopt(name: str, loaded: Any) -> Tokenizer:
     tokenizer: Tokenizer
     if hasattr(loaded, "backend_tokenizer"):
         tokenizer = FastTokenizer(name, loaded.backend_tokenizer, eod)
-        tokenizer.settings = {"chat_template": loaded.chat_template} if loaded.chat_template else {}
+        tokenizer.settings = {key: value for key in KEPT_SETTINGS if (value := getattr(loaded, key))}
     else:
         tokenizer = SlowTokenizer(name, loaded, eod)
     tokenizer.bos = loaded.bos_token_id

@@ -16,6 +16,7 @@ Ids = Sequence[int] | np.ndarray
 class Tokenizer(ABC):
     name: str
     vocab_size: int
+    added_tokens = 0  # how many of the ids come after the trained vocabulary
     eod: int
     bos: int | None = None
     pad: int | None = None  # None too when the padding id doubles as another special token
@@ -32,6 +33,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _save(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def spellings(self) -> list[str | None]:
+        """Each id's token, as a tokenizer.json spells it."""
 
     def identity(self) -> object:
         """Equal for tokenizers that give the same ids."""
@@ -67,6 +72,9 @@ class ByteTokenizer(Tokenizer):
     def encode_pieces(self, texts: Sequence[str], continued: Sequence[bool]) -> Sequence[Ids]:
         return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
 
+    def spellings(self) -> list[str | None]:
+        return [*hf_export.byte_spellings(), hf_export.END_OF_TEXT]
+
     def _decode(self, ids: list[int]) -> str:
         end = hf_export.END_OF_TEXT.encode()
         return b"".join(end if token == self.eod else bytes([token]) for token in ids).decode(
@@ -89,6 +97,9 @@ class NullTokenizer(Tokenizer):
 
     def encode_pieces(self, texts: Sequence[str], continued: Sequence[bool]) -> Sequence[Ids]:
         return [self._parse(text) for text in texts]
+
+    def spellings(self) -> list[str | None]:
+        return list(map(str, range(self.vocab_size)))
 
     def _parse(self, text: str) -> list[int]:
         try:

@@ -1,19 +1,17 @@
-"""An ordered map over worker processes, with a bounded number of items under way.
-
-Each worker has a pipe of its own. The standard pools share one, and hang when a worker is killed while it
-writes a large result.
-"""
+"""An ordered map over the standard library's process pool, with a bounded number of items under way."""
 
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
+import tempfile
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from itertools import cycle
-from multiprocessing.connection import Connection
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gradslab.errors import GradslabError
@@ -27,59 +25,53 @@ def ordered_map(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[tuple[Item, Result], None, None]:
     """Each item with its result. Closing the generator ends the workers."""
-    with ExitStack() as stack:
-        pipes = [_start_worker(stack) for _ in range(workers)]
-        pickled = pickle.dumps(function)  # once: it may hold a large tokenizer
-        for pipe in pipes:
-            _talk(pipe.send_bytes, pickled)
-        waiting: deque[tuple[Item, Connection]] = deque()
-        for item, pipe in zip(items, cycle(pipes)):
-            _talk(pipe.send, item)
-            waiting.append((item, pipe))
-            if len(waiting) >= ITEMS_PER_WORKER * workers:
-                yield _collect(*waiting.popleft())
-        while waiting:
-            yield _collect(*waiting.popleft())
-
-
-def _start_worker(stack: ExitStack) -> Connection:
     context = multiprocessing.get_context("spawn")  # a fork would inherit the locks of a tokenizer's threads
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    with theirs:
-        process.start()
-    for step in (ours.close, process.join, process.kill):  # run in reverse
-        stack.callback(step)
-    return ours
+    waiting: deque[tuple[Item, Future[Path]]] = deque()
+    # Values travel as files: the pool hangs if a worker is killed halfway through a long message.
+    with (
+        tempfile.TemporaryDirectory(prefix="gradslab-") as folder,
+        ProcessPoolExecutor(workers, context, _start_worker, (folder,)) as pool,
+    ):
+        shared = _put(Path(folder, "function"), function)
+        try:
+            for number, item in enumerate(items):
+                waiting.append((item, pool.submit(_work, shared, _put(Path(folder, str(number)), item))))
+                if len(waiting) >= ITEMS_PER_WORKER * workers:
+                    item, future = waiting.popleft()
+                    yield item, _take(future.result())
+            yield from ((item, _take(future.result())) for item, future in waiting)
+        except BrokenExecutor:
+            raise GradslabError("A worker died, perhaps for lack of memory. Try fewer --workers.") from None
 
 
-def _collect(item: Item, pipe: Connection) -> tuple[Item, Any]:
-    result = _talk(pipe.recv)
-    if isinstance(result, BaseException):
-        raise result
-    return item, result
-
-
-def _talk(method: Callable[..., Any], *arguments: object) -> Any:
+def _put(path: Path, value: object) -> Path:
     try:
-        return method(*arguments)
-    except (EOFError, OSError):
-        raise GradslabError("A worker died, perhaps for lack of memory. Try fewer --workers.") from None
+        path.write_bytes(pickle.dumps(value))
+    except OSError as error:
+        raise GradslabError(f"Cannot write {path}: {error.strerror}. Set TMPDIR to another folder.") from None
+    return path
 
 
-def _serve(pipe: Connection) -> None:
-    """Receiving, working and sending each have a thread, so that neither end of the pipe blocks the other."""
+def _take(path: Path) -> Any:
+    value = pickle.loads(path.read_bytes())  # written by this run, in a folder that only its user can open
+    path.unlink()
+    return value
+
+
+@cache
+def _function(path: Path) -> Callable:
+    return pickle.loads(path.read_bytes())
+
+
+def _work(function: Path, item: Path) -> Path:
+    return _put(item, _function(function)(_take(item)))
+
+
+def _start_worker(folder: str) -> None:
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent cleans up
-    working, sending = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-    with suppress(EOFError, OSError):
-        function = pipe.recv()
-        while True:
-            sending.submit(_reply, pipe, working.submit(function, pipe.recv()))
-    os._exit(0)  # the parent is gone
-
-
-def _reply(pipe: Connection, future: Future) -> None:
-    try:
-        pipe.send(future.exception() or future.result())
-    except Exception:
-        os._exit(1)  # the parent would wait for this reply for ever
+    threading.Thread(target=end_with_parent, daemon=True).start()

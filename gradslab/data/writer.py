@@ -1,5 +1,6 @@
 """Writes Megatron's indexed datasets, byte for byte, in constant memory."""
 
+import errno
 import os
 import tempfile
 import uuid
@@ -11,7 +12,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gradslab.data.indexed import DTYPES, HEADER, MAGIC
+from gradslab.data.indexed import DTYPES, HEADER, MAGIC, IndexedDataset
+from gradslab.data.provenance import SUFFIX, TokenizerRecord
 from gradslab.errors import UsageError
 
 MAX_SEQUENCE_TOKENS = 2**31 - 1  # the index stores lengths as int32
@@ -23,15 +25,19 @@ def dtype_for(vocab_size: int) -> np.dtype:
 
 
 class IndexedWriter:
-    """A context manager: the two files appear when the block ends without an error, and not otherwise."""
+    """A context manager: the files appear when the block ends without an error, and not otherwise."""
 
-    def __init__(self, prefix: str | os.PathLike[str], dtype: DTypeLike) -> None:
+    def __init__(
+        self, prefix: str | os.PathLike[str], dtype: DTypeLike, record: TokenizerRecord | None = None
+    ) -> None:
         self.prefix = os.fspath(prefix)
         self.dtype = np.dtype(dtype)
         codes = [code for code, name in DTYPES.items() if np.dtype(name) == self.dtype]
         if not codes:
             raise UsageError(f"An indexed dataset cannot hold {self.dtype} ids. Use uint16 or int32.")
         self._code = codes[0]
+        self._record = record
+        self._modes = bytearray()
         self.sequences = self.documents = self.empty_documents = self.tokens = 0
         self._open_tokens = self._last_boundary = 0
 
@@ -41,6 +47,7 @@ class IndexedWriter:
         with ExitStack() as stack:
             self._bin = self._open_partial(stack, ".bin")
             self._idx = self._open_partial(stack, ".idx")
+            self._record_file = self._open_partial(stack, SUFFIX)
             self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             self._cleanup = stack.pop_all()
         self._idx.write(bytes(HEADER.size))
@@ -58,6 +65,23 @@ class IndexedWriter:
             self.extend(ids)
             self.end_sequence()
         self.end_document()
+
+    def add_dataset(self, dataset: IndexedDataset, with_modes: bool = False) -> None:
+        """Appends a dataset of the same dtype as it is, with its empty sequences and documents."""
+        with open(dataset.name + ".bin", "rb") as ids:
+            size = dataset.tokens * self.dtype.itemsize
+            for start in range(0, size, BLOCK_BYTES):
+                self._bin.write(ids.read(min(BLOCK_BYTES, size - start)))
+        self._idx.write(dataset.lengths.data)
+        ends = dataset.document_boundaries[1:]
+        if len(dataset) > (ends[-1] if len(ends) else 0):  # its last document would run into the next dataset
+            ends = np.append(ends, len(dataset))
+        self._boundaries.write((self.sequences + ends).astype("<i8").data)
+        if with_modes:
+            self._modes += dataset.modes.data
+        self.tokens += dataset.tokens
+        self.documents += len(ends)
+        self.sequences = self._last_boundary = self.sequences + len(dataset)
 
     def extend(self, ids: Sequence[int] | np.ndarray) -> None:
         """Adds ids to the open sequence."""
@@ -100,9 +124,14 @@ class IndexedWriter:
         self._boundaries.seek(0)
         while block := self._boundaries.read(BLOCK_BYTES):
             self._idx.write(block)
+        self._idx.write(self._modes)
         self._idx.seek(0)
         self._idx.write(HEADER.pack(MAGIC, 1, self._code, self.sequences, self.documents + 1))
-        for file in (self._bin, self._idx):
+        if self._record:
+            self._bin.flush()
+            self._idx.flush()
+            self._record_file.write(self._record.to_bytes(self._bin.name, self._idx.name))
+        for file in (self._bin, self._idx, self._record_file):
             file.flush()
             os.fsync(file.fileno())
             file.close()
@@ -117,13 +146,19 @@ class IndexedWriter:
             end += int(sizes.sum())
 
     def _publish(self) -> None:
-        # Without its index a dataset does not open, so an old index can never meet the new ids.
+        # Without its index a dataset does not open, so an old index or record can never meet the new ids.
         Path(self.prefix + ".idx").unlink(missing_ok=True)
         os.replace(self._bin.name, self.prefix + ".bin")
+        if self._record:
+            os.replace(self._record_file.name, self.prefix + SUFFIX)
+        else:
+            Path(self.prefix + SUFFIX).unlink(missing_ok=True)
         os.replace(self._idx.name, self.prefix + ".idx")
 
     def _open_partial(self, stack: ExitStack, suffix: str) -> IO[bytes]:
         final = Path(self.prefix + suffix)
+        if final.is_dir():  # found now, and not after hours of work
+            raise IsADirectoryError(errno.EISDIR, f"{final} is a folder")
         path = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
         file = path.open("x+b", buffering=BLOCK_BYTES)
         stack.callback(_discard, file, path)

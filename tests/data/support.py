@@ -59,3 +59,29 @@ def texts(dataset):
 def write_jsonl(path, values):
     path.write_text("".join(json.dumps({"text": value}) + "\n" for value in values))
     return path
+
+
+def write_table(path, **columns):
+    """Parquet, Feather, or the Arrow stream that save_to_disk writes."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table(columns)
+    if path.suffix == ".parquet":
+        pq.write_table(table, path, row_group_size=300)
+    else:
+        with (pa.ipc.new_file if path.suffix == ".feather" else pa.ipc.new_stream)(
+            path, table.schema
+        ) as file:
+            file.write_table(table, 300)
+    return path
+
+
+def flags_of(config):
+    given = {
+        "--tokenizer-type": config.type,
+        "--vocab-file": config.vocab_file,
+        "--merge-file": config.merge_file,
+        "--tokenizer-model": config.model,
+    }
+    return [word for flag, value in given.items() if value for word in (flag, value)]

@@ -20,7 +20,7 @@ def test_masks_are_megatrons():
 
 
 def test_a_plain_batch_has_no_masks():
-    batch = make_batch(np.array([[1, 9, 2, 3]]), eod=9, pad=9).to("cpu")
+    batch = make_batch(np.array([[1, 9, 2, 3]]), eod=9).to("cpu")
     assert (batch.tokens.tolist(), batch.labels.tolist()) == ([[1, 9, 2]], [[9, 2, 3]])
     assert batch.loss_mask is batch.position_ids is batch.attention_mask is None
 
@@ -31,6 +31,7 @@ def test_padding_is_not_learned():
     assert batch.loss_mask.tolist() == [[1, 0, 0, 0]]
     assert batch.labels.tolist() == [[9, 2, 0, 0]]
     assert make_batch(ids, eod=9, pad=7).loss_mask.dtype == torch.float32
+    assert make_batch(np.array([[1, 9, 2, 3]]), eod=9, pad=9).loss_mask.tolist() == [[0, 1, 1]]
     assert ids.tolist() == [[1, 9, 2, 7, 7]]
 
 

@@ -12,20 +12,20 @@ import pytest
 
 from gradslab.data import IndexedDataset, build_tokenizer, encoding, progress
 from gradslab.errors import UsageError
-from tests.data.support import CASES, GOLDEN, PROSE, cases, preprocess, sequences, texts, write_jsonl
+from tests.data.support import (
+    CASES,
+    GOLDEN,
+    PROSE,
+    cases,
+    flags_of,
+    preprocess,
+    sequences,
+    texts,
+    write_jsonl,
+)
 from tests.ranks import run_ranks
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "preprocess_data.py"
-
-
-def flags_of(config):
-    given = {
-        "--tokenizer-type": config.type,
-        "--vocab-file": config.vocab_file,
-        "--merge-file": config.merge_file,
-        "--tokenizer-model": config.model,
-    }
-    return [word for flag, value in given.items() if value for word in (flag, value)]
 
 
 @pytest.mark.parametrize("name", cases("corpus"))
@@ -92,20 +92,23 @@ def test_an_error_in_a_worker_names_the_line_and_keeps_the_old_output(tmp_path, 
     with pytest.raises(UsageError, match=r"a\.jsonl, line 56: Token id 10 is outside"):
         preprocess(write_jsonl(tmp_path / "a.jsonl", ["1"] * 55 + ["10"] + ["1"] * 50), *flags)
     assert sequences(IndexedDataset(prefix)) == [[4, 2]]
-    assert len(list((tmp_path / "out").iterdir())) == 2
+    assert len(list((tmp_path / "out").iterdir())) == 3
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--apend-eod"], "Did you mean --append-eod"),
-        (["--workers", "0"], "above zero"),
+        (["--workers", "0"], "above 0"),
+        (["--workers", "1000000"], "too large"),
+        (["--partitions", "1000000000"], "too large"),
         (["--encoding", "rot13"], "not an encoding"),
         (["--dataset-impl", "lazy"], "mmap"),
         (["--split-sentences"], "Remove --split-sentences"),
         (["--handler-name", "GeneralInstructionHandler"], "GeneralPretrainHandler"),
         (["--input", "nowhere.jsonl"], "There is no nowhere.jsonl"),
-        (["--output-prefix", f"{__file__}/x"], "Cannot write"),
+        (["--output-prefix", f"{__file__}/x"], "a file, not a folder"),
+        (["--output-prefix", "x" * 250], "Cannot write .* too long"),
     ],
 )
 def test_wrong_flags(tmp_path, flags, message):

@@ -36,9 +36,9 @@ SAVED_AS = {
 }
 
 
-@pytest.fixture(params=[textfile.BLOCK_BYTES, 5], ids=["whole", "in small blocks"])
+@pytest.fixture(params=[textfile.BLOCK_CHARACTERS, 5], ids=["whole", "in small blocks"])
 def read(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(textfile, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(textfile, "BLOCK_CHARACTERS", request.param)
 
     def read(name, data, *flags):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
@@ -59,6 +59,10 @@ def test_other_layouts_of_json(read):
     assert read("a.json", json.dumps(objects, indent=2)) == DOCUMENTS
     assert read("a.json", "".join(json.dumps(each, indent=2) for each in objects)) == DOCUMENTS
     assert read("a.jsonl", "\n \n" + LINES.replace("}\n", "}  \n\n")) == DOCUMENTS
+    assert read("a.jsonl", LINES.replace("}\n", "}") + LINES) == DOCUMENTS * 2
+    assert read("a.jsonl", LINES.replace('"id": 1', '"score": NaN')) == DOCUMENTS
+    assert read("a.json", json.dumps(objects) + "\n" + LINES) == DOCUMENTS * 2
+    assert read("a.json", json.dumps([{"text": "\\ud83d"}])) == ["\\ud83d"]
 
 
 def test_a_named_encoding(read):
@@ -78,13 +82,15 @@ GOOD = '{"text": "fine"}\n'
         (
             "a.txt",
             "one\r\ntwo\r\n中文\r\n".encode("gbk"),
-            "a.txt, line 3: byte 0xd6 is not valid UTF-8.*gb18030",
+            "a.txt, line 3: not UTF-8 text.*gb18030",
         ),
-        ("a.txt", "one\ncafé au lait\n".encode("cp1252"), "line 2: byte 0xe9"),
-        ("a.txt", "one\n中文".encode()[:-1], "line 2: .* cut short"),
-        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
-        ("a.txt", "no mark".encode("utf-16-be"), "line 1: .* --encoding utf-16-be"),
-        ("a.txt", b"PK\3\4....", "zip archive"),
+        ("a.txt", "one\ncafé au lait\n".encode("cp1252"), "line 2: not UTF-8 text.*cp1252"),
+        ("a.txt", "one\n中文".encode()[:-1], "line 2: not UTF-8 text"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: not UTF-16 text"),
+        ("a.txt", "no mark".encode("utf-16-be"), "line 1: .* --encoding, .*utf-16-le"),
+        ("a.txt", b"PK\3\4\x14\0", "Unpack an archive"),
+        ("a.txt", "{\\rtf1 text}", "rich text"),
+        ("a.jsonl.gz", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.txt", "", "is empty"),
         ("a.txt", " \n\n", "is empty"),
         ("a.jsonl", GOOD + '\n{"text": null}\n', 'line 3: the field "text" is null.*--skip-missing-text'),
@@ -94,12 +100,16 @@ GOOD = '{"text": "fine"}\n'
         ("a.jsonl", GOOD + '{"text": "a", "text": "b"}\n', "line 2: .* given twice"),
         ("a.jsonl", GOOD + '{"text": "\\ud83d"}\n', "line 2: .* surrogate"),
         ("a.jsonl", GOOD + '"bare"\n', "line 2: the record is a string"),
-        ("a.jsonl", GOOD + '{"text": "cut', "line 2: not valid JSON: the line ends inside a string"),
-        ("a.jsonl", GOOD + '{"text": "x"\n' + GOOD, "line 2: not valid JSON: .* on line 3"),
-        ("a.jsonl", GOOD + "{'text': 'x'}\n", "line 2: not valid JSON: .* double quotes"),
-        ("a.json", "[\n" + GOOD + ",\n", "ends inside a JSON array"),
-        ("a.json", "[\n" + GOOD + GOOD + "]", "line 3: a comma is missing"),
-        pytest.param("a.json", "[" * 100_000, "nested too deeply", id="nested"),
+        ("a.jsonl", GOOD + '{"text": "cut', "line 2: not valid JSON .* inside string"),
+        ("a.jsonl", GOOD + '{"text": "x"\n' + GOOD, "line 2: not valid JSON .* on line 3"),
+        ("a.jsonl", GOOD + "{'text': 'x'}\n", "line 2: not valid JSON .*{'text'"),
+        ("a.jsonl", GOOD + '{"text": "a raw\nbreak"}\n', "line 2: not valid JSON"),
+        ("a.json", '[\n{"text": "\\ud83d x"}]', "line 2: .* surrogate"),
+        ("a.json", '[\n{"text": "\\udc3d x"}]', "line 2: .* surrogate"),
+        ("a.json", '[\n{"text": "a",\n"text": "b"}]', "line 2: .* given twice"),
+        ("a.json", "[\n" + GOOD + ",\n", "line 3: .* premature EOF"),
+        ("a.json", "[\n" + GOOD + GOOD + "]", "line 3: .* expect ','"),
+        pytest.param("a.json", "[" * 100_000, "line 1: not valid JSON", id="nested"),
     ],
 )
 def test_what_cannot_be_read_is_named_with_its_line(read, name, data, message):
@@ -137,7 +147,7 @@ def test_the_limit_on_a_record(read, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
     assert read("a.json", json.dumps([{"text": "x" * 80}] * 5)) == ["x" * 80] * 5
     with pytest.raises(UsageError, match="line 2: a record has more than 100 characters"):
-        read("a.jsonl", GOOD + json.dumps({"text": "x" * 100}))
+        read("a.jsonl", GOOD + json.dumps({"text": "x" * 2 * textfile.BLOCK_CHARACTERS + "x" * 100}))
 
 
 def test_json_is_known_by_its_look_too(tmp_path):
@@ -148,18 +158,15 @@ def test_json_is_known_by_its_look_too(tmp_path):
     assert texts(preprocess(tmp_path / "play.txt")) == ["[Enter Hamlet]\n"]
 
 
-def test_folders_and_patterns(tmp_path, capsys):
-    files = {"b.txt": "b\n", "a/z.jsonl": GOOD, "README.md": "card", "x.png": "\0", ".git/c.txt": "hidden"}
-    for name, text in files.items():
-        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "in" / name).write_text(text)
-    (tmp_path / "in" / "a" / "loop").symlink_to(tmp_path / "in")
-    assert texts(preprocess(tmp_path / "in")) == ["fine", "b\n"]
-    assert "left out 2 of 4 files" in capsys.readouterr().err
-    assert texts(preprocess(tmp_path / "in" / "*.txt")) == ["b\n"]
-
-
-def test_a_missing_library_is_named(read, monkeypatch):
-    monkeypatch.setitem(sys.modules, "zstandard", None)
-    with pytest.raises(UsageError, match="pip install zstandard"):
-        read("a.txt.zst", zstandard.compress(b"text"))
+def test_plain_files_need_no_library_and_others_name_theirs(read, monkeypatch):
+    for module in ("xopen", "charset_normalizer.utils", "ijson", "pyarrow.csv"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert read("a.txt", TEXT.encode("utf-8-sig")) == [TEXT]
+    assert read("a.jsonl", LINES) == DOCUMENTS
+    for name, data, package in [
+        ("a.txt.zst", zstandard.compress(b"text"), "xopen"),
+        ("a.json", f"[{GOOD}]", "ijson"),
+        ("a.csv", "text\na\n", "pyarrow"),
+    ]:
+        with pytest.raises(UsageError, match=f"pip install {package}"):
+            read(name, data)

@@ -130,3 +130,17 @@ def test_code_in_a_tokenizer_folder_is_not_run(tmp_path):
     with pytest.raises(UsageError, match="never run"):
         build_tokenizer(TokenizerConfig(model=str(tmp_path)))
     assert not Path(tmp_path / "ran").exists()
+
+
+def test_an_export_keeps_its_rules_and_its_pad_token_beside_any_model(tokenizer_configs, tmp_path):
+    original, text = build_tokenizer(tokenizer_configs["llama"]), "Version 12345 of the cafe\u0301"
+    original.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    padding = {"pad_token": "</s>", "padding_side": "left"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | padding))
+    loaded = build_tokenizer(TokenizerConfig(model=str(tmp_path)))
+    assert loaded.encode(text) == original.encode(text)
+    assert loaded.pad is None
+    loaded.save_pretrained(tmp_path / "again")
+    assert padding.items() <= json.loads((tmp_path / "again" / "tokenizer_config.json").read_text()).items()

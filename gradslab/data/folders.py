@@ -1,0 +1,173 @@
+"""Finds the data among what --input or --data-path names: files, patterns, and folders of any origin."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from gradslab.data.delimited import has_columns
+from gradslab.data.documents import FORMATS, suffix_of
+from gradslab.data.textfile import ReadOptions, open_input, read_text
+from gradslab.errors import UsageError
+
+Notify = Callable[[str], None]
+CARD = re.compile(r"readme|licen[cs]e|(changelog|citation)(\.md|\.txt)?$|requirements\.txt$", re.IGNORECASE)
+METADATA = re.compile(
+    r"(dataset_(infos?|dict)|croissant|(dataset-)?metadata)\.(jsonl?|csv)$|cache-\w+\.arrow$"
+)
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def find_files(
+    paths: Sequence[str], options: ReadOptions, notify: Notify, split: str = "train"
+) -> list[Path]:
+    """Files as given, and the sorted contents of folders and patterns. A folder gives only its `split`."""
+    files: list[Path] = []
+    for given in paths:
+        matches = [given] if os.path.exists(given) else _matches(given)
+        if not matches:
+            raise UsageError(f"There is no {given[:300]}. Give a file, a folder or a pattern.")
+        named = []
+        for path in map(Path, matches):
+            if not os.path.isdir(path) and not os.path.isfile(path):
+                raise UsageError(
+                    f"{path} is not a regular file, or a link to none. Save the input to a file."
+                )
+            named += _folder_files(path, options, notify, split) if path.is_dir() else [path]
+        files += dict.fromkeys(named)  # ** matches both a folder and its files
+    top = Path(os.path.commonpath([os.path.abspath(file.parent) for file in files]))
+    splits = {_split_of(Path(os.path.abspath(file)), top): file for file in files}
+    if len(named := [str(file) for name, file in splits.items() if name]) > 1:
+        notify(f"{' and '.join(named)} are named as different splits, but are read as one corpus.")
+    return files
+
+
+def _matches(pattern: str) -> list[str]:
+    if "**" in pattern:  # glob follows links without end
+        for folder in map(Path, glob.iglob(pattern.partition("**")[0] + "**/", recursive=True)):
+            if folder.is_symlink() and any(map(folder.samefile, folder.parents)):
+                raise UsageError(f"{folder} links to a folder above it. Give that folder, with no **.")
+    return sorted(glob.glob(pattern, recursive=True))
+
+
+def _folder_files(folder: Path, options: ReadOptions, notify: Notify, split: str) -> list[Path]:
+    try:
+        found = sorted(_walk(folder, ()))
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    files = _saved_shards(found) or _data_files(folder, found, options)
+    if not files:
+        index = next((path for path in found if path.suffix == ".idx"), None)
+        remedy = (
+            f"For an indexed dataset give its prefix: {index.with_suffix('')}" if index else "Name the files."
+        )
+        raise UsageError(f"{folder} has no data in {', '.join(FORMATS)} files. {remedy}")
+    if others := sorted(set(found) - set(files)):
+        shown = ", ".join(str(path.relative_to(folder)) for path in sorted(others, key=_size)[::-1][:3])
+        notify(f"{folder}: left out {len(others):,} of {len(found):,} files by name, such as {shown}.")
+    return _one_split(folder, files, split, notify)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size
+
+
+def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    if folder.resolve() in ancestors:
+        return
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if path.is_dir():
+            yield from _walk(path, (*ancestors, folder.resolve()))
+        elif path.is_file():
+            yield path
+        elif not path.exists():
+            raise UsageError(f"{path} is a link to a file that is missing. Restore or remove it.")
+        elif suffix_of(path) in FORMATS:
+            raise UsageError(f"{path} is not a regular file. Save the input to a file, or remove it.")
+
+
+def _saved_shards(found: list[Path]) -> list[Path]:
+    """The Arrow files that save_to_disk listed. Others beside them are caches, or from an earlier save."""
+    shards, present = [], set(found)
+    for state in found:
+        if state.name == "state.json" and state.with_name("dataset_info.json") in present:
+            with open_input(state) as file:
+                shards += [state.parent / each["filename"] for each in json.load(file)["_data_files"]]
+            if missing := set(shards) - present:
+                raise UsageError(
+                    f"{min(missing)} is missing, though {state} lists it. Copy the folder again."
+                )
+    return shards
+
+
+def _data_files(folder: Path, found: list[Path], options: ReadOptions) -> list[Path]:
+    """One kind of file, since a data set is often published in several, with notes and statistics."""
+    known = [path for path in found if suffix_of(path) in FORMATS]
+    files = [path for path in known if not CARD.match(path.name) and not METADATA.match(path.name)]
+
+    def of_kind(*kinds: str) -> list[Path]:
+        return [path for path in files if FORMATS[suffix_of(path)] in kinds]
+
+    documents = of_kind("json", "text")
+    if any(path.suffix.lower() != ".json" for path in of_kind("json")):  # JSON Lines, or compressed shards
+        return documents
+    if columnar := of_kind("parquet") or of_kind("arrow"):
+        return columnar
+    if (tables := of_kind("csv")) and (not documents or any(_holds_text(path, options) for path in tables)):
+        return tables
+    if of_kind("json") or _is_published(folder, documents):
+        return documents
+    # Among plain texts, a README is one more text.
+    texts = [path for path in known if FORMATS[suffix_of(path)] == "text"]
+    return texts or [path for path in known if path.stem == "metadata"]
+
+
+def _holds_text(table: Path, options: ReadOptions) -> bool:
+    try:
+        return has_columns(next(read_text(table, options), ""), options)
+    except UsageError:  # the notice names what is left out
+        return False
+
+
+def _is_published(folder: Path, files: list[Path]) -> bool:
+    if os.path.isdir(folder / ".cache" / "huggingface") or folder.absolute().parent.name == "snapshots":
+        return True
+    if os.path.isfile(folder / "README.md"):
+        with open_input(folder / "README.md") as card:
+            if card.readline(8).rstrip() == b"---":  # a data set card starts with its YAML
+                return True
+    return bool(files) and all(_split_of(path, folder) for path in files)
+
+
+def _split_of(path: Path, folder: Path) -> str | None:
+    words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def _one_split(folder: Path, files: list[Path], wanted: str, notify: Notify) -> list[Path]:
+    splits = [_split_of(path, folder) for path in files]
+    if os.path.isfile(folder / "dataset_dict.json"):  # each folder is a split, whatever its name
+        splits = [SPLIT_NAMES.get(path.parent.name, path.parent.name) for path in files]
+    names = sorted({name for name in splits if name})
+    # Among the names of articles, "train" and "test" are only words.
+    if len(names) < 2 or (None in splits and all(FORMATS.get(suffix_of(path)) == "text" for path in files)):
+        return files
+    if wanted not in names:
+        raise UsageError(
+            f"{folder} has the splits {', '.join(names)}, and no {wanted}. Name the files to read."
+        )
+    chosen = [path for path, name in zip(files, splits, strict=True) if name == wanted]
+    notify(
+        f"{folder} has the splits {', '.join(names)}. Only {wanted} is read: {len(chosen):,} of "
+        f"{len(files):,} files. Name the others to read them, or give the folder to each of the trainer's "
+        "--train-data-path, --valid-data-path and --test-data-path."
+    )
+    return chosen
