@@ -6,13 +6,20 @@ import math
 import os
 import re
 import stat
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
+
+from gradslab.errors import UsageError
 
 Parse = Callable[[str], Any]
 
 _FLOAT32_MAX = 3.4e38
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.removeprefix('argument ')}. `{self.prog} --help` lists the flags.")
 
 
 def number(
@@ -79,11 +86,6 @@ def _examine(text: str) -> tuple[str, int | None]:
         if reason := _BAD_PATHS.get(errno.ENAMETOOLONG if too_long else error.errno or 0):
             raise ArgumentTypeError(f"cannot use {shown}: {reason}") from None
         return expanded, None
-
-
-def stream(text: str) -> str:
-    """A path that is read or written once, in order, and so may be a pipe."""
-    return _examine(text)[0]
 
 
 def path(text: str) -> str:

@@ -1,12 +1,12 @@
 """The `gradslab` command. A subcommand's module is imported only when it runs."""
 
-import difflib
 import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
 
 from gradslab import __version__
+from gradslab.arguments import near_miss
 from gradslab.errors import GradslabError, UsageError
 
 COMMANDS = {
@@ -36,8 +36,8 @@ def _dispatch(argv: list[str]) -> int:
         print(f"gradslab {__version__}" if name == "--version" else _usage())
         return 0
     if name not in COMMANDS:
-        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
-        advice = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
+        nearest = near_miss(name, COMMANDS)
+        advice = f"Did you mean {nearest}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
         raise UsageError(f"There is no command {name!r}. {advice}")
     return import_module(COMMANDS[name][0]).main(argv[1:])
 
@@ -56,6 +56,11 @@ def run(command: Callable[[list[str]], int], argv: list[str] | None = None) -> i
         # The reader, such as `head`, has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"gradslab: error: Cannot use {error.filename}: {error.strerror}.", file=sys.stderr, flush=True)
+        return 1
     return status
 
 

@@ -5,21 +5,34 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 
 from gradslab.errors import GradslabError, UsageError
 from gradslab.optional import require
+from gradslab.trainer.cluster import rank_variables
 from gradslab.trainer.config.flags import Flags, parse
 
 _PATIENCE_S = 10
+_DETERMINISTIC = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "NCCL_ALGO": "Ring",
+    "HCCL_DETERMINISTIC": "True",
+    "CLOSE_MATMUL_K_SHIFT": "1",
+}
+"""What Megatron and MindSpeed ask of cuBLAS, NCCL and Ascend's stack."""
 
 
 def main(argv: list[str]) -> int:
     started = time.time()
+    from_cluster = rank_variables(os.environ)
+    os.environ.update(from_cluster)
     is_rank = "RANK" in os.environ
     try:
         flags = parse(argv)
+        if "RANK" in from_cluster:
+            _check_no_launching(flags)
         if flags.local_rank is not None:
             os.environ.setdefault("LOCAL_RANK", str(flags.local_rank))
         if not is_rank and flags.nproc_per_node:
@@ -29,8 +42,8 @@ def main(argv: list[str]) -> int:
     except UsageError:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             raise
-        # Every rank has the same flags. Leaving first would make torchrun kill the one that explains.
-        time.sleep(_PATIENCE_S if "TORCHELASTIC_RUN_ID" in os.environ else 0)
+        # Every rank has the same flags. Leaving first would make a launcher kill the one that explains.
+        time.sleep(_PATIENCE_S if "TORCHELASTIC_RUN_ID" in os.environ or from_cluster else 0)
         return 2
     if not is_rank and (flags.nproc_per_node or flags.max_restarts):
         return _start_ranks(flags, argv)
@@ -38,7 +51,30 @@ def main(argv: list[str]) -> int:
     from gradslab.trainer.pretrain import run_rank
     from gradslab.trainer.resume import command_digest
 
-    return run_rank(flags, command_digest(argv), started)
+    with _deterministic() if flags.deterministic_mode else nullcontext():
+        return run_rank(flags, command_digest(argv), started)
+
+
+def _check_no_launching(flags: Flags) -> None:
+    if flags.max_restarts or flags.nproc_per_node not in (None, int(os.environ["LOCAL_WORLD_SIZE"])):
+        raise UsageError(
+            "Under mpirun or srun each process is one rank, so --nproc-per-node and --max-restarts cannot"
+            " work. Remove them and start a process for each device, or start torchrun once on each host."
+        )
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    import torch
+
+    for name, value in _DETERMINISTIC.items():
+        os.environ.setdefault(name, value)
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 def _cores() -> int:

@@ -1,7 +1,7 @@
 """How the learning rate, the weight decay and the batch size change over a run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 _SHARE_LEFT: dict[str, Callable[[float], float]] = {
@@ -78,10 +78,10 @@ class BatchSizes:
         first, increment, length = self.ramp
         return first + increment * int(consumed / (length / ((self.final - first) // increment)))
 
-    def every_size(self) -> list[int]:
+    def every_size(self) -> Sequence[int]:
         if self.steps:
             return [size for _, size in self.steps]
-        return list(range(self.ramp[0], self.final + 1, self.ramp[1])) if self.ramp else [self.final]
+        return range(self.ramp[0], self.final + 1, self.ramp[1]) if self.ramp else [self.final]
 
     def iterations(self, samples: int) -> int:
         """The iterations of a run of `samples`."""
@@ -93,5 +93,10 @@ class BatchSizes:
                 iterations, consumed = iterations + taken, consumed + taken * size
             return iterations
         while self.ramp and consumed <= self.ramp[2] and consumed + self.at(consumed) <= samples:
-            iterations, consumed = iterations + 1, consumed + self.at(consumed)
+            first, increment, length = self.ramp
+            size = self.at(consumed)
+            grows_at = (size - first + increment) * length // max(self.final - first, increment)
+            # One short of the next size, so that `at` alone decides where that starts.
+            taken = max(1, (min(grows_at, samples) - consumed) // size - 1)
+            iterations, consumed = iterations + taken, consumed + taken * size
         return iterations + (samples - consumed) // self.final

@@ -31,6 +31,9 @@ class BatchConfig:
     skip_train: bool
     eval_interval: int
     eval_iters: int
+    eval_global_batch_size: int | None
+    eval_micro_batch_size: int
+    start_eval_at_iter: int
     full_validation: bool
     dataloader_type: Literal["single", "cyclic"]
     data_sharding: bool
@@ -38,6 +41,11 @@ class BatchConfig:
     reset_position_ids: bool
     reset_attention_mask: bool
     calculate_per_token_loss: bool
+
+    @property
+    def eval_samples(self) -> int:
+        """Of one evaluation, once the batch has its final size."""
+        return self.eval_iters * (self.eval_global_batch_size or self.sizes.final)
 
     def micro_batches(self, global_batch_size: int) -> int:
         return global_batch_size // (self.micro_batch_size * self.ranks)
@@ -84,6 +92,7 @@ class CheckpointConfig:
     save: str | None
     save_interval: int | None
     keep_last: int | None
+    save_retain_interval: int | None
     async_save: bool
     save_optim: bool
     save_rng: bool

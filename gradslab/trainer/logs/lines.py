@@ -80,7 +80,7 @@ def evaluation_lines(config: TrainConfig, which: str, iteration: int, loss: floa
     elif final and config.dialect.ascendspeed:
         moment = f"the end of training for {'val' if which == 'valid' else 'test'} data"
     elif final:
-        moment += f" on {config.batch.eval_iters * config.batch.sizes.final}-sample draw from {name} set"
+        moment += f" on {config.batch.eval_samples}-sample draw from {name} set"
     line = (
         f" validation loss at {moment} | lm loss value: {loss:.6E} | lm loss PPL: {perplexity(loss):.6E} | "
     )

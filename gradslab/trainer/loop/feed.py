@@ -20,9 +20,19 @@ PREFETCH = 4
 
 def requested_samples(batch: BatchConfig, head: bool) -> tuple[int, int, int]:
     """Megatron's requests, on which the order of the samples depends. 0 asks for one epoch."""
-    evaluation = batch.eval_iters * batch.sizes.final
-    evaluations = 1 if batch.skip_train and head else batch.train_iters // batch.eval_interval + 1
-    return batch.train_samples, 0 if batch.full_validation else evaluations * evaluation, evaluation
+    due = batch.train_iters // batch.eval_interval + 1 - batch.start_eval_at_iter // batch.eval_interval
+    evaluations = 1 if batch.skip_train and head else max(due, 0)
+    valid = 0 if batch.full_validation else evaluations * batch.eval_samples
+    return batch.train_samples, valid, batch.eval_samples
+
+
+def _masked_id(config: TrainConfig, tokenizer: Tokenizer, notify: Callable[[str], None]) -> int | None:
+    """The pad id, on which Megatron core takes no loss, and which its model reads as 0."""
+    pad = None if tokenizer.pad == tokenizer.eod or not config.dialect.head else tokenizer.pad
+    if pad is None and config.dialect.mindspeed and config.tokenizer.type == "PretrainedFromHF":
+        notify("As in MindSpeed-LLM, the end id counts as padding: it gets no loss, and is read as id 0.")
+        return tokenizer.eod
+    return pad
 
 
 class Feed:
@@ -37,7 +47,7 @@ class Feed:
     ) -> None:
         batch = self._batch = config.batch
         self._rank, self._device = rank, device
-        self._eod, self._pad = tokenizer.eod, tokenizer.pad if config.dialect.head else None
+        self._eod, self._pad = tokenizer.eod, _masked_id(config, tokenizer, notify)
         self.masks_tokens = batch.eod_mask_loss or self._pad is not None
         # Pinning uses the thread's current device. The thread starts with its first job, so never on a CPU.
         self._reader = ThreadPoolExecutor(1, "gradslab-data", torch.accelerator.set_device_index, (device,))
@@ -76,7 +86,8 @@ class Feed:
     def micro_batches(self, which: str, consumed: int, count: int | None = None) -> Iterator[Batch]:
         """This rank's share of the `count` samples after the first `consumed`, or of all that follow."""
         batch, samples = self._batch, self._set(which)
-        stride = batch.micro_batch_size * batch.ranks
+        size = batch.micro_batch_size if which == "train" else batch.eval_micro_batch_size
+        stride = size * batch.ranks
         # An evaluation that runs out of samples starts again; training must not do so silently.
         wraps = which != "train" and batch.dataloader_type == "single"
 
@@ -85,7 +96,7 @@ class Feed:
                 batch.dataloader_type,
                 first + stride if wraps else len(samples),
                 first,
-                batch.micro_batch_size,
+                size,
                 batch.ranks,
                 self._rank,
                 batch.data_sharding,
@@ -98,7 +109,7 @@ class Feed:
 
     def whole_set(self, which: str) -> Iterator[Batch]:
         """This rank's share of every sample. Ranks can get different amounts."""
-        samples, size = self._set(which), self._batch.micro_batch_size
+        samples, size = self._set(which), self._batch.eval_micro_batch_size
         firsts = range(self._rank * size, len(samples), size * self._batch.ranks)
         return self._load(samples, lambda first: np.arange(first, min(first + size, len(samples))), firsts)
 

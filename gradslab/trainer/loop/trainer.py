@@ -93,7 +93,9 @@ class Trainer:
         self.progress.advance(size)
         iteration, self._unsaved = self.progress.iteration, True
         log = self.reporter.line_is_due(iteration)
-        validate = _due(iteration, config.batch.eval_interval)
+        validate = (
+            _due(iteration, config.batch.eval_interval) and iteration >= config.batch.start_eval_at_iter
+        )
         save = _due(iteration, config.checkpoint.save_interval)
         leave = _due(iteration, config.checkpoint.exit_interval)
         pause = log or validate or save or leave or self._finished()
@@ -185,7 +187,7 @@ class Trainer:
         self.world.mark(progress.iteration, "evaluation")
         size = batch.sizes.final if self.config.dialect.head else batch.sizes.at(progress.consumed_samples)
         first = progress.consumed_valid_samples if which == "valid" else 0
-        count = batch.eval_iters * size
+        count = batch.eval_iters * (batch.eval_global_batch_size or size)
         batches = self.feed.whole_set(which) if whole else self.feed.micro_batches(which, first, count)
         loss = self.replica.evaluate(batches)
         if which == "valid" and not whole:

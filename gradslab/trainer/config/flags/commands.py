@@ -1,17 +1,8 @@
 """The flags of `gradslab samples`, `generate` and `export`."""
 
+from gradslab.arguments import amount, count, folder, index, length, path, seed, share
 from gradslab.trainer.config.flags import data, running, training
-from gradslab.trainer.config.flags.declare import (
-    OneOf,
-    amount,
-    count,
-    index,
-    option,
-    path,
-    seed,
-    share,
-    switch,
-)
+from gradslab.trainer.config.flags.declare import OneOf, option, switch
 
 SAMPLES = {
     "Samples": [
@@ -39,7 +30,7 @@ GENERATE = {
         option("--prompt", str, "", "The text to continue."),
         option("--tokens --max-new-tokens", count, 200, "The most tokens to generate."),
         option("--temperature", amount, 0.8, "0 always takes the likeliest token."),
-        option("--top-k", count, None, "Sample among this many of the likeliest tokens."),
+        option("--top-k", length, None, "Sample among this many of the likeliest tokens."),
         option("--top-p", share, 1.0, "Sample among the likeliest tokens that have this much probability."),
         option("--seed", seed, 1234, "Seeds the sampling."),
         switch("--ignore-eod", "Go on past the end of a document."),
@@ -50,7 +41,7 @@ GENERATE = {
 
 EXPORT = {
     "Output": [
-        option("--out", path, None, "A new or empty folder."),
+        option("--out", folder, None, "A new or empty folder."),
         option("--dtype", OneOf("fp32", "bf16", "fp16"), None, "Type of the weights; the run's."),
     ],
     **_CHECKPOINT,

@@ -45,6 +45,8 @@ class Flag:
     """Values at which a refused flag asks for nothing."""
     beside: str | None = None
     """A refused flag that only tunes the flag with this key, and is harmless unless that one is refused."""
+    told: bool = False
+    """A hint whose help is printed, since a user may be counting on the flag."""
 
     @property
     def name(self) -> str:
@@ -68,8 +70,8 @@ def switch_off(names: str, key: str, help: str, default: bool | None = True) -> 
     return switch(names, help, key, sets=False, default=default)
 
 
-def hint(names: str, help: str) -> Flag:
-    return Flag(*_spellings(names, None), help, kind="hint", parse=str, nargs="*")
+def hint(names: str, help: str, told: bool = False) -> Flag:
+    return Flag(*_spellings(names, None), help, kind="hint", parse=str, nargs="*", told=told)
 
 
 def refuse(names: str, edit: str, *neutral: str, beside: str | None = None) -> Flag:

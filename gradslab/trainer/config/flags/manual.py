@@ -2,9 +2,9 @@
 
 from itertools import groupby
 
-from gradslab.trainer.config.flags import foreign
 from gradslab.trainer.config.flags.declare import Flag
-from gradslab.trainer.config.flags.parser import SECTIONS, shown_default, shown_value
+from gradslab.trainer.config.flags.parser import HINTS, REFUSED, SECTIONS, shown_default, shown_value
+from gradslab.trainer.config.flags.unknown import ABSENT
 
 _INTRODUCTION = """\
 # The trainer's flags
@@ -28,7 +28,7 @@ def _table(title: str, columns: list[str], rows: list[list[str]]) -> str:
 def _accepted_when(flag: Flag) -> str:
     if flag.beside:
         return f"any value, while `--{flag.beside.replace('_', '-')}` is absent or accepted"
-    return ", ".join(f"`{value}`" for value in flag.neutral)
+    return ", ".join(f"`{value}`" for value in flag.neutral if value)
 
 
 def render() -> str:
@@ -36,11 +36,14 @@ def render() -> str:
     for title, section in SECTIONS.items():
         rows = [[_names(flag), shown_value(flag), shown_default(flag), flag.help] for flag in section]
         parts.append(_table(title, ["Flag", "Value", "Default", "Meaning"], rows))
-    by_reason = groupby(foreign.HINTS, lambda flag: flag.help)
+    by_reason = groupby(HINTS, lambda flag: flag.help)
     rows = [[", ".join(map(_names, flags)), reason] for reason, flags in by_reason]
     parts.append(_table("Accepted with a notice", ["Flags", "Why nothing changes"], rows))
-    rows = [[_names(flag), _accepted_when(flag), flag.help] for flag in foreign.REFUSED]
-    parts.append(_table("Refused", ["Flag", "Accepted at", "The edit to make"], rows))
+    by_edit = groupby(REFUSED, lambda flag: (_accepted_when(flag), flag.help))
+    rows = [[", ".join(map(_names, flags)), *columns] for columns, flags in by_edit]
+    parts.append(_table("Refused", ["Flags", "Accepted at", "The edit to make"], rows))
+    rows = [[", ".join(f"`{start}*`" for start in starts.split()), what] for what, starts in ABSENT.items()]
+    parts.append(_table("Refused by how they start", ["Other flags", "What they are for"], rows))
     return "\n\n".join(parts) + "\n"
 
 

@@ -1,16 +1,18 @@
 """Turns a command line into settings, and reports everything that is wrong with it at once."""
 
 import argparse
-import difflib
+import glob
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any
 
+from gradslab.arguments import Parser, count, folder, path
 from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS, presets
-from gradslab.trainer.config.flags import data, foreign, model, running, training
-from gradslab.trainer.config.flags.declare import Flag, OneOf, count, path
+from gradslab.trainer.config.flags import data, foreign, hints, model, running, training
+from gradslab.trainer.config.flags.declare import Flag, OneOf
+from gradslab.trainer.config.flags.unknown import explain_unknown
 
 Sections = Mapping[str, Sequence[Flag]]
 
@@ -28,7 +30,9 @@ SECTIONS: Sections = {
     "Logging": running.LOGGING,
 }
 CORE = [flag for section in SECTIONS.values() for flag in section]
-TRAINER_FLAGS = [*CORE, *foreign.HINTS, *foreign.REFUSED]
+HINTS = hints.HINTS
+REFUSED = foreign.REFUSED
+TRAINER_FLAGS = [*CORE, *HINTS, *REFUSED]
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,6 @@ class Flags:
         return replace(self, given={key: value for key, value in self.given.items() if key not in keys})
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message.removeprefix('argument ')}. `{self.prog} --help` lists the flags.")
-
-
 class _Record(argparse.Action):
     """`const` is the Flag. Values are parsed here, since argparse would stop at the first bad one."""
 
@@ -77,8 +76,8 @@ def shown_value(flag: Flag) -> str:
     """What follows the flag, for `--help` and the docs."""
     if isinstance(flag.parse, OneOf):
         return "|".join(flag.parse.words)
-    return (
-        "" if flag.parse is None else "PATH" if flag.parse is path else "TEXT" if flag.parse is str else "N"
+    return {None: "", path: "PATH", data.blend_item: "PATH", folder: "FOLDER", str: "TEXT"}.get(
+        flag.parse, "N"
     )
 
 
@@ -101,58 +100,66 @@ def _add(group: Any, flag: Flag, shown: bool) -> None:
     )
 
 
-def _unknown(leftovers: list[str], known: Sequence[Flag]) -> list[str]:
-    names = {name.lower(): name for flag in known for name in flag.names}
-    problems, after_flag = [], False
-    for word in leftovers:
-        if word.startswith("--"):
-            name, after_flag = word.partition("=")[0], True
-            problems.append(f"{name} {_explain_unknown(name.lower().replace('_', '-'), names)}")
-        elif not after_flag:
-            flag = "--data-path" if "--data-path" in names else "--load"
-            remedy = f"Put {flag} before it" if os.path.exists(word) else "Remove it"
-            problems.append(f"{word!r} belongs to no flag. {remedy}, or quote a value that has spaces.")
-    return problems
-
-
-def _explain_unknown(name: str, known: Mapping[str, str]) -> str:
-    if name in foreign.OF_OTHER_PROGRAMS and "--data-path" in known:
-        return foreign.OF_OTHER_PROGRAMS[name]
-    nearest = difflib.get_close_matches(name, known, n=1)
-    return "is not a flag. " + (f"Did you mean {known[nearest[0]]}?" if nearest else "--help lists them.")
-
-
 def parse_command(
     argv: Sequence[str], command: str, summary: str, sections: Sections, unlisted: Sequence[Flag] = ()
 ) -> Flags:
     """Parses any of the commands. `unlisted` flags are accepted but left out of `--help`."""
-    parser = _Parser(f"gradslab {command}", "%(prog)s [flags]", summary, allow_abbrev=False)
+    parser = Parser(f"gradslab {command}", "%(prog)s [flags]", summary, allow_abbrev=False)
     listed = [flag for section in sections.values() for flag in section]
-    known = [*listed, *(flag for flag in unlisted if flag not in listed)]
+    names = {name for flag in listed for name in flag.names}
+    hidden = [flag for flag in unlisted if flag.name not in names]
+    known = [*listed, *hidden]
     for title, section in sections.items():
         group = parser.add_argument_group(title)
         for flag in section:
             _add(group, flag, shown=True)
-    for flag in known[len(listed) :]:
-        _add(parser, flag, shown=False)
+    typed = {word.partition("=")[0] for word in argv}
+    for flag in hidden:
+        if typed.intersection(flag.names):  # adding all of them would slow every start
+            _add(parser, flag, shown=False)
     found, leftovers = parser.parse_known_args(argv, argparse.Namespace(given={}, spellings={}, problems=[]))
     flags = Flags(found.given, {flag.key: flag.default for flag in known}, found.spellings)
-    problems = (
-        found.problems + _unknown(leftovers, known) + (_refusals(flags) if command == "pretrain" else [])
-    )
+    problems = found.problems + explain_unknown(leftovers, (name for flag in known for name in flag.names))
+    problems += _refusals(flags) if command == "pretrain" else []
     if len(problems) > 1:
         raise UsageError(f"{len(problems)} flags need an edit:\n" + "\n".join(f"  {p}" for p in problems))
     if problems:
         raise UsageError(problems[0])
     if "dialect" in flags.defaults:
-        return flags.with_defaults(**presets(DIALECTS[flags.dialect], flags.family))
+        return _with_load_of_forks(flags.with_defaults(**presets(DIALECTS[flags.dialect], flags.family)))
     return flags
+
+
+def _with_load_of_forks(flags: Flags) -> Flags:
+    """Pai-Megatron-Patch takes its tokenizer from --load, and MindSpeed-LLM a Hugging Face model."""
+    for key in ("patch_tokenizer_type", "enable_hf2mg_convert"):
+        if key in flags.given and not flags.load:
+            raise UsageError(f"{flags.spellings[key]} reads the folder of --load. Add that, or remove it.")
+    if flags.patch_tokenizer_type and not flags.tokenizer_model:
+        named = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": flags.load}
+        flags = replace(flags, given={**flags.given, **named})
+    holds_model = bool(flags.load) and os.path.isfile(os.path.join(flags.load, "config.json"))
+    if flags.enable_hf2mg_convert and not holds_model:
+        raise UsageError(
+            f"--enable-hf2mg-convert needs a Hugging Face model, and --load {flags.load} has no config.json."
+            " To continue a saved run, remove the flag."
+        )
+    # MindSpeed-LLM sees the weights, and converts them unasked.
+    unasked = (
+        holds_model and DIALECTS[flags.dialect].mindspeed and glob.glob("*.safetensors", root_dir=flags.load)
+    )
+    if not (flags.enable_hf2mg_convert or unasked):
+        return flags
+    if flags.init_from_hf:
+        raise UsageError("--init-from-hf and --load both name a Hugging Face model. Keep one.")
+    given = flags.without("load", "exit_on_missing_checkpoint").given
+    return replace(flags, given={**given, "init_from_hf": flags.load})
 
 
 def parse(argv: Sequence[str]) -> Flags:
     """The trainer's command line."""
     summary = (
-        "Trains a GPT or Llama model with data parallelism. Megatron's and AscendSpeed's other flags are"
+        "Trains a language model with data parallelism. Megatron's and MindSpeed's other flags are"
         " accepted with a notice, or refused with the edit to make; docs/flags.md lists them."
     )
     return parse_command(argv, "pretrain", summary, SECTIONS, TRAINER_FLAGS)
@@ -162,14 +169,14 @@ def _asks_for_something(flag: Flag, flags: Flags) -> bool:
     if flag.key not in flags.given or (flags.data_parallel_only and flag in foreign.MODEL_PARALLEL):
         return False
     if flag.beside:
-        return any(_asks_for_something(main, flags) for main in foreign.REFUSED if main.key == flag.beside)
+        return any(_asks_for_something(main, flags) for main in REFUSED if main.key == flag.beside)
     return " ".join(flags.given[flag.key]) not in flag.neutral
 
 
 def _refusals(flags: Flags) -> list[str]:
     return [
         f"{' '.join([flags.spellings[flag.key], *flags.given[flag.key]])} is not supported. {flag.help}"
-        for flag in foreign.REFUSED
+        for flag in REFUSED
         if _asks_for_something(flag, flags)
     ]
 
@@ -183,15 +190,3 @@ def model_parallel_sizes(flags: Flags) -> list[int]:
         except argparse.ArgumentTypeError as error:
             raise UsageError(f"{flag.name}: {error}.") from None
     return sizes
-
-
-def hint_notice(flags: Flags) -> str | None:
-    """One notice for all the flags that were accepted and change nothing."""
-    hints = [flag for flag in foreign.HINTS if flag.key in flags.given]
-    names = [flag.name for flag in hints] + (["--data-impl"] if "data_impl" in flags.given else [])
-    if not names:
-        return None
-    notice = f"These flags only tune Megatron's own code, and have no effect here: {' '.join(names)}."
-    if any("ckpt" in name for name in names):
-        notice += " Checkpoints are in gradslab's own format, on torch.distributed.checkpoint."
-    return notice

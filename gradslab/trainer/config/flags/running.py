@@ -1,17 +1,10 @@
 """The flags around a run: starting it, saving it, stopping it and watching it."""
 
+from gradslab.arguments import amount, count_to, folder, index, length, number, path, positive, processes
 from gradslab.trainer.config.dialects import DIALECTS, HEAD
-from gradslab.trainer.config.flags.declare import (
-    OneOf,
-    amount,
-    count,
-    index,
-    option,
-    path,
-    positive,
-    switch,
-    switch_off,
-)
+from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
+
+_speed = number("a number from 0.000001", lambda value: value >= 1e-6)
 
 DIALECT = [
     option("--dialect", OneOf(*DIALECTS), HEAD.name, "Whose rules apply where versions differ."),
@@ -20,25 +13,38 @@ DIALECT = [
 ]
 
 LAUNCH = [
-    option("--nproc-per-node --nproc_per_node", count, None, "Start this many ranks through torchrun."),
+    option("--nproc-per-node --nproc_per_node", processes, None, "Start this many ranks through torchrun."),
     option("--max-restarts", index, 0, "With that, restart from the last checkpoint after a failure."),
     switch("--dry-run", "Print the model, the batches and the memory, and stop."),
-    option("--hosts", count, None, "With --dry-run: plan for this many hosts and predict the step time."),
-    option("--bandwidth-gbit", positive, None, "With --dry-run: each host's link, in Gbit/s; else 10."),
+    option(
+        "--hosts",
+        count_to(2**20),
+        None,
+        "With --dry-run: plan for this many hosts and predict the step time.",
+    ),
+    option("--bandwidth-gbit", _speed, None, "With --dry-run: each host's link, in Gbit/s; else 10."),
     option("--latency-ms", amount, None, "With --dry-run: the link's one-way latency; else 0.1."),
-    option("--device-tflops", positive, None, "With --dry-run: a rank's sustained TFLOP/s; else measured."),
+    option("--device-tflops", _speed, None, "With --dry-run: a rank's sustained TFLOP/s; else measured."),
     switch_off("--no-memory-check", "memory_check", "Start even if the run seems not to fit."),
 ]
 
 CHECKPOINTS = [
-    option("--save", path, None, "Folder for checkpoints."),
-    option("--save-interval --persistent-save-interval", count, None, "Iterations between checkpoints."),
-    option("--keep-last", count, None, "Delete all but this many of the newest checkpoints."),
+    option("--save", folder, None, "Folder for checkpoints."),
+    option("--save-interval --persistent-save-interval", length, None, "Iterations between checkpoints."),
+    option("--keep-last", length, None, "Delete all but this many of the newest checkpoints."),
+    option("--save-retain-interval", length, None, "Keep only the newest, and multiples of this iteration."),
     switch("--async-save", "Write checkpoints in the background."),
     switch_off("--no-save-optim", "save_optim", "Leave out the optimizer and the schedule."),
     switch_off("--no-save-rng", "save_rng", "Leave out the random generators."),
     option("--load", path, None, "Folder to resume from; a fresh start if it has no checkpoint."),
     option("--pretrained-checkpoint", path, None, "Take the weights from here while --load has nothing."),
+    switch("--enable-hf2mg-convert", "--load is a Hugging Face model: the same as --init-from-hf."),
+    option(
+        "--patch-tokenizer-type",
+        OneOf("Qwen2Tokenizer", "Qwen3Tokenizer"),
+        None,
+        "--load holds a Hugging Face tokenizer.",
+    ),
     option("--ckpt-step", index, None, "Load this iteration rather than the newest."),
     switch("--finetune", "Load only the weights, and count from 0."),
     switch_off("--no-load-optim", "load_optim", "Start the optimizer and the warm-up afresh."),
@@ -56,19 +62,19 @@ CHECKPOINTS = [
         "use_checkpoint_schedule",
     ),
     switch("--exit-on-missing-checkpoint", "Stop rather than start afresh."),
-    option("--exit-interval", count, None, "Save and stop at a multiple of this iteration."),
+    option("--exit-interval", length, None, "Save and stop at a multiple of this iteration."),
     option("--exit-duration-in-mins", positive, None, "Save and stop after this long."),
     switch("--exit-signal-handler", "Save and stop on SIGTERM, as on Ctrl-C."),
 ]
 
 LOGGING = [
-    option("--log-interval", count, 100, "Iterations between log lines.", announce=True),
+    option("--log-interval", length, 100, "Iterations between log lines.", announce=True),
     switch("--log-throughput", "Log TFLOP/s per rank."),
     switch("--log-params-norm", "Log the norm of the weights."),
     switch("--log-num-zeros-in-grad", "Log how many gradient entries are zero."),
-    option("--run-dir", path, None, "Folder for metrics.jsonl and traces; --tensorboard-dir, else --save."),
-    option("--tensorboard-dir", path, None, "Folder for TensorBoard's events."),
-    option("--tensorboard-log-interval", count, 1, "Iterations between TensorBoard writes."),
+    option("--run-dir", folder, None, "Folder for metrics.jsonl and traces; --tensorboard-dir, else --save."),
+    option("--tensorboard-dir", folder, None, "Folder for TensorBoard's events."),
+    option("--tensorboard-log-interval", length, 1, "Iterations between TensorBoard writes."),
     switch("--log-timers-to-tensorboard", "Add the iteration time."),
     switch("--log-batch-size-to-tensorboard", "Add the batch size, as the megatron dialect always does."),
     switch("--log-world-size-to-tensorboard", "Add the number of ranks."),
@@ -80,12 +86,12 @@ LOGGING = [
         "Leave out the loss scale.",
     ),
     option("--wandb-project", str, None, "Send the scalars to this Weights & Biases project."),
-    option("--wandb-exp-name", str, None, "The run's name, there and in reports."),
+    option("--wandb-exp-name --wandb-name", str, None, "The run's name, there and in reports."),
     option("--wandb-entity", str, None, "The team there."),
-    option("--wandb-save-dir", path, None, "Its local folder; else the run folder."),
+    option("--wandb-save-dir", folder, None, "Its local folder; else the run folder."),
     switch("--profile", "Write a trace for Perfetto, with the buckets marked."),
     option("--profile-step-start", index, 10, "Start the trace after this many iterations."),
-    option("--profile-step-end", count, 12, "End it after this many."),
+    option("--profile-step-end", length, 12, "End it after this many."),
     option("--profile-ranks", index, (), "Ranks to trace; else all.", nargs="+"),
     switch("--profile-with-stack", "Record Python stacks in the trace."),
     switch("--profile-with-memory", "Record allocations in the trace."),

@@ -1,34 +1,34 @@
 """The flags that say how long, how fast and in what precision the model learns."""
 
-from gradslab.trainer.config.flags.declare import (
-    OneOf,
-    amount,
-    count,
-    fraction,
-    index,
-    option,
-    positive,
-    switch,
-    switch_off,
-)
+from gradslab.arguments import amount, count, count_to, fraction, index, length, number, positive, positive_to
+from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
+
+LARGEST_BATCH = 10**7
+_batch = count_to(LARGEST_BATCH)
+_iterations_or_off = number("a whole number, 0 or more", lambda value: value >= -1, 10**18, whole=True)
 
 BATCHES = [
-    option("--micro-batch-size", count, 4, "Samples in one rank's forward pass.", announce=True),
-    option("--global-batch-size", count, None, "Samples in an update; micro-batch x ranks."),
-    option("--rampup-batch-size", count, None, "First size, increment, and samples to ramp over.", nargs=3),
+    option("--micro-batch-size", _batch, 4, "Samples in one rank's forward pass.", announce=True),
+    option("--global-batch-size", _batch, None, "Samples in an update; micro-batch x ranks."),
+    option("--rampup-batch-size", length, None, "First size, increment, and samples to ramp over.", nargs=3),
     option("--step-batch-size-schedule", str, None, 'Sizes by token count, as in "0:768 250B:1536".'),
-    option("--train-iters", count, None, "Length of the run; 1000 when no length is given."),
-    option("--train-samples", count, None, "Length of the run in samples."),
-    option("--train-tokens", count, None, "Also stop at this many tokens."),
+    option("--train-iters", length, None, "Length of the run; 1000 when no length is given."),
+    option("--train-samples", length, None, "Length of the run in samples."),
+    option("--train-tokens", length, None, "Also stop at this many tokens."),
     switch("--calculate-per-token-loss", "Average over the unmasked tokens of the whole global batch."),
-    option("--eval-interval", count, 1000, "Iterations between validations.", announce=True),
-    option("--eval-iters", index, 100, "Global batches in an evaluation; 0 for none.", announce=True),
+    option("--eval-interval", length, 1000, "Iterations between validations.", announce=True),
+    option(
+        "--eval-iters", _iterations_or_off, 100, "Batches in an evaluation; 0 or -1 for none.", announce=True
+    ),
+    option("--eval-global-batch-size", _batch, None, "Samples in such a batch; the global batch size."),
+    option("--eval-micro-batch-size", _batch, None, "Samples in its forward passes; the micro-batch size."),
+    option("--start-eval-at-iter", index, 0, "No validation before this iteration."),
     switch("--full-validation", "Each validation covers the whole validation set once."),
     switch("--skip-train", "Only evaluate."),
 ]
 
 _CURVES = OneOf("linear", "cosine", "constant", "inverse-square-root", "WSD")
-_FINAL_CURVES = OneOf("exponential", "linear", "cosine", "minus_sqrt")
+_FINAL_CURVES = OneOf("exponential", "linear", "cosine", "minus_sqrt", **{"1-sqrt": "minus_sqrt"})
 
 OPTIMIZER = [
     option("--optimizer", OneOf("adam", "sgd", fused_adam="adam"), "adam", "adam is AdamW."),
@@ -42,16 +42,16 @@ OPTIMIZER = [
     option("--decoupled-lr", amount, None, "Peak rate of the embedding and output matrices."),
     option("--decoupled-min-lr", amount, None, "Their rate after the decay; --min-lr."),
     option("--lr-decay-style", _CURVES, "linear", "Curve of the decay.", announce=True),
-    option("--lr-decay-iters", count, None, "Where the decay ends, warm-up included; the run's end."),
-    option("--lr-decay-samples", count, None, "The same in samples."),
-    option("--lr-decay-tokens", count, None, "The same in tokens."),
+    option("--lr-decay-iters", length, None, "Where the decay ends, warm-up included; the run's end."),
+    option("--lr-decay-samples", length, None, "The same in samples."),
+    option("--lr-decay-tokens", length, None, "The same in tokens."),
     option("--lr-warmup-fraction", fraction, None, "Warm-up as a share of the decay's length."),
     option("--lr-warmup-iters", index, 0, "Warm-up in iterations."),
     option("--lr-warmup-samples", index, 0, "Warm-up in samples."),
     option("--lr-warmup-tokens", index, 0, "Warm-up in tokens."),
     option("--lr-warmup-init", amount, 0.0, "Rate at the start of the warm-up."),
-    option("--lr-wsd-decay-iters", count, None, "Length of WSD's final decay."),
-    option("--lr-wsd-decay-samples", count, None, "The same in samples."),
+    option("--lr-wsd-decay-iters", length, None, "Length of WSD's final decay."),
+    option("--lr-wsd-decay-samples", length, None, "The same in samples."),
     option("--lr-wsd-decay-style", _FINAL_CURVES, "exponential", "Curve of WSD's final decay."),
     option("--weight-decay", amount, 0.01, "Decoupled decay of the matrices."),
     option("--weight-decay-incr-style", OneOf("constant", "linear", "cosine"), "constant", "Its curve."),
@@ -65,7 +65,7 @@ PRECISION = [
     option("--loss-scale", positive, None, "A fixed loss scale, in place of the dynamic one."),
     option("--initial-loss-scale", positive, 2**32, "First value of the dynamic scale."),
     option("--min-loss-scale", positive, 1.0, "Its floor."),
-    option("--loss-scale-window", count, 1000, "Clean steps before it doubles."),
+    option("--loss-scale-window", length, 1000, "Clean steps before it doubles."),
     option("--hysteresis", count, 2, "Overflows before it halves."),
     switch("--accumulate-allreduce-grads-in-fp32", "Sum and reduce 16-bit weights' gradients in fp32."),
     switch("--grad-reduce-in-bf16", "With --bf16, keep the gradients in bf16."),
@@ -81,6 +81,9 @@ PRECISION = [
         "Redo all layers in chunks, or only the first ones.",
     ),
     option("--recompute-num-layers --checkpoint-num-layers", count, 1, "Layers in a chunk, or to redo."),
+    switch(
+        "--deterministic-mode --npu-deterministic", "Use only kernels that give the same bits in every run."
+    ),
     switch("--compile", "Run each block through torch.compile."),
 ]
 
@@ -90,7 +93,9 @@ PARALLELISM = [
     option("--DDP-impl", OneOf("local", "torch"), "local", "LocalDDP, or PyTorch's own."),
     option("--collective", _COLLECTIVES, "auto", "How gradients travel."),
     option("--grad-compression", OneOf("none", "bf16", "fp16", "int8"), "none", "Narrow them on the wire."),
-    option("--bucket-cap-mb", positive, None, "Bucket size in MiB; chosen for the model and the link."),
+    option(
+        "--bucket-cap-mb", positive_to(2**30), None, "Bucket size in MiB; chosen for the model and the link."
+    ),
     switch("--use-contiguous-buffers-in-ddp", "Flat gradient buffers.", "contiguous", default=True),
     switch_off(
         "--no-contiguous-buffers-in-local-ddp --no-contigous-buffers-in-local-ddp",
@@ -119,7 +124,12 @@ PARALLELISM = [
     ),
     option("--device", str, None, "cpu, cuda or npu; the accelerator when there is one."),
     option("--distributed-backend", str, None, "nccl means the device's own: HCCL on NPUs, gloo on CPUs."),
-    option("--distributed-timeout-minutes", positive, 10, "How long to wait for a silent rank."),
-    option("--distributed-timeout-seconds", positive, None, "The same in seconds, which takes precedence."),
+    option("--distributed-timeout-minutes", positive_to(10**7), 10, "How long to wait for a silent rank."),
+    option(
+        "--distributed-timeout-seconds",
+        positive_to(6 * 10**8),
+        None,
+        "The same in seconds, which takes precedence.",
+    ),
     option("--local-rank --local_rank", index, None, "Added by launchers; LOCAL_RANK takes precedence."),
 ]

@@ -2,18 +2,21 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from gradslab.errors import UsageError
 from gradslab.tensors import round_up
 from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import model_parallel_sizes
+from gradslab.trainer.config.flags.training import LARGEST_BATCH
 from gradslab.trainer.config.resolve.common import Notify, at_most_one, fill
 from gradslab.trainer.config.schedule import BatchSizes, Schedule
 from gradslab.trainer.config.schema import BatchConfig
 
 DEFAULT_ITERATIONS = 1000
-_STEP = re.compile(r"(\d+(?:\.\d+)?)([KMBT]?):([1-9]\d*)", re.IGNORECASE)
+_AMOUNT = r"(\d{1,18}(?:\.\d*)?(?:e\+?[01]?\d)?)([KMBT]?)"
+_STEP = re.compile(f"{_AMOUNT}:{_AMOUNT}", re.IGNORECASE)
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
@@ -29,15 +32,19 @@ def resolve_batches(flags: Flags, ranks: int, notify: Notify, resumed: dict | No
         moved = moved or resumed["micro_batch_size"] != flags.micro_batch_size
     sizes = _sizes(flags, flags.global_batch_size or default, notify)
     samples = flags.train_samples or (flags.train_iters or DEFAULT_ITERATIONS) * sizes.final
-    if sizes.iterations(samples) < 1:
+    iterations = flags.train_iters or sizes.iterations(samples)
+    if iterations < 1:
         raise UsageError(f"--train-samples {samples} is less than one batch of {sizes.at(0)}. Raise it.")
+    micro = _micro_batch_size(flags, sizes, ranks, moved or flags.data_parallel_only, notify)
     return fill(
         BatchConfig,
         flags,
-        micro_batch_size=_micro_batch_size(flags, sizes, ranks, moved or flags.data_parallel_only, notify),
+        micro_batch_size=micro,
+        eval_micro_batch_size=_eval_micro_batch_size(flags, sizes, micro, ranks),
+        eval_iters=max(flags.eval_iters, 0),
         sizes=sizes,
         ranks=ranks,
-        train_iters=sizes.iterations(samples),
+        train_iters=iterations,
         train_samples=samples,
     )
 
@@ -46,13 +53,18 @@ def _sizes(flags: Flags, final: int, notify: Notify) -> BatchSizes:
     key = next((key for key in ("rampup_batch_size", "step_batch_size_schedule") if key in flags.given), None)
     if key is None:
         return BatchSizes(final)
-    if not flags.train_samples:
+    if not flags.train_samples and not (flags.train_iters and key == "step_batch_size_schedule"):
         raise UsageError(f"{flags.spellings[key]} needs the run's length in samples. Give --train-samples.")
     if key == "step_batch_size_schedule":
         steps = _steps(flags.step_batch_size_schedule, flags.seq_length)
         if flags.global_batch_size not in (None, steps[-1][1]):
             raise UsageError(
                 "--step-batch-size-schedule ends at another size than --global-batch-size. Keep one."
+            )
+        if flags.train_iters:
+            notify(
+                "The schedule counts samples, so its lengths in iterations are taken at the final batch size"
+                f" of {steps[-1][1]}. Megatron takes them at the micro-batch times the ranks."
             )
         return BatchSizes(steps[-1][1], steps=steps)
     first, increment, length = flags.rampup_batch_size
@@ -69,16 +81,38 @@ def _sizes(flags: Flags, final: int, notify: Notify) -> BatchSizes:
 def _steps(text: str, seq_length: int) -> tuple[tuple[int, int], ...]:
     matches = [_STEP.fullmatch(word) for word in text.replace(",", " ").split()]
     steps = sorted(
-        (round(float(match[1]) * _UNITS[match[2].upper()]) // seq_length, int(match[3]))
-        for match in matches
-        if match
+        (_amount(*match.group(1, 2)) // seq_length, _amount(*match.group(3, 4))) for match in matches if match
     )
     if not steps or None in matches or steps[0][0] != 0 or len(dict(steps)) < len(steps):
         raise UsageError(
             f"--step-batch-size-schedule {text!r} should be TOKENS:SIZE pairs that start at 0 and are at"
             ' least a sample apart, such as "0:768 250B:1536".'
         )
+    if not all(0 < size <= LARGEST_BATCH for _, size in steps):
+        raise UsageError(f"The sizes in --step-batch-size-schedule must be from 1 to {LARGEST_BATCH:,}.")
     return tuple(steps)
+
+
+def _amount(digits: str, unit: str) -> int:
+    return int(float(digits) * _UNITS[unit.upper()])  # cut off, not rounded, as in Megatron
+
+
+def _largest_share(sizes: Sequence[int], ranks: int, most: int) -> int:
+    """The largest micro-batch up to `most` with which the ranks can share each size, or 0."""
+    share, left_over = divmod(math.gcd(*sizes), ranks)
+    return 0 if left_over else next(size for size in range(min(most, share), 0, -1) if share % size == 0)
+
+
+def _eval_micro_batch_size(flags: Flags, sizes: BatchSizes, micro: int, ranks: int) -> int:
+    size = flags.eval_global_batch_size
+    fitting = _largest_share(
+        [size] if size else sizes.every_size(), ranks, flags.eval_micro_batch_size or micro
+    )
+    if not fitting:
+        raise UsageError(
+            f"{ranks} ranks cannot share --eval-global-batch-size {size}. Use {round_up(size, ranks)}."
+        )
+    return fitting
 
 
 def _micro_batch_size(flags: Flags, sizes: BatchSizes, ranks: int, may_shrink: bool, notify: Notify) -> int:
@@ -86,8 +120,7 @@ def _micro_batch_size(flags: Flags, sizes: BatchSizes, ranks: int, may_shrink: b
     uneven = next((size for size in sizes.every_size() if size % (micro * ranks)), None)
     if uneven is None:
         return micro
-    share, left_over = divmod(math.gcd(*sizes.every_size()), ranks)
-    fitting = 0 if left_over else max(size for size in range(1, micro + 1) if share % size == 0)
+    fitting = _largest_share(sizes.every_size(), ranks, micro)
     if fitting and (may_shrink or "micro_batch_size" not in flags.given):
         notify(
             f"The micro-batch size is {fitting}, not {micro}, to share the global batch among {ranks} ranks."

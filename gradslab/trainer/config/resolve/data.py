@@ -1,11 +1,17 @@
 """The tokenizer's and the corpora's settings."""
 
+import json
 import os
 from dataclasses import fields
+from pathlib import Path
 
 from gradslab.data import DataConfig, TokenizerConfig
+from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags import Flags
+from gradslab.trainer.config.resolve.common import at_most_one
+
+_SETS = ("train", "valid", "test")
 
 
 def _anchored(name: str | None) -> str | None:
@@ -32,13 +38,53 @@ def resolve_tokenizer(flags: Flags, saved: dict | None = None) -> TokenizerConfi
     )
 
 
+def _read(flag: str, path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read {flag} {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise UsageError(f"{flag} {path} is not UTF-8 text. Save it so.") from None
+
+
+def _blend(flags: Flags) -> tuple[str, ...]:
+    at_most_one(flags, "data_path", "data_args_path")
+    if not flags.data_args_path:
+        return tuple(flags.data_path)
+    if not (words := _read("--data-args-path", flags.data_args_path).split()):
+        raise UsageError(f"--data-args-path {flags.data_args_path} is empty. Put the data's paths in it.")
+    return tuple(words)
+
+
+def _blends_by_set(flags: Flags) -> list[tuple[str, ...]]:
+    keys = [f"{name}_data_path" for name in _SETS]
+    for key in keys:
+        at_most_one(flags, key, "per_split_data_args_path")
+    if not (path := flags.per_split_data_args_path):
+        return [tuple(getattr(flags, key)) for key in keys]
+    try:
+        blends = json.loads(_read("--per-split-data-args-path", path))
+        listed = [blends[name] or [] for name in _SETS]
+        found = [tuple(blend.split() if isinstance(blend, str) else map(str, blend)) for blend in listed]
+    except (json.JSONDecodeError, RecursionError, KeyError, TypeError):
+        found = []
+    if not any(found):
+        raise UsageError(
+            f"--per-split-data-args-path {path} should hold JSON such as"
+            ' {"train": "0.7 a 0.3 b", "valid": ["c"], "test": null}.'
+        )
+    return found
+
+
 def resolve_data(flags: Flags) -> DataConfig:
+    train, valid, test = _blends_by_set(flags)
     return DataConfig(
-        data_path=tuple(flags.data_path),
-        train_data_path=tuple(flags.train_data_path),
-        valid_data_path=tuple(flags.valid_data_path),
-        test_data_path=tuple(flags.test_data_path),
-        split=flags.split,
+        data_path=_blend(flags),
+        train_data_path=train,
+        valid_data_path=valid,
+        test_data_path=test,
+        # Scripts that keep their flags in a shell array pass the quotes on.
+        split=flags.split and flags.split.strip("'\""),
         seq_length=flags.seq_length,
         seed=flags.seed,
         mock=flags.mock_data,

@@ -4,7 +4,7 @@ from gradslab.data import Tokenizer, build_tokenizer
 from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS
 from gradslab.trainer.config.flags import Flags
-from gradslab.trainer.config.flags.parser import hint_notice
+from gradslab.trainer.config.flags.notices import flag_notices
 from gradslab.trainer.config.resolve.batches import resolve_batches, resolve_schedule
 from gradslab.trainer.config.resolve.common import Notify, at_most_one, fill
 from gradslab.trainer.config.resolve.data import resolve_data, resolve_tokenizer
@@ -25,7 +25,7 @@ def resolve(
     flags: Flags, ranks: int, notify: Notify, saved: dict | None = None
 ) -> tuple[TrainConfig, Tokenizer]:
     """`saved` is the trainer's record in the checkpoint that the run will load."""
-    if notice := hint_notice(flags):
+    for notice in flag_notices(flags):
         notify(notice)
     _check_companions(flags)
     # Not refused: scripts that only measure speed keep the one flag and drop the other.
