@@ -24,7 +24,7 @@ def test_a_model_with_its_own_communicator_pays_for_it(line, ranks, count):
     assert on_gpu(line, ranks)[1]["runtime"] == count * COMMUNICATOR
 
 
-@pytest.mark.parametrize(("line", "kept", "temporary"), [("", 12, 8), ("--reuse-fp32-param", 10.125, 16)])
+@pytest.mark.parametrize(("line", "kept", "temporary"), [("", 12, 8), ("--reuse-fp32-param", 10.5, 16)])
 def test_the_updates_temporaries_count_only_beyond_the_activations(line, kept, temporary):
     parameters, small = on_gpu(f"--bf16 {line}")
     assert small["optimizer"] + small["activations"] == parameters * kept + temporary * 2**25

@@ -6,7 +6,8 @@ import pytest
 
 from gradslab import UsageError
 from gradslab.trainer.config.flags import manual, parse
-from gradslab.trainer.config.flags.parser import CORE, TRAINER_FLAGS, hint_notice
+from gradslab.trainer.config.flags.notices import flag_notices
+from gradslab.trainer.config.flags.parser import CORE, TRAINER_FLAGS
 from tests.trainer.harness import FIXTURES, ROOT, words
 
 BY_NAME = {name: flag for flag in TRAINER_FLAGS for name in flag.names}
@@ -26,7 +27,7 @@ def test_every_flag_of_the_public_scripts_is_known_in_its_class():
     }
     built_anyway = words(
         "--no-bias-gelu-fusion --activations-checkpoint-method --wandb-project --wandb-exp-name",
-        "--wandb-save-dir --profile-with-stack --profile-with-memory",
+        "--wandb-save-dir --profile-with-stack --profile-with-memory --save-retain-interval",
     )
     assert dict(reclassed) == {**dict.fromkeys(built_anyway, "core"), "--data-impl": "refuse"}
 
@@ -90,9 +91,12 @@ def test_neutral_values_pass_and_hints_make_one_notice():
             "--ckpt-format torch",
         )
     )
-    assert "--use-flash-attn --num-workers --ckpt-format --data-impl." in hint_notice(flags)
-    assert "own format" in hint_notice(flags)
-    assert hint_notice(parse([])) is None
+    (notice,) = flag_notices(flags)
+    idle = (
+        "--use-flash-attn --num-workers --ckpt-format --moe-router-topk --fp8-amax-compute-algo --data-impl"
+    )
+    assert f"{idle}." in notice and "own format" in notice
+    assert flag_notices(parse([])) == []
 
 
 @pytest.mark.parametrize(

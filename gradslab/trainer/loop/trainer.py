@@ -212,7 +212,8 @@ class Trainer:
             self.replica.optimizer if options.save_optim else None,
             iteration=self.progress.iteration,
             extra=self.record | state,
-            keep_last=options.keep_last,
+            keep_last=options.keep_last or (1 if options.save_retain_interval else None),
+            keep_every=options.save_retain_interval,
             asynchronous=options.async_save,
             save_rng=options.save_rng,
         )

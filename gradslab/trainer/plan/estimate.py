@@ -20,7 +20,7 @@ def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dic
     width = _element_size(config)
     gradient = 4 if parallel.fp32_gradients else width
     states = 8 if config.optimizer.optimizer == "adam" else 4 * (config.optimizer.sgd_momentum > 0)
-    master = 0 if width == 4 else 2.125 if config.optimizer.reuse_fp32_param else 4
+    master = 0 if width == 4 else 2.5 if config.optimizer.reuse_fp32_param else 4
     shared = parallel.shard and parallel.share_weights is not False and _over_shm(config, device, local_ranks)
     coalesced = parallel.ddp_impl == "local" and not parallel.contiguous and config.batch.ranks > 1
     owned = parameters // (config.batch.ranks if parallel.shard else 1)
@@ -101,16 +101,19 @@ def _kept_by_block(config: TrainConfig, device: torch.device) -> tuple[int, int]
     hidden, (queries, keys, _) = model.hidden_size, model.qkv_sizes
     # A CPU has no fused RMSNorm, and keeps two fp32 steps of it.
     norms = 2 * hidden * (width + (8 if on_cpu and model.normalization == "RMSNorm" else width))
+    if model.qk_norm:
+        norms += (queries + keys) * (8 if on_cpu and model.normalization == "RMSNorm" else width)
     mlp = (model.up_size + model.ffn_hidden_size * (2 if model.activation == "swiglu" else 1)) * width
     dropout = 2 * hidden * (width if on_cpu else 1) * (model.hidden_dropout > 0)
     mixing = (2 * queries + 2 * keys + (queries + keys) * (model.rotary_size > 0)) * width
-    inside = config.data.seq_length * width * config.batch.reset_attention_mask
+    masked = config.batch.reset_attention_mask or 0 < (model.window or 0) < config.data.seq_length
+    inside = config.data.seq_length * width * masked
     if on_cpu and model.attention_dropout > 0:
         # Nor attention with dropout: the weights, the mask and their product are whole fp32 matrices.
         mixing, inside = queries * width, 12 * (model.num_heads * config.data.seq_length + queries)
     elif needs_widening(config.compute.dtype, device):
         mixing, inside = queries * width, 2 * inside + 8 * (queries + keys)
-    elif not on_cpu and queries != keys and (width == 4 or config.batch.reset_attention_mask):
+    elif not on_cpu and queries != keys and (width == 4 or masked):
         # Only flash attention takes grouped queries, and it takes neither fp32 nor a mask. What is left
         # repeats the keys and values, and keeps whole fp32 matrices of weights.
         weights = model.num_heads * config.data.seq_length * (9 if model.attention_dropout > 0 else 4)

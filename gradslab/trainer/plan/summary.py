@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import CORE
 from gradslab.trainer.config.schema import TrainConfig
@@ -35,7 +34,7 @@ def describe(
             f" {model.num_heads} heads of {model.head_size}, {model.num_kv_heads} key/value heads"
             f" ({config.dialect.name} dialect)"
         ),
-        "layers": _layers(model),
+        "layers": model.describe_layers(),
         "vocabulary": f"{model.vocab_size} ids of {tokenizer} in {model.padded_vocab_size} rows",
         "batch": (
             f"{sizes.final} = {batch.micro_batch_size} samples x {batch.ranks} rank(s) x"
@@ -51,20 +50,6 @@ def describe(
         "defaults": " ".join(_defaults(config, flags)),
     }
     return "\n".join(row(label, text) for label, text in rows.items() if text)
-
-
-def _layers(model: ModelConfig) -> str:
-    positions = [f"{model.max_positions} learned positions"] * model.position_table
-    if model.rotary_size:
-        scaled = f", scaled by {model.rope_scaling.factor:g}" if model.rope_scaling else ""
-        positions.append(f"rope (base {model.rotary_base:g}, {model.rotary_size} dimensions{scaled})")
-    activation = {"gelu": "GELU (erf)", "gelu_tanh": "GELU (tanh)", "swiglu": "SwiGLU"}[model.activation]
-    return (
-        f"{model.normalization}, {' and '.join(positions) or 'no positions'}, {activation} of width"
-        f" {model.ffn_hidden_size}, {'biases' if model.bias else 'no biases'},"
-        f" {'tied' if model.tied else 'untied'} output, dropout {model.hidden_dropout:g}"
-        f" (attention {model.attention_dropout:g})"
-    )
 
 
 def _execution(config: TrainConfig, device: torch.device) -> Iterator[str]:

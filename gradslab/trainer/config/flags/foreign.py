@@ -24,7 +24,6 @@ _STATES = "Remove it; masters and moments stay in fp32, and --reuse-fp32-param s
 _DOCUMENTS = "Remove it, and give the data as a stream of documents."
 _DISTILLATION = "Remove it; there is no distillation."
 _OWN_TOKENS = "Remove it, and save the tokenizer with these settings as a Hugging Face folder."
-_WINDOW = "Remove it; attention is causal, within --sliding-window if that is given."
 
 
 def _each(edit: str, names: str, *neutral: str) -> list[Flag]:
@@ -81,8 +80,6 @@ _TRAINING = [
     refuse("--error-injection-rate", "Remove it; it makes Megatron's own checks fail on purpose.", "0"),
     *_tuning("error_injection_rate", "--error-injection-type"),
     refuse("--attention-mask-type", "Remove it; --reset-attention-mask keeps documents apart.", "causal"),
-    refuse("--pre-tockens", _WINDOW, "1048576"),
-    refuse("--next-tockens", _WINDOW, "0"),
 ]
 
 _DATA = [

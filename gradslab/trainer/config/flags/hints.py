@@ -12,7 +12,7 @@ _TUNING = {
         --query-key-layer-scaling --apply-query-key-layer-scaling --no-persist-layer-norm
         --cross-entropy-fusion-impl --use-te-activation-func --fused-single-qkv-rope --fused-residual-rmsnorm
         --flash-attention-version --use-flash-attn-v1 --use-flash-attn-v2 --use-flash-attn-triton
-        --use-flash-attn-builder --use-fusion-attn-v2 --sparse-mode --shape-order --disable-mem-efficient-ln
+        --use-flash-attn-builder --use-fusion-attn-v2 --sparse-mode --shape-order
         --use-transformer-engine-op-fuser --use-grouped-gemm-for-dense-mlp --use-fused-weighted-squared-relu
         --disable-jit-fuser --disable-bf16-reduced-precision-matmul --output-logit-dtype
         --batch-invariant-mode --batch-invariant-backend --loss-compute-mode --loss-chunk-size

@@ -10,7 +10,7 @@ from typing import Any
 from gradslab.arguments import Parser, count, folder, path
 from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS, presets
-from gradslab.trainer.config.flags import data, foreign, hints, model, running, training
+from gradslab.trainer.config.flags import data, foreign, hints, model, model_foreign, running, training
 from gradslab.trainer.config.flags.declare import Flag, OneOf
 from gradslab.trainer.config.flags.unknown import explain_unknown
 
@@ -30,8 +30,8 @@ SECTIONS: Sections = {
     "Logging": running.LOGGING,
 }
 CORE = [flag for section in SECTIONS.values() for flag in section]
-HINTS = hints.HINTS
-REFUSED = foreign.REFUSED
+HINTS = [*hints.HINTS, *model_foreign.HINTS]
+REFUSED = [*foreign.REFUSED, *model_foreign.REFUSED]
 TRAINER_FLAGS = [*CORE, *HINTS, *REFUSED]
 
 

@@ -1,7 +1,5 @@
 """The model that a command line means, in its dialect."""
 
-from dataclasses import replace
-
 from gradslab.errors import UsageError
 from gradslab.tensors import round_up
 from gradslab.trainer.config.architecture import Activation, ModelConfig, RopeScaling
@@ -145,55 +143,3 @@ def _padded_vocab_size(flags: Flags, vocab_size: int) -> int:
         flag = flags.spellings["pad_vocab_size_to"]
         raise UsageError(f"{flag} gives {rows} rows, below the tokenizer's {vocab_size} ids. Raise it.")
     return rows
-
-
-def _as_flags(model: ModelConfig) -> dict[str, object]:
-    """The value that each model flag must have if it is to describe `model`."""
-    return {
-        "num_layers": model.num_layers,
-        "hidden_size": model.hidden_size,
-        "num_attention_heads": model.num_heads,
-        "ffn_hidden_size": model.ffn_hidden_size,
-        "kv_channels": model.head_size,
-        "num_query_groups": model.num_kv_heads,
-        "num_key_value_heads": model.num_kv_heads,
-        "group_query_attention": model.num_kv_heads < model.num_heads,
-        "max_position_embeddings": model.max_positions,
-        "position_embedding_type": "rope" if model.rotary_size else "learned_absolute",
-        "use_rotary_position_embeddings": model.rotary_size > 0,
-        "position_table": model.position_table,
-        "rotary_base": model.rotary_base,
-        "rotary_percent": model.rotary_size / model.head_size,
-        "use_rope_scaling": model.rope_scaling is not None,
-        "rope_scaling_factor": model.rope_scaling and model.rope_scaling.factor,
-        "normalization": model.normalization,
-        "norm_epsilon": model.norm_epsilon,
-        "apply_layernorm_1p": model.norm_offset,
-        "swiglu": model.activation == "swiglu",
-        "gelu_fusion": model.activation == "gelu_tanh",
-        "bias": model.bias,
-        "qkv_bias": model.bias or model.qkv_bias,
-        "qk_layernorm": model.qk_norm,
-        "tied": model.tied,
-        "pad_vocab_size_to": model.padded_vocab_size,
-    }
-
-
-def adopt_model(model: ModelConfig, source: str, flags: Flags, vocab_size: int) -> ModelConfig:
-    """A model that was defined elsewhere. The flags may change its dropout, and must agree with the rest."""
-    if not model.position_table:
-        model = replace(model, max_positions=flags.max_position_embeddings or model.max_positions)
-    differing = [
-        flags.spellings[key] + ("" if isinstance(value, bool) else f" (it has {value})")
-        for key, value in _as_flags(model).items()
-        if flags.given.get(key, value) != value
-    ]
-    if differing:
-        raise UsageError(f"The model of {source} does not match {', '.join(differing)}. Remove those flags.")
-    if vocab_size > model.padded_vocab_size:
-        raise UsageError(
-            f"The tokenizer has {vocab_size} ids, but the model of {source} has only"
-            f" {model.padded_vocab_size} embedding rows. Use the model's own tokenizer."
-        )
-    dropout = {key: flags.given[key] for key in ("hidden_dropout", "attention_dropout") if key in flags.given}
-    return replace(model, **dropout)

@@ -8,7 +8,7 @@ from gradslab.trainer.config.flags.notices import flag_notices
 from gradslab.trainer.config.resolve.batches import resolve_batches, resolve_schedule
 from gradslab.trainer.config.resolve.common import Notify, at_most_one, fill
 from gradslab.trainer.config.resolve.data import resolve_data, resolve_tokenizer
-from gradslab.trainer.config.resolve.model import adopt_model, resolve_model
+from gradslab.trainer.config.resolve.settle import settle_documents, settle_model
 from gradslab.trainer.config.schema import (
     CheckpointConfig,
     ComputeConfig,
@@ -29,7 +29,8 @@ def resolve(
         notify(notice)
     _check_companions(flags)
     # Not refused: scripts that only measure speed keep the one flag and drop the other.
-    if not flags.save and (idle := [key for key in ("save_interval", "async_save") if key in flags.given]):
+    saving = ("save_interval", "save_retain_interval", "async_save")
+    if not flags.save and (idle := [key for key in saving if key in flags.given]):
         notify(f"Nothing will be saved: {flags.spellings[idle[0]]} needs --save.")
     batch = resolve_batches(flags, ranks, notify, None if flags.finetune else saved)
     schedule = resolve_schedule(flags, batch)
@@ -38,12 +39,10 @@ def resolve(
     imported = read_config(flags.init_from_hf) if flags.init_from_hf and not adopted else None
     tokenizer_config = resolve_tokenizer(flags, adopted and adopted["tokenizer"])
     tokenizer = build_tokenizer(tokenizer_config)
-    if adopted:
-        model = adopt_model(ModelConfig.from_json(adopted["model"]), flags.load, flags, tokenizer.vocab_size)
-    elif imported:
-        model = adopt_model(imported, flags.init_from_hf, flags, tokenizer.vocab_size)
-    else:
-        model = resolve_model(flags, tokenizer.vocab_size, notify)
+    defined = ModelConfig.from_json(adopted["model"]) if adopted else imported
+    source = (flags.load or flags.pretrained_checkpoint) if adopted else flags.init_from_hf
+    model = settle_model(flags, tokenizer, defined, source, notify)
+    batch = settle_documents(batch, model, flags, notify)
     if flags.seq_length > model.max_positions:
         raise UsageError(
             f"--seq-length {flags.seq_length} is above the model's {model.max_positions} positions."
