@@ -10,8 +10,8 @@ from gradslab.arguments import near_miss
 from gradslab.errors import GradslabError, UsageError
 
 COMMANDS = {
-    "pretrain": ("gradslab.trainer.launch", "train a GPT or Llama model, under Megatron's flags"),
-    "preprocess": ("gradslab.data.preprocess", "turn text into Megatron's .bin and .idx files"),
+    "pretrain": ("gradslab.trainer.launch", "train a language model, under Megatron's flags"),
+    "preprocess": ("gradslab.data.preprocess", "turn text or tables into Megatron's .bin and .idx files"),
     "samples": ("gradslab.trainer.samples", "print the samples that a run would see"),
     "generate": ("gradslab.trainer.generate", "sample text from a checkpoint"),
     "export": ("gradslab.trainer.conversion.export", "write a checkpoint as a Hugging Face model"),

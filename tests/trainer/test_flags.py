@@ -27,7 +27,7 @@ def test_every_flag_of_the_public_scripts_is_known_in_its_class():
     }
     built_anyway = words(
         "--no-bias-gelu-fusion --activations-checkpoint-method --wandb-project --wandb-exp-name",
-        "--wandb-save-dir --profile-with-stack --profile-with-memory --save-retain-interval",
+        "--wandb-save-dir --profile-with-stack --profile-with-memory",
     )
     assert dict(reclassed) == {**dict.fromkeys(built_anyway, "core"), "--data-impl": "refuse"}
 
@@ -35,6 +35,7 @@ def test_every_flag_of_the_public_scripts_is_known_in_its_class():
 def test_every_core_setting_is_read_somewhere():
     folders = ROOT / "gradslab/trainer", ROOT / "gradslab/data"
     sources = [path for folder in folders for path in folder.rglob("*.py") if path.parent.name != "flags"]
+    sources.append(ROOT / "gradslab/trainer/config/flags/forks.py")
     text = "\n".join(path.read_text() for path in sources)
     by_stem = re.compile(r"(lr_\w+)_(iters|samples|tokens)")
     keys = {by_stem.sub(r"\1", flag.key) for flag in CORE}

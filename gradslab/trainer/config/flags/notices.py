@@ -3,7 +3,8 @@
 from itertools import groupby
 
 from gradslab.trainer.config.flags import foreign
-from gradslab.trainer.config.flags.parser import HINTS, REFUSED, Flags
+from gradslab.trainer.config.flags.parser import HINTS, REFUSED
+from gradslab.trainer.config.flags.settings import Flags
 
 _OF_MINDSPEED = (
     *("enable_hf2mg_convert", "handler_name", "no_shared_storage", "use_ascend_coc", "use_ascend_mc2"),
@@ -21,10 +22,10 @@ def flag_notices(flags: Flags) -> list[str]:
     ]
     notices = []
     if idle:
-        own = " Checkpoints are saved in gradslab's own format." * any("ckpt" in name for name in idle)
-        notices.append(
-            f"These flags only tune Megatron's own code, and have no effect here: {' '.join(idle)}.{own}"
-        )
+        notice = f"These flags only tune Megatron's own code, and have no effect here: {' '.join(idle)}."
+        if any("ckpt" in name for name in idle):
+            notice += " Checkpoints are saved in gradslab's own format; Megatron's are read."
+        notices.append(notice)
     for instead, group in groupby((flag for flag in given if flag.told), lambda flag: flag.help):
         notices.append(f"Without effect here: {' '.join(flag.name for flag in group)}. {instead}")
     ascend = [key for key in _OF_MINDSPEED if key in flags.given]

@@ -1,10 +1,7 @@
 """Turns a command line into settings, and reports everything that is wrong with it at once."""
 
 import argparse
-import glob
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradslab.arguments import Parser, count, folder, path
@@ -12,6 +9,8 @@ from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS, presets
 from gradslab.trainer.config.flags import data, foreign, hints, model, model_foreign, running, training
 from gradslab.trainer.config.flags.declare import Flag, OneOf
+from gradslab.trainer.config.flags.forks import settle_load
+from gradslab.trainer.config.flags.settings import Flags
 from gradslab.trainer.config.flags.unknown import explain_unknown
 
 Sections = Mapping[str, Sequence[Flag]]
@@ -33,27 +32,6 @@ CORE = [flag for section in SECTIONS.values() for flag in section]
 HINTS = [*hints.HINTS, *model_foreign.HINTS]
 REFUSED = [*foreign.REFUSED, *model_foreign.REFUSED]
 TRAINER_FLAGS = [*CORE, *HINTS, *REFUSED]
-
-
-@dataclass(frozen=True)
-class Flags:
-    """A parsed command line. Each setting is an attribute: the value given, else the default."""
-
-    given: Mapping[str, Any]
-    defaults: Mapping[str, Any]
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    """The flag that gave each setting, as it was typed."""
-
-    def __getattr__(self, key: str) -> Any:
-        if key.startswith("_") or key not in self.defaults:
-            raise AttributeError(key)
-        return self.given.get(key, self.defaults[key])
-
-    def with_defaults(self, **defaults: Any) -> "Flags":
-        return replace(self, defaults={**self.defaults, **defaults})
-
-    def without(self, *keys: str) -> "Flags":
-        return replace(self, given={key: value for key, value in self.given.items() if key not in keys})
 
 
 class _Record(argparse.Action):
@@ -126,34 +104,8 @@ def parse_command(
     if problems:
         raise UsageError(problems[0])
     if "dialect" in flags.defaults:
-        return _with_load_of_forks(flags.with_defaults(**presets(DIALECTS[flags.dialect], flags.family)))
+        return settle_load(flags.with_defaults(**presets(DIALECTS[flags.dialect], flags.family)))
     return flags
-
-
-def _with_load_of_forks(flags: Flags) -> Flags:
-    """Pai-Megatron-Patch takes its tokenizer from --load, and MindSpeed-LLM a Hugging Face model."""
-    for key in ("patch_tokenizer_type", "enable_hf2mg_convert"):
-        if key in flags.given and not flags.load:
-            raise UsageError(f"{flags.spellings[key]} reads the folder of --load. Add that, or remove it.")
-    if flags.patch_tokenizer_type and not flags.tokenizer_model:
-        named = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": flags.load}
-        flags = replace(flags, given={**flags.given, **named})
-    holds_model = bool(flags.load) and os.path.isfile(os.path.join(flags.load, "config.json"))
-    if flags.enable_hf2mg_convert and not holds_model:
-        raise UsageError(
-            f"--enable-hf2mg-convert needs a Hugging Face model, and --load {flags.load} has no config.json."
-            " To continue a saved run, remove the flag."
-        )
-    # MindSpeed-LLM sees the weights, and converts them unasked.
-    unasked = (
-        holds_model and DIALECTS[flags.dialect].mindspeed and glob.glob("*.safetensors", root_dir=flags.load)
-    )
-    if not (flags.enable_hf2mg_convert or unasked):
-        return flags
-    if flags.init_from_hf:
-        raise UsageError("--init-from-hf and --load both name a Hugging Face model. Keep one.")
-    given = flags.without("load", "exit_on_missing_checkpoint").given
-    return replace(flags, given={**given, "init_from_hf": flags.load})
 
 
 def parse(argv: Sequence[str]) -> Flags:

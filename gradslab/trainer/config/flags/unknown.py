@@ -11,18 +11,19 @@ _OF_OTHER_PROGRAMS = {
         "is torchrun's. Put it before the script: torchrun FLAGS pretrain_gpt.py ...",
     ),
     **dict.fromkeys(
-        ("--input", "--encoding", "--skip-missing-text"),
+        ("--input", "--encoding", "--skip-missing-text", "--literal-quotes"),
         "belongs to gradslab preprocess. Run that first, and give its output to --data-path.",
     ),
 }
 
 ABSENT = {
     "mixtures of experts": "--moe- --expert- --ep- --overlap-moe-",
-    "fp8, fp4 and quantization": "--fp8- --no-fp8- --fp4- --kitchen- --use-kitchen- --qad-",
+    "fp8, fp4 and quantization": "--fp8- --no-fp8- --disable-fp8- --fp4- --kitchen- --use-kitchen- --qad-",
     "reinforcement learning": "--rl- --no-rl- --grpo- --langrl- --perform-rl-",
     "serving": "--inference- --no-inference-",
     "other kinds of model": "--bert- --retro- --retriever- --biencoder- --ict- --vision- --dino- --img-",
-    "distillation and ModelOpt": "--export- --logits- --kd- --modelopt-",
+    "other kinds of layer": "--mamba- --mla- --mtp- --mhc- --gdp- --dsa- --no-dsa- --disable-dsa-",
+    "distillation and ModelOpt": "--export- --logits- --kd- --modelopt- --finetune-hf- --finetune-data-",
     "filling in the middle": "--fim-",
     "LoRA": "--lora- --qlora",
     "restarts inside a process": "--inprocess-",

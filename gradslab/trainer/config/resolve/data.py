@@ -9,7 +9,7 @@ from gradslab.data import DataConfig, TokenizerConfig
 from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags import Flags
-from gradslab.trainer.config.resolve.common import at_most_one
+from gradslab.trainer.config.resolve.common import Notify, at_most_one
 
 _SETS = ("train", "valid", "test")
 
@@ -76,9 +76,15 @@ def _blends_by_set(flags: Flags) -> list[tuple[str, ...]]:
     return found
 
 
-def resolve_data(flags: Flags) -> DataConfig:
+def resolve_data(flags: Flags, notify: Notify = lambda notice: None) -> DataConfig:
+    if len(flags.json_keys) > 1:
+        raise UsageError("A run trains on one field. Give --json-keys one name.")
+    # MindSpeed-LLM prepares raw data as its preprocess_data.py does, where the end id is optional.
+    append_eod = flags.append_eod or not (DIALECTS[flags.dialect].mindspeed or "handler_name" in flags.given)
     train, valid, test = _blends_by_set(flags)
-    return DataConfig(
+    config = DataConfig(
+        text_key=flags.json_keys[0] if flags.json_keys else "text",
+        append_eod=append_eod,
         data_path=_blend(flags),
         train_data_path=train,
         valid_data_path=valid,
@@ -91,3 +97,15 @@ def resolve_data(flags: Flags) -> DataConfig:
         cache_path=flags.data_cache_path,
         rules=DIALECTS[flags.dialect].rules,
     )
+    raw = [path for path in config.sources if os.path.exists(path) and not _is_indexed(path)]
+    if raw and not append_eod:
+        notify(f"As in MindSpeed-LLM, no end id separates the documents of {raw[0]}. --append-eod adds one.")
+    if not raw and (
+        idle := [flags.spellings[key] for key in ("json_keys", "append_eod") if key in flags.given]
+    ):
+        notify(f"Without effect here: {' '.join(idle)}. The run has no raw data to tokenize.")
+    return config
+
+
+def _is_indexed(path: str) -> bool:
+    return path.endswith((".bin", ".idx")) or os.path.exists(f"{path}.idx")

@@ -1,5 +1,7 @@
 """Puts the whole config together, and picks the fastest exact way to run it."""
 
+from dataclasses import replace
+
 from gradslab.data import Tokenizer, build_tokenizer
 from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS
@@ -38,6 +40,8 @@ def resolve(
     adopted = saved if flags.use_checkpoint_args else None
     imported = read_config(flags.init_from_hf) if flags.init_from_hf and not adopted else None
     tokenizer_config = resolve_tokenizer(flags, adopted and adopted["tokenizer"])
+    if saved:  # versions of Megatron differ in this, and the checkpoint's run decides
+        tokenizer_config = replace(tokenizer_config, null_adds_eod=saved["tokenizer"]["null_adds_eod"])
     tokenizer = build_tokenizer(tokenizer_config)
     defined = ModelConfig.from_json(adopted["model"]) if adopted else imported
     source = (flags.load or flags.pretrained_checkpoint) if adopted else flags.init_from_hf
@@ -55,7 +59,7 @@ def resolve(
         init_from_hf=flags.init_from_hf,
         compute=fill(ComputeConfig, flags, dtype="bf16" if flags.bf16 else "fp16" if flags.fp16 else "fp32"),
         tokenizer=tokenizer_config,
-        data=resolve_data(flags),
+        data=resolve_data(flags, notify),
         batch=batch,
         schedule=schedule,
         optimizer=fill(OptimizerConfig, flags),
