@@ -1,5 +1,6 @@
 """The device and the process group."""
 
+import inspect
 import json
 import os
 import sys
@@ -11,11 +12,18 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from gradslab import _torch
-from gradslab.errors import CommunicationError, GradslabError, UsageError
+from gradslab.errors import CommunicationError, GradslabError, ReplicaError, UsageError
 from gradslab.groups import backend_name, group_device, set_rank_device
-from gradslab.health import fresh_store, monitor_for, start_monitor
+from gradslab.health import advice, fresh_store, gloo, monitor_for, start_monitor
+from gradslab.health.callers import describe_call
+from gradslab.health.deadlines import as_timeout
+from gradslab.health.forks import fork_error, is_inherited
+from gradslab.health.interrupts import interrupts
+from gradslab.health.order import out_of_step
+from gradslab.health.stalls import GROUP, watch_for
 
 T = TypeVar("T")
 
@@ -24,19 +32,7 @@ _VISIBLE_DEVICES = (
     *("ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
 )
 
-NETWORK_ADVICE = (
-    "Check that every rank was started and is alive, that MASTER_ADDR and MASTER_PORT can be reached from "
-    "every host, that no firewall blocks connections between the hosts, and that GLOO_SOCKET_IFNAME "
-    "(and NCCL_SOCKET_IFNAME or HCCL_SOCKET_IFNAME) names the interface that joins them."
-)
-
-
-def as_timeout(timeout: float | timedelta) -> timedelta:
-    if isinstance(timeout, int | float) and 0 < timeout < 1e9:
-        return timedelta(seconds=timeout)
-    if isinstance(timeout, timedelta) and timeout > timedelta(0):
-        return timeout
-    raise UsageError(f"timeout is {timeout!r}. Give a positive number of seconds, or a timedelta.")
+_MOST_RANKS = 1 << 20
 
 
 def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -85,17 +81,36 @@ def note_device_progress(
         monitor.note_reduction(device, timeout.total_seconds() if timeout else None)
 
 
-def wait_for_peers(group: dist.ProcessGroup | None, call: Callable[[], T]) -> T:
-    """Run a call that blocks on other ranks. A failure names the rank at fault, if that can be known."""
+def wait_for_peers(group: dist.ProcessGroup | None, call: Callable[[], T], line: str | None = GROUP) -> T:
+    """Run a call that blocks on other ranks. A failure names the rank at fault, if that can be known.
+
+    `line` says what the call waits on: see `StallWatch.waiting`.
+    """
+    interrupts.postpone_handler()
+    watch = None
+    if group is not None and group.size() > 1:
+        if is_inherited(group):
+            raise fork_error()
+        watch = watch_for(group)
     monitor = monitor_for(group) or monitor_for(None)
     try:
-        with monitor.waiting() if monitor else nullcontext():
+        with monitor.waiting() if monitor else nullcontext(), watch.waiting(line) if watch else nullcontext():
             return call()
     except (GradslabError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, OSError) as error:
+        if watch is not None and watch.mistake is not None:
+            raise ReplicaError(watch.mistake) from None
         verdict = monitor.explain(error) if monitor else None
-        raise verdict or CommunicationError(f"Communication failed: {error}\n{NETWORK_ADVICE}") from error
+        text = verdict or f"Communication failed: {error}\n{advice.after_failure(error)}".strip()
+        here = describe_call(inspect.currentframe())
+        raise CommunicationError(f"{text}\nThis rank was in {here}.") from error
+
+
+def _on_gloo(group: dist.ProcessGroup, start: Callable[..., Any], options: Any, *tensors: Any) -> None:
+    """A collective whose timeout leaves out the time in which the job is suspended."""
+    options.timeout = gloo.FOREVER
+    gloo.wait_for(start(*tensors, options), group, _torch.group_timeout(group).total_seconds())
 
 
 def gather_json_through(gather: Callable[[torch.Tensor], torch.Tensor], value: Any) -> list[Any]:
@@ -107,9 +122,12 @@ def gather_json_through(gather: Callable[[torch.Tensor], torch.Tensor], value: A
 
 
 def all_gather_json(
-    value: Any, group: dist.ProcessGroup | None = None, device: torch.device | None = None
+    value: Any, group: dist.ProcessGroup | None = None, device: torch.device | None = None, purpose: str = ""
 ) -> list[Any]:
-    """Each rank's JSON value. Nothing is pickled, and only int32 travels, on `device` if it needs one."""
+    """Each rank's JSON value. Nothing is pickled, and only int32 travels, on `device` if it needs one.
+
+    Ranks that give different names as `purpose` all raise.
+    """
     members = resolve_group(group)
     if members is None or members.size() == 1:
         return [json.loads(json.dumps(value))]
@@ -117,11 +135,21 @@ def all_gather_json(
     note_device_progress(members, device)
 
     def gather(row: torch.Tensor) -> torch.Tensor:
-        rows = torch.empty(members.size() * row.numel(), dtype=row.dtype, device=device)
-        _torch.all_gather(rows, row.to(device), members).wait()
-        return rows.cpu().view(members.size(), -1)
+        rows = torch.empty(members.size(), row.numel(), dtype=row.dtype, device=device)
+        if backend_name(members, device) == "gloo":
+            _on_gloo(members, members.allgather, AllgatherOptions(), [list(rows)], [row.to(device)])
+        else:
+            _torch.all_gather(rows.view(-1), row.to(device), members).wait()
+        return rows.cpu()
 
-    return wait_for_peers(members, lambda: gather_json_through(gather, value))
+    def gather_checked() -> list[Any]:
+        purposes, values = zip(*gather_json_through(gather, [purpose, value]), strict=True)
+        if len(set(purposes)) > 1:
+            calls = gather_json_through(gather, describe_call(inspect.currentframe()))
+            raise ReplicaError(out_of_step(calls))
+        return list(values)
+
+    return wait_for_peers(members, gather_checked)
 
 
 @dataclass(frozen=True)
@@ -147,7 +175,11 @@ class World:
             device = tensor.device if backend_name(group, tensor.device) else group_device(group, self.device)
             note_device_progress(group, device)
             summed = tensor.to(device).contiguous()
-            wait_for_peers(group, lambda: dist.all_reduce(summed))
+            if backend_name(group, device) == "gloo":
+                options = dist.AllreduceOptions()
+                wait_for_peers(group, lambda: _on_gloo(group, group.allreduce, options, [summed]))
+            else:
+                wait_for_peers(group, lambda: dist.all_reduce(summed))
             if summed is not tensor:
                 tensor.copy_(summed)
         return tensor
@@ -163,7 +195,7 @@ class World:
     def close(self) -> None:
         """Leave the job: in good order, or without waiting for any rank if an error is being handled or a
         peer has failed."""
-        if resolve_group(None) is None:
+        if (group := resolve_group(None)) is None or is_inherited(group):
             return
         error, monitor = sys.exc_info()[1], monitor_for(None)
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
@@ -177,12 +209,22 @@ class World:
             dist.destroy_process_group()
 
 
+def _number_from(variable: str, allowed: range, default: int = 0) -> int:
+    text = os.environ.get(variable, str(default)).strip()
+    if not (text.isdecimal() and len(text) < 10 and int(text) in allowed):
+        raise UsageError(
+            f"{variable} is {text[:40]!r}. It must be a whole number from {allowed[0]} to {allowed[-1]}. "
+            "Start the ranks with torchrun."
+        )
+    return int(text)
+
+
 def _local_index(count: int) -> int:
     """A scheduler or a wrapper script may show each task only its own device."""
     shown = {os.environ[name] for name in _VISIBLE_DEVICES if name in os.environ}
     # Under torchrun, a later rank that is shown the first device has the same setting as all the others.
     shared = shown == {"0"} and "TORCHELASTIC_RUN_ID" in os.environ
-    return 0 if count == 1 and shown and not shared else int(os.environ.get("LOCAL_RANK", 0))
+    return 0 if count == 1 and shown and not shared else _number_from("LOCAL_RANK", range(_MOST_RANKS))
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -223,17 +265,23 @@ def _start_group(backend: str, timeout: timedelta) -> None:
     missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if missing:
         raise UsageError(f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the ranks with torchrun.")
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    size = _number_from("WORLD_SIZE", range(1, _MOST_RANKS + 1))
+    rank, port = _number_from("RANK", range(size)), _number_from("MASTER_PORT", range(1 << 16))
     try:
         store = fresh_store(_torch.store_from_environment(rank, size, timeout), rank, size, timeout)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=backend_timeout(timeout)
         )
     except RuntimeError as error:
-        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        host = os.environ["MASTER_ADDR"]
+        one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size) or host in (
+            "localhost",
+            "127.0.0.1",
+            "::1",
+        )
         raise CommunicationError(
-            f"Rank {os.environ['RANK']} could not reach its peers through {address}: "
-            f"{str(error).splitlines()[0]}\n{NETWORK_ADVICE}"
+            f"Rank {rank} could not reach its peers through {host}:{port}: "
+            f"{str(error).splitlines()[0]}\n{advice.after_failed_start(error, one_host)}"
         ) from error
 
 
@@ -262,12 +310,12 @@ def init(
     set_rank_device(group, chosen)
     if group.size() > 1:
         seconds = (limit or _torch.group_timeout(group)).total_seconds()
-        wait_for_peers(group, lambda: start_monitor(None, seconds, exit_on_failure))
+        wait_for_peers(group, lambda: start_monitor(None, seconds, exit_on_failure), line=None)
     return World(
         group.rank(),
         group.size(),
-        int(os.environ.get("LOCAL_RANK", group.rank())),
-        int(os.environ.get("LOCAL_WORLD_SIZE", group.size())),
+        _number_from("LOCAL_RANK", range(_MOST_RANKS), group.rank()),
+        _number_from("LOCAL_WORLD_SIZE", range(1, _MOST_RANKS + 1), group.size()),
         chosen,
         backend_name(group, chosen),
         notices,

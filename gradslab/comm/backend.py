@@ -1,5 +1,7 @@
 """The process group's own collectives: gloo, NCCL or HCCL."""
 
+import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from gradslab.comm.channel import Channel
 from gradslab.comm.protocol import TwoPhaseCollective, Work
 from gradslab.comm.stream import StreamWork
 from gradslab.device import is_capturing
+from gradslab.health.forks import refuse_in_child
 from gradslab.tensors import round_up
 
 
@@ -25,16 +28,27 @@ class _BackendWork(Work):
         self._handle, self._staging, self._finish = handle, staging, finish
         self._device, self._captured = tensor.device, is_capturing(tensor.device)
         self._result = Work()
+        self._error: Exception | None = None
+        self._lock, self._pid = threading.RLock(), os.getpid()
 
     def wait(self) -> None:
-        if self._handle is None:  # gloo writes some outputs again on each wait
-            self._result.wait()
-            return
-        if self._finish is None and not self._captured and is_capturing(self._device):
-            return  # as in StreamWork
+        refuse_in_child(self._pid)
+        with self._lock:
+            if self._error is not None:
+                raise self._error
+            if self._handle is None:  # gloo writes some outputs again on each wait
+                self._result.wait()
+            elif self._finish is not None or self._captured or not is_capturing(self._device):
+                self._complete()  # in a capture, otherwise, as in StreamWork
+
+    def _complete(self) -> None:
         handle, finish, staging = self._handle, self._finish, self._staging
+        try:
+            handle.wait()
+        except Exception as error:
+            self._error = error
+            raise
         self._handle = self._finish = self._staging = None
-        handle.wait()
         if finish is not None:
             finish()
         if self._device.type != "cpu":

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from gradslab import _torch
 from gradslab.comm.control import Control
+from gradslab.comm.gloo_group import GlooGroup
 from gradslab.errors import UsageError
 from gradslab.runtime import backend_name, backend_timeout
 from gradslab.tensors import as_bytes, round_up
@@ -44,7 +45,7 @@ class Channel:
         self.is_gloo = self.backend == "gloo"
         self._control = control
         self._serial: int | None = None
-        self._group: Any = control.new_gloo(timeout) if self.is_gloo else self._take_group(timeout)
+        self._group: Any = GlooGroup(control, timeout) if self.is_gloo else self._take_group(timeout)
 
     def _take_group(self, timeout: timedelta) -> dist.ProcessGroup:
         control = self._control
@@ -81,7 +82,7 @@ class Channel:
 
     def all_reduce(self, tensor: torch.Tensor) -> Any:
         if self.is_gloo:
-            return self._group.allreduce([tensor])
+            return self._group.all_reduce(tensor)
         return dist.all_reduce(tensor, group=self._group, async_op=True)
 
     def reduce_scatter(self, tensor: torch.Tensor) -> Any:
@@ -91,7 +92,7 @@ class Channel:
 
     def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> Any:
         if self.is_gloo:
-            return self._group.allgather([list(whole.view(self.size, -1))], [part])
+            return self._group.all_gather(list(whole.view(self.size, -1)), part)
         return _torch.all_gather(_as_words(whole), _as_words(part), self._group)
 
     def all_to_all(
@@ -106,8 +107,8 @@ class Channel:
     ) -> tuple[list[Any], list[Any]]:
         """Start transfers. Returns the handles of the sends, and those that say the receives are in."""
         if self.is_gloo:
-            arriving = [self._group.recv([tensor], peer, tag) for tensor, peer in receives]
-            return [self._group.send([tensor], peer, tag) for tensor, peer in sends], arriving
+            arriving = [self._group.receive(tensor, peer, tag) for tensor, peer in receives]
+            return [self._group.send(tensor, peer, tag) for tensor, peer in sends], arriving
         # Unbatched, NCCL's sends would wait for each other.
         operations = [
             dist.P2POp(call, _as_words(tensor), group=self._group, group_peer=peer)
@@ -141,7 +142,7 @@ class Channel:
                 place.copy_(as_bytes(tensor))
         words = packed.view(torch.int32)
         if self.is_gloo:
-            self._control.wait(lambda: self._group.broadcast(words, source).wait())
+            self._group.broadcast(words, source)
         else:
             self._control.wait(lambda: dist.broadcast(words, group=self._group, group_src=source))
         if self.rank != source:
@@ -152,5 +153,7 @@ class Channel:
 
     def close(self) -> None:
         group, self._group = self._group, None
-        if self._serial is not None and group is not None:
+        if self.is_gloo and group is not None:
+            group.close()
+        elif self._serial is not None and group is not None:
             self._control.idle_groups[self._serial] = group

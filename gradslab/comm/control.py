@@ -7,6 +7,7 @@ import os
 import secrets
 import struct
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -25,12 +26,16 @@ from gradslab.comm.exchange import Exchange, Format, PeerError
 from gradslab.comm.links import GlooLink, Link, UnixLink
 from gradslab.comm.shm.sockets import LocalSockets, SharedMemoryUnavailable, host_key
 from gradslab.errors import CommunicationError
+from gradslab.health.forks import fork_error, kept_from_children
+from gradslab.health.interrupts import interrupts
+from gradslab.health.stalls import Line, watch_for
 from gradslab.runtime import all_gather_json, wait_for_peers
 
 T = TypeVar("T")
 ROW_LENGTH = 32
 _ROW = struct.Struct(f"{ROW_LENGTH}d")
 _CONNECT_TIMEOUT = timedelta(seconds=30)
+_LINE = "control"
 
 
 class Reduced(NamedTuple):
@@ -77,15 +82,16 @@ class Control:
         """Accelerator groups left by dropped models. Destroying one needs all ranks, so they are reused."""
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
-        self._sockets: LocalSockets | None = None
+        self._pid = os.getpid()
         self._exchange: Exchange | None = None
         if self.size > 1:
             self._exchange = self._connect()
+            self.add_line(_LINE, self._exchange)
             # Unlike weakref.finalize, this runs as a multiprocessing child ends, and never in a forked copy.
             multiprocessing.util.Finalize(self, self._exchange.close, exitpriority=1)
 
     def _connect(self) -> Exchange:
-        gather = partial(all_gather_json, group=self.group)
+        gather = partial(all_gather_json, group=self.group, purpose="connect")
         tokens, keys = zip(*gather([secrets.token_hex(8), host_key()]), strict=True)
         self._token = tokens[0]  # a store can outlive a restart, with the addresses of ranks that are gone
         ranks_by_key: dict[str, list[int]] = {}
@@ -98,8 +104,8 @@ class Control:
         local = sorted(rank for rank in (self.rank, *peers) if keys[rank] == keys[self.rank])
         links: dict[int, Link] = {}
         with suppress(SharedMemoryUnavailable):  # gloo does the same job, a little more slowly
-            self._sockets = LocalSockets(gather, self.rank, local, self.timeout.total_seconds())
-            links |= {peer: UnixLink(self._sockets, peer) for peer in self._sockets.links}
+            sockets = LocalSockets(gather, self.rank, local, self.timeout.total_seconds())
+            links |= {peer: UnixLink(sockets, peer) for peer in sockets.links}
         store = dist.PrefixStore(f"gradslab/{self._token}/control", self.group.get_group_store())
         remote = [peer for peer in peers if peer not in links]
         run_on_all_ranks(
@@ -108,8 +114,9 @@ class Control:
             catch=(RuntimeError,),
             raise_as=CommunicationError,
             context="gloo cannot connect the hosts, and gradslab's control messages need it whichever back "
-            "end carries the gradients. Set GLOO_SOCKET_IFNAME to the interface that joins the hosts, and "
-            "let the firewall pass connections between them",
+            "end carries the gradients. Set GLOO_SOCKET_IFNAME to the interface that joins the hosts"
+            + ", and let the firewall pass connections between them"
+            * (len(self.hosts) > 1),
         )
         return Exchange(self.rank, hops, links)
 
@@ -127,20 +134,32 @@ class Control:
     def new_gloo(self, timeout: timedelta) -> Any:
         name = f"{self._token}/{self.next_serial()}"
         # A short timeout is meant for training; connecting gets a little longer.
-        gloo = self.wait(lambda: _torch.new_gloo(self.group, name, max(timeout, _CONNECT_TIMEOUT)))
-        gloo.set_timeout(timeout)
-        return gloo
+        connect = partial(_torch.new_gloo, self.group, name, max(timeout, _CONNECT_TIMEOUT))
+        return self.wait(partial(kept_from_children, connect))
+
+    def add_line(self, name: str, line: Line) -> None:
+        """Lets a wait on `line` be ended if the other ranks turn out to wait for this one elsewhere."""
+        watch_for(self.group).add_line(name, line)
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None or (self._exchange is not None and self._exchange.failed)
+
+    def _refusal(self) -> CommunicationError | None:
+        if self.size > 1 and os.getpid() != self._pid:
+            return fork_error()
+        return self._failure and CommunicationError(f"The process group failed earlier. {self._failure}")
 
     def new_sockets(self, timeout: timedelta) -> LocalSockets:
         members = next(host for host in self.hosts if self.rank in host)
         return LocalSockets(self.gather_json, self.rank, members, timeout.total_seconds())
 
-    def wait(self, call: Callable[[], T]) -> T:
+    def wait(self, call: Callable[[], T], line: str | None = None) -> T:
         """Run a call that blocks on other ranks. After one failure, every later call fails at once."""
-        if self._failure is not None:
-            raise CommunicationError(f"The process group failed earlier. {self._failure}")
+        if (refusal := self._refusal()) is not None:
+            raise refusal
         try:
-            return wait_for_peers(self._group() if self._group else None, partial(self._attempt, call))
+            return wait_for_peers(self._group() if self._group else None, partial(self._attempt, call), line)
         except CommunicationError as error:
             self._failure = CommunicationError(str(error))
             raise
@@ -158,14 +177,20 @@ class Control:
         if self._exchange is None:
             return [value]
         request = _JSON, json.dumps(value).encode(), bytes, self.timeout.total_seconds()
-        return json.loads(b"[%b]" % self.wait(partial(self._exchange.run, *request)))
+        return json.loads(b"[%b]" % self.wait(partial(self._exchange.run, *request), _LINE))
+
+    def meet(self, call: str) -> None:
+        """Returns once all ranks have come to `call`. If any is in another, all raise and say where."""
+        if self._exchange is not None:
+            form = Format(_JSON.kind + 1 + zlib.crc32(call.encode()), b"".join)
+            self.wait(partial(self._exchange.run, form, b"", bytes, self.timeout.total_seconds()), _LINE)
 
     def reduce_row(self, values: Sequence[float], timeout: timedelta) -> Reduced:
         """Exchange up to ROW_LENGTH numbers, after any that were posted."""
         row, unpack = _pack_row(values), partial(_unpack_row, len(values))
         if self._exchange is None:
             return unpack(row)
-        return self.wait(partial(self._exchange.run, _ROWS, row, unpack, timeout.total_seconds()))
+        return self.wait(partial(self._exchange.run, _ROWS, row, unpack, timeout.total_seconds()), _LINE)
 
     def post_row(self, values: Sequence[float], timeout: timedelta) -> Future[Reduced]:
         """As `reduce_row`, with which it pairs, but in the background. Any thread or finalizer may call it.
@@ -173,20 +198,14 @@ class Control:
         `wait(future.result)` lets the health monitor see the wait, and name the cause of a failure.
         """
         row, unpack = _pack_row(values), partial(_unpack_row, len(values))
-        if self._exchange is not None and self._failure is None:
+        if (refusal := self._refusal()) is None and self._exchange is not None:
             return self._exchange.post(_ROWS, row, unpack, timeout.total_seconds())
         future: Future[Reduced] = Future()
-        if self._failure is None:
+        if refusal is None:
             future.set_result(unpack(row))
         else:
-            future.set_exception(CommunicationError(f"The process group failed earlier. {self._failure}"))
+            future.set_exception(refusal)
         return future
-
-    def forget_in_child(self) -> None:
-        """After a fork: the child must not speak for its parent, nor hide its death with open sockets."""
-        self._failure = CommunicationError("This process is a fork of a rank, and cannot take its place.")
-        if self._sockets is not None:
-            self._sockets.close()
 
 
 _controls: "weakref.WeakKeyDictionary[dist.ProcessGroup, Control]" = weakref.WeakKeyDictionary()
@@ -203,10 +222,10 @@ def control_for(group: dist.ProcessGroup | None, device: torch.device | None = N
     return _controls[group]
 
 
-def _forget_all() -> None:
-    for control in list(_controls.values()):
-        control.forget_in_child()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_all)
+def meet(group: dist.ProcessGroup | None, call: str, device: torch.device | None = None) -> None:
+    """As `Control.meet`, for a call that also works with models that gradslab has not wrapped."""
+    interrupts.postpone_handler()
+    if group is not None and group in _controls:
+        _controls[group].meet(call)
+    elif group is not None:
+        all_gather_json(None, group, device, purpose=call)

@@ -1,5 +1,6 @@
 """Combines one message from each rank into the same result on all, in the foreground or the background."""
 
+import json
 import queue
 import struct
 import threading
@@ -14,6 +15,8 @@ from gradslab.comm.links import FRAME_BYTES, Link
 from gradslab.comm.shm.sockets import peer_late, peer_lost
 from gradslab.comm.topology import Hop
 from gradslab.errors import CommunicationError, GradslabError, ReplicaError
+from gradslab.health.callers import describe_call, frame_of
+from gradslab.health.order import out_of_step
 
 _HEADER = struct.Struct("<qq")
 """A message's kind and length."""
@@ -43,6 +46,11 @@ class _Request(NamedTuple):
     message: bytes
     parse: Callable[[bytes], Any]
     seconds: float
+    waiter: int | None
+    """The thread that is blocked until the answer comes, if one is."""
+
+
+_CALLS = Format(1 << 40, b",".join)
 
 
 class Exchange:
@@ -50,7 +58,9 @@ class Exchange:
 
     def __init__(self, rank: int, hops: list[Hop], links: Mapping[int, Link]) -> None:
         self._rank, self._hops, self._links = rank, hops, links
+        self.begun = 0
         self._failure: GradslabError | None = None
+        self._inline = not any(link.defers_signals for link in links.values())
         # A finalizer may post at any point of any thread, so posting takes no lock and starts no thread.
         self._posted: deque[tuple[_Request, Future[Any]]] = deque()
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -61,23 +71,35 @@ class Exchange:
     def post(
         self, form: Format, message: bytes, parse: Callable[[bytes], Any], seconds: float
     ) -> Future[Any]:
+        return self._post(_Request(form, message, parse, seconds, None))
+
+    def _post(self, request: _Request) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # the peers count on it, so it cannot be cancelled
         if self._failure is not None:
             future.set_exception(_copy(self._failure))
         else:
-            self._posted.append((_Request(form, message, parse, seconds), future))
+            self._posted.append((request, future))
             self._wake.put(True)
         return future
 
     def run(self, form: Format, message: bytes, parse: Callable[[bytes], Any], seconds: float) -> Any:
-        """As `post`, but waits. With nothing ahead of it, it spares the two switches of thread."""
-        if self._posted or not self._using_links.acquire(blocking=False):
-            return self.post(form, message, parse, seconds).result()
+        """As `post`, but waits. Where it can, it spares the two switches of thread."""
+        request = _Request(form, message, parse, seconds, threading.get_ident())
+        if self._posted or not (self._inline and self._using_links.acquire(blocking=False)):
+            return self._post(request).result()
         try:
-            return parse(self._combine(form, message, seconds))
+            return self._answer(request)
         finally:
             self._using_links.release()
+
+    def abort(self) -> None:
+        for link in self._links.values():
+            link.abort()
+
+    @property
+    def failed(self) -> bool:
+        return isinstance(self._failure, PeerError | ReplicaError)
 
     def raise_if_failed(self) -> None:
         if self._failure is not None:
@@ -90,22 +112,31 @@ class Exchange:
         self._thread.join(_CLOSE_S)
         self._failure = self._failure or CommunicationError("This rank has left the process group.")
         if self._thread.is_alive():  # left inside gloo, it would abort the interpreter's exit
-            for link in self._links.values():
-                link.abort()
+            self.abort()
             self._thread.join(_CLOSE_S)
 
     def _serve(self) -> None:
         while self._wake.get():
             with self._using_links:
-                (form, message, parse, seconds), future = self._posted.popleft()
+                request, future = self._posted.popleft()
                 try:
-                    future.set_result(parse(self._combine(form, message, seconds)))
+                    future.set_result(self._answer(request))
                 except Exception as error:
                     future.set_exception(error)
             del future  # an exception's traceback may come to hold its owner
 
-    def _combine(self, form: Format, message: bytes, seconds: float) -> bytes:
+    def _answer(self, request: _Request) -> Any:
         self.raise_if_failed()
+        self.begun += 1
+        if (message := self._combine(request.format, request.message, request.seconds)) is not None:
+            return request.parse(message)
+        call = describe_call(frame_of(request.waiter)) if request.waiter else "a training step"
+        calls = self._combine(_CALLS, json.dumps(call).encode(), request.seconds)
+        self._failure = ReplicaError(out_of_step(json.loads(b"[%b]" % calls)))
+        raise _copy(self._failure)
+
+    def _combine(self, form: Format, message: bytes, seconds: float) -> bytes | None:
+        """None, on every rank, if they sent different kinds of message."""
         kind = form.kind
         try:
             for index, hop in enumerate(self._hops):
@@ -123,13 +154,7 @@ class Exchange:
         except BaseException as error:  # half an exchange leaves the links out of step
             self._give_up(f"rank {self._rank} was interrupted by {type(error).__name__}")
             raise
-        if kind == _MIXED:
-            self._failure = ReplicaError(
-                "The ranks are out of step: some are in a training step while others are wrapping a model, "
-                "building an optimizer or comparing state. Make the same calls, in one order, on every rank."
-            )
-            self.raise_if_failed()
-        return message
+        return None if kind == _MIXED else message
 
     def _swap(self, hop: Hop, kind: int, message: bytes, seconds: float) -> tuple[list[bytes], bool]:
         """What the hop's senders sent, and whether all of it is of this `kind`."""
@@ -167,8 +192,7 @@ class Exchange:
         for link in self._links.values():
             with suppress(OSError):
                 link.send(_frame(_FAILED, reason.encode()), _STAGGER_S)
-        for link in self._links.values():
-            link.abort()
+        self.abort()
 
 
 def _frame(kind: int, message: bytes) -> bytes:

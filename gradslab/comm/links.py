@@ -7,7 +7,6 @@ OSError, after all that it sent: its last frame may give the reason.
 
 import select
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -17,14 +16,18 @@ import torch
 import torch.distributed as dist
 
 from gradslab.comm.shm.sockets import LocalSockets
+from gradslab.health import gloo
+from gradslab.health.deadlines import wait_awake
 
 FRAME_BYTES = 832
 _PACKET_BYTES = 32 << 10
-_LONGEST_POLL_S = 2e6
-_FRAME_TAG, _TAIL_TAG, _UNUSED_TAG = range(3)
+_FRAME_TAG, _TAIL_TAG = range(2)
 
 
 class Link(Protocol):
+    defers_signals: bool
+    """Whether signal handlers cannot run while the main thread waits on it."""
+
     def send(self, frame: bytes, seconds: float) -> None:
         """Needs no call from the peer, beyond its having received the frame before."""
 
@@ -40,6 +43,8 @@ class Link(Protocol):
 
 
 class UnixLink:
+    defers_signals = False
+
     def __init__(self, sockets: LocalSockets, peer: int) -> None:
         self._owner, self._socket = sockets, sockets.links[peer]
         # A socket with a timeout polls before every call, which a send seldom needs.
@@ -52,14 +57,14 @@ class UnixLink:
         try:
             self._socket.send(frame)
         except BlockingIOError:
-            if not self._writable.poll(1e3 * min(seconds, _LONGEST_POLL_S)):
+            if not wait_awake(self._writable.poll, seconds):
                 raise TimeoutError from None
             self.send(frame, seconds)
         except ConnectionError:
             return
 
     def receive(self, seconds: float, limit: int = FRAME_BYTES) -> bytes:
-        if not self._readable.poll(1e3 * min(seconds, _LONGEST_POLL_S)):
+        if not wait_awake(self._readable.poll, seconds):
             raise TimeoutError
         try:
             packet = self._socket.recv(limit)
@@ -88,10 +93,11 @@ class UnixLink:
 class GlooLink:
     """A gloo group of two. Both ranks build it together."""
 
+    defers_signals = True
+
     def __init__(self, store: dist.Store, rank: int, peer: int, timeout: timedelta) -> None:
         self._other = int(peer > rank)
-        pair_store = dist.PrefixStore(f"{min(rank, peer)}-{max(rank, peer)}", store)
-        self._pair: Any = dist.ProcessGroupGloo(pair_store, 1 - self._other, 2, timeout)
+        self._pair = gloo.connect_pair(store, rank, peer, timeout)
         # gloo sends nothing until the receiver is ready, so a receive is always open.
         self._next_frame: tuple[Any, bytearray] | None = self._open_receive(FRAME_BYTES, _FRAME_TAG)
 
@@ -100,9 +106,9 @@ class GlooLink:
         return self._pair.recv([torch.frombuffer(data, dtype=torch.uint8)], self._other, tag), data
 
     def _send(self, data: bytes, tag: int, seconds: float) -> None:
-        with suppress(ConnectionError), _as_os_errors(seconds) as timeout:
+        with suppress(ConnectionError), _as_os_errors():
             tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            self._pair.send([tensor], self._other, tag).wait(timeout)
+            gloo.wait_for(self._pair.send([tensor], self._other, tag), self._pair, seconds)
 
     def send(self, frame: bytes, seconds: float) -> None:
         self._send(frame, _FRAME_TAG, seconds)
@@ -111,8 +117,8 @@ class GlooLink:
         if self._next_frame is None:
             raise ConnectionError
         (handle, frame), self._next_frame = self._next_frame, None
-        with _as_os_errors(seconds) as timeout:
-            handle.wait(timeout)
+        with _as_os_errors():
+            gloo.wait_for(handle, self._pair, seconds)
         with suppress(RuntimeError):  # the peer may have left after this frame
             self._next_frame = self._open_receive(FRAME_BYTES, _FRAME_TAG)
         return bytes(frame)
@@ -121,20 +127,18 @@ class GlooLink:
         self._send(tail, _TAIL_TAG, seconds)
 
     def receive_tail(self, size: int, seconds: float) -> bytes:
-        with _as_os_errors(seconds) as timeout:
+        with _as_os_errors():
             handle, tail = self._open_receive(size, _TAIL_TAG)
-            handle.wait(timeout)
+            gloo.wait_for(handle, self._pair, seconds)
         return bytes(tail)
 
     def abort(self) -> None:
-        with suppress(RuntimeError):  # a timeout closes the pair, and nothing else does
-            self._open_receive(1, _UNUSED_TAG)[0].wait(timedelta(milliseconds=1))
+        gloo.disconnect(self._pair)
 
 
 @contextmanager
-def _as_os_errors(seconds: float) -> Iterator[timedelta]:
-    deadline = time.monotonic() + seconds
+def _as_os_errors() -> Iterator[None]:
     try:
-        yield timedelta(seconds=seconds, milliseconds=1)  # gloo rounds down, and takes zero for "unset"
+        yield
     except RuntimeError as error:
-        raise (TimeoutError if time.monotonic() >= deadline else ConnectionError)(str(error)) from error
+        raise ConnectionError(str(error)) from error

@@ -1,5 +1,6 @@
 """Background threads that run a collective's algorithm on the CPU while the caller computes."""
 
+import os
 import queue
 import threading
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from gradslab.comm.protocol import Work
+from gradslab.health.forks import refuse_in_child
 
 
 class Job(Work):
@@ -16,6 +18,7 @@ class Job(Work):
         self._action: Callable[[], float | None] | None = action
         self.ended = threading.Event()
         self._error: BaseException | None = None
+        self._pid = os.getpid()
 
     def run(self) -> None:
         action, self._action = self._action, None
@@ -27,7 +30,9 @@ class Job(Work):
         self.ended.set()
 
     def wait(self) -> None:
-        self.ended.wait()  # the action's own deadlines bound this
+        if not self.ended.is_set():
+            refuse_in_child(self._pid)
+            self.ended.wait()  # the action's own deadlines bound this
         if self._error is not None:
             raise self._error
 
@@ -45,7 +50,7 @@ class Worker:
     def __init__(self, threads: int = 1) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._before_exit: deque[Job] = deque()
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
         self._threads = [
             threading.Thread(target=_serve, args=(self._jobs,), name="gradslab-comm", daemon=True)
             for _ in range(threads)
@@ -55,6 +60,7 @@ class Worker:
 
     def submit(self, action: Callable[[], float | None], before_exit: bool = False) -> Work:
         """With `before_exit` the process stays until the job ends, even if nothing here waits for it."""
+        refuse_in_child(self._pid)
         job = Job(action)
         self._jobs.put(job)
         if before_exit:
@@ -73,7 +79,7 @@ class Worker:
                     return
 
     def close(self) -> None:
-        threads, self._threads = self._threads, []
+        threads, self._threads = self._threads if os.getpid() == self._pid else [], []
         for _ in threads:
             self._jobs.put(None)
         for thread in threads:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +9,9 @@ from contextlib import contextmanager
 
 import torch
 
+from gradslab.errors import UsageError
 from gradslab.health.beacon import Beacon
+from gradslab.health.callers import frame_of
 from gradslab.health.device_events import DeviceEvents
 from gradslab.health.status import Status, clip
 
@@ -64,6 +65,8 @@ class Activity:
 
     def mark(self, step: int | None, phase: str | None) -> None:
         if step is not None:
+            if not abs(float(step)) < 1e18:
+                raise UsageError(f"step is {step}. Give the number of the training step.")
             self._step = int(step)
         if phase is not None:
             self._phase = str(phase)
@@ -116,7 +119,7 @@ class Activity:
         )
 
     def _line(self) -> str:
-        frame = sys._current_frames().get(self._thread)  # noqa: SLF001, RUF100  A documented call.
+        frame = frame_of(self._thread)
         if frame is None:
             return ""
         code = frame.f_code

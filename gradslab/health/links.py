@@ -14,11 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradslab.health.gloo import FOREVER, connect_pair, disconnect
+
 Message = dict[str, Any]
 
 MESSAGE_BYTES = 8192
-_FOREVER = timedelta(days=3650)
-_TALK, _NEVER_SENT = 0, 1
+_TALK = 0
 
 
 def neighbours(rank: int, size: int) -> list[int]:
@@ -38,8 +39,7 @@ class Link:
 
     def __init__(self, store: dist.Store, rank: int, peer: int, timeout: timedelta) -> None:
         self._other = int(peer > rank)
-        pair_store = dist.PrefixStore(f"{min(rank, peer)}-{max(rank, peer)}", store)
-        self._pair: Any = dist.ProcessGroupGloo(pair_store, 1 - self._other, 2, timeout)
+        self._pair = connect_pair(store, rank, peer, timeout)
         self._timeout = timeout
         self._outbox: Message | None = None
         self._last_posted = False
@@ -79,11 +79,7 @@ class Link:
     def close(self) -> None:
         self.post({"bye": True})
         if not self.finished(0):
-            # A thread left inside gloo would abort the exit. A timeout breaks the pair and frees it.
-            with suppress(RuntimeError):
-                self._pair.recv([torch.empty(1, device="cpu")], self._other, _NEVER_SENT).wait(
-                    timedelta(milliseconds=1)
-                )
+            disconnect(self._pair)  # A thread left inside gloo would abort the exit.
         if self.finished(2):
             self._pair = None
 
@@ -104,13 +100,13 @@ class Link:
                     while self._outbox is None:
                         self._posted.wait()
                     message, self._outbox = self._outbox, None
-                self._send(message).wait(_FOREVER)
+                self._send(message).wait(FOREVER)
 
     def _listen(self, deliver: Callable[[Message], None]) -> None:
         message: Message = {}
         while "bye" not in message:
             try:
-                message = self._receive(_FOREVER)
+                message = self._receive(FOREVER)
             except RuntimeError as error:
                 message = {"bye": True, "lost": str(error)}
             deliver(message)

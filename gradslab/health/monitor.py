@@ -47,6 +47,11 @@ class Monitor:
         departure = self._watcher.departure
         return self._watcher.verdict is not None or (departure is not None and departure.kind == "failed")
 
+    @property
+    def dead_rank(self) -> int | None:
+        verdict = self._watcher.verdict
+        return verdict.rank if verdict and verdict.kind in ("died", "crashed", "terminated") else None
+
     def waiting(self) -> Waiting:
         """`with monitor.waiting():` where the training thread blocks on its peers. It may be nested."""
         return self._activity.waiting

@@ -1,7 +1,6 @@
 """Starts one monitor for each process group, and ends it with the group or the process."""
 
 import atexit
-import math
 import multiprocessing.util
 import os
 import secrets
@@ -18,6 +17,8 @@ from gradslab.errors import UsageError
 from gradslab.groups import group_device, rank_device
 from gradslab.health.activity import Activity
 from gradslab.health.beacon import BeaconReader
+from gradslab.health.deadlines import as_timeout
+from gradslab.health.forks import fork_error, is_inherited
 from gradslab.health.links import Link, neighbours
 from gradslab.health.monitor import Monitor
 from gradslab.health.status import Status
@@ -35,11 +36,12 @@ def start_monitor(
     A rank that dies, or holds the others up for `timeout_s`, is named on every survivor's stderr.
     With `exit_on_failure` the survivors then exit with status 1, whatever they are doing.
     """
-    if not 0 < timeout_s < math.inf:
-        raise UsageError(f"The timeout must be a positive number of seconds, not {timeout_s}.")
+    timeout_s = as_timeout(timeout_s).total_seconds()
     group = group or _torch.default_group()
     if group is None:
         raise UsageError("There is no process group to monitor. Call gradslab.init() first.")
+    if is_inherited(group):
+        raise fork_error()
     running = monitor_for(group)
     if running is not None:
         return running

@@ -13,6 +13,7 @@ from gradslab.health import status as rules
 from gradslab.health.activity import Activity
 from gradslab.health.beacon import BeaconReader
 from gradslab.health.links import Link, Message
+from gradslab.health.output import say
 from gradslab.health.status import Status, Summary, Verdict
 
 STRAGGLER_REPEAT_S = 300.0
@@ -164,7 +165,7 @@ class Watcher:
         now = time.monotonic()
         if found is not None and now >= self._stragglers.get(found[0], 0.0):
             self._stragglers[found[0]] = now + STRAGGLER_REPEAT_S
-            _say(f"gradslab: {found[1]}")
+            say(f"gradslab: {found[1]}")
 
     def _decide(self, verdict: Verdict) -> None:
         if self.verdict is not None:
@@ -173,7 +174,7 @@ class Watcher:
         self._post()
         same_end = verdict.kind in self._own_ends
         if not same_end:
-            _say(f"gradslab, on rank {self._own.rank}: {verdict.text}")
+            say(f"gradslab, on rank {self._own.rank}: {verdict.text}")
         # The neighbours must have the verdict before this rank may go, or they would blame it instead.
         self._say_goodbye(1.0)
         if self._exit_on_failure and not same_end:
@@ -200,12 +201,6 @@ class Watcher:
                 neighbour.beacon.close()
         self._neighbours = []
         self._activity.beacon.close()
-
-
-def _say(line: str) -> None:
-    """One raw write: lines do not mix, and a stuck thread's lock on stderr is no obstacle."""
-    with suppress(OSError):
-        os.write(2, (("\n" if os.isatty(2) else "") + line + "\n").encode())
 
 
 def _flush_output() -> None:

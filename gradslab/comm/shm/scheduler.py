@@ -7,14 +7,18 @@ after all ranks have submitted the operation.
 
 import select
 import struct
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from gradslab.comm.protocol import Work
 from gradslab.comm.shm.sockets import LocalSockets, peer_late, peer_lost
+from gradslab.health.deadlines import wait_awake
+from gradslab.health.forks import refuse_in_child
 
 _COUNTS = struct.Struct("<qq")
 """How many operations a rank has submitted, and of how many it has done its share."""
@@ -38,13 +42,16 @@ class ShmScheduler:
         self._lost: int | None = None
         self._submitted = self._done = self._finished = 0
         self._open: deque[_ShmWork] = deque()
+        self._lock = threading.RLock()
 
     def submit(self, share: Callable[[], float | None]) -> Work:
+        refuse_in_child(self._sockets.pid)
         work = _ShmWork(self, share)
-        self._open.append(work)
-        self._submitted += 1
-        self._send_counts()
-        self._advance()
+        with self._lock:
+            self._open.append(work)
+            self._submitted += 1
+            self._send_counts()
+            self._advance()
         return work
 
     def _send_counts(self) -> None:
@@ -85,21 +92,25 @@ class ShmScheduler:
             self._finished += 1
 
     def finish(self, work: _ShmWork) -> None:
-        deadline = time.monotonic() + self._sockets.timeout_s
-        while True:
+        refuse_in_child(self._sockets.pid)
+        if not wait_awake(partial(self._try_to_finish, work), self._sockets.timeout_s):
+            last = min(self._peer_counts, key=self._peer_counts.__getitem__)
+            raise peer_late(last, self._sockets.timeout_s)
+
+    def _try_to_finish(self, work: _ShmWork, milliseconds: float) -> bool:
+        """Another thread may take the message that this one waits for, which costs it one such turn."""
+        with self._lock:
             self._send_counts()
             self._advance()
             unsent = [
                 peer for peer, counts in self._sent_counts.items() if counts != (self._submitted, self._done)
             ]
             if work.finished_at is not None and (not unsent or self._lost is not None):
-                return
+                return True
             if self._lost is not None and self._peer_counts[self._lost][1] <= self._finished:
                 raise peer_lost(self._lost)
-            poller = select.poll()
-            for peer, link in self._links.items():
-                poller.register(link, select.POLLIN | select.POLLOUT * (peer in unsent))
-            if time.monotonic() > deadline or not poller.poll(1e3 * max(deadline - time.monotonic(), 0)):
-                raise peer_late(
-                    min(self._peer_counts, key=self._peer_counts.__getitem__), self._sockets.timeout_s
-                )
+        poller = select.poll()
+        for peer, link in self._links.items():
+            poller.register(link, select.POLLIN | select.POLLOUT * (peer in unsent))
+        poller.poll(milliseconds)
+        return False

@@ -7,18 +7,23 @@ notices a dead peer. Abstract socket names leave nothing behind.
 import hmac
 import os
 import secrets
+import select
 import socket
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from gradslab.agreement import GatherJson, run_on_all_ranks
+from gradslab.health.deadlines import wait_awake
+from gradslab.health.forks import refuse_in_child
 
 _SECRET_BYTES = 16
 _GREETING = struct.Struct(f"<{_SECRET_BYTES}si")
 _CONNECT_SECONDS = 30.0
+_open: "weakref.WeakSet[LocalSockets]" = weakref.WeakSet()
 
 
 class SharedMemoryUnavailable(Exception):
@@ -54,6 +59,8 @@ class LocalSockets:
         self.rank, self.members = rank, list(members)
         self.position = self.members.index(rank)
         self.links: dict[int, socket.socket] = {}
+        self.pid = os.getpid()
+        _open.add(self)
         listeners: list[socket.socket] = []
         try:
             addresses = agree_on_success(gather, lambda: self._listen(listeners))
@@ -105,11 +112,15 @@ class LocalSockets:
     def _swap(
         self, send: Callable[[socket.socket], Any], receive: Callable[[socket.socket], Any]
     ) -> dict[int, Any]:
+        refuse_in_child(self.pid)
         peer, received = self.rank, {}
         try:
             for peer in self.links:
                 send(self.links[peer])
             for peer, link in self.links.items():
+                (readable := select.poll()).register(link, select.POLLIN)
+                if not wait_awake(readable.poll, self.timeout_s):
+                    raise TimeoutError
                 received[peer] = receive(link)
                 if not received[peer]:
                     raise ConnectionError
@@ -141,3 +152,13 @@ class LocalSockets:
 
     def __del__(self) -> None:
         self.close()
+
+
+def _close_all() -> None:
+    """A child that kept them open would hide its parent's death."""
+    for sockets in list(_open):
+        sockets.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_all)

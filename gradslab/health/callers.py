@@ -1,0 +1,59 @@
+"""Which call a thread is in, read from its stack. It costs nothing until something has gone wrong."""
+
+import os
+import sys
+from collections.abc import Iterator
+from itertools import takewhile
+from types import FrameType
+
+_PROGRAMS = tuple(f"gradslab.{name}" for name in ("trainer", "cli", "bench", "selftest", "__main__"))
+"""They call the library as a user's script does."""
+_PLUMBING = ("torch", "contextlib", "functools", "threading", "concurrent")
+_DECORATORS = ("wrapper", "decorate_context", "inner")
+
+
+def frame_of(thread: int | None) -> FrameType | None:
+    return sys._current_frames().get(thread or 0)  # noqa: SLF001, RUF100  A documented call.
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_library(frame: FrameType) -> bool:
+    module = module_of(frame)
+    return module.startswith("gradslab.") and not module.startswith(_PROGRAMS)
+
+
+def _is_callee(frame: FrameType) -> bool:
+    return in_library(frame) or module_of(frame).partition(".")[0] in _PLUMBING
+
+
+def _name(frame: FrameType) -> str:
+    name = frame.f_code.co_name
+    if name == "__init__":
+        return type(frame.f_locals.get("self")).__name__
+    if name == "wrapper" and module_of(frame) == "torch.optim.optimizer":
+        return "step"
+    if module_of(frame) == "gradslab.ddp.backward":  # autograd's own threads have no frame further out
+        return "backward"
+    if module_of(frame) == "torch.distributed.distributed_c10d" and name[0] != "_":
+        return f"torch.distributed.{name}"
+    return "" if name[0] in "_<" or name in _DECORATORS or module_of(frame) == "threading" else name
+
+
+def describe_call(frame: FrameType | None) -> str:
+    """For example "save_checkpoint() at train.py:52": the program's call that led to `frame`."""
+    callees = list(takewhile(_is_callee, outwards(frame)))
+    name = next(filter(None, map(_name, reversed(callees))), None)
+    call = f"{name}()" if name else "a collective call"
+    caller = callees[-1].f_back if callees else frame
+    if caller is None:
+        return call
+    return f"{call} at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"

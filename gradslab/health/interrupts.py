@@ -1,0 +1,202 @@
+"""Holds back what a signal handler raises, such as KeyboardInterrupt, until all ranks end a backward.
+
+There every rank has the weights and the optimizer's state of one whole step, and nothing is in flight, so
+the program's `except` block can save. The handlers themselves run at once. Signals belong to the process,
+and so does this module's one object.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from types import FrameType
+from typing import Any, NoReturn
+
+from gradslab.health.callers import frame_of, in_library, module_of, outwards
+from gradslab.health.output import say
+from gradslab.health.sigterm import SigtermDelay
+
+Handler = Callable[[int, FrameType | None], Any]
+
+_SIGNALS = [each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "HUP", "USR1", "USR2")]
+_ECHO_S = 0.5
+"""A terminal and a launcher may each pass on one Ctrl-C."""
+_SPREAD_S = 1.0
+"""Time enough for a signal to the job to reach every rank."""
+_PATIENCE_S = 2.0
+"""With no step for this long, beyond twice the usual time, the program has stopped training."""
+_POLL_S = 0.05
+
+
+class Vote(IntEnum):
+    NONE = 0
+    HELD = 1
+    OVERDUE = 2
+    """The signal was for some ranks only."""
+    OVERDUE_CTRL_C = 3
+    """The same, and it stops them all."""
+
+
+class _Postponed(BaseException):
+    """Leaves a handler that needs other ranks. It is run again when they are at the same point."""
+
+
+@dataclass(eq=False)
+class _Held:
+    number: int
+    action: Callable[[], Any]
+    is_ctrl_c: bool
+    since: float
+    agreed: bool = False
+
+
+class _Wrapper:
+    """Stands in for one of the program's handlers."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if signal.getsignal(number) is self:
+            interrupts.handle(self.handler, number, frame)
+        else:  # a later handler chains to this one
+            self.handler(number, frame)
+
+
+def _throw(error: BaseException) -> NoReturn:
+    raise error
+
+
+def _is_mid_call(frame: FrameType | None) -> bool:
+    parts = ("torch.optim.", "torch.autograd")
+    return any(in_library(each) or module_of(each).startswith(parts) for each in outwards(frame))
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._seen: dict[int, Any] = {}
+        self._held: _Held | None = None
+        self._last: _Held | None = None
+        self._holding = self._alone = self._in_handler = self._postponed = False
+        self._nudged = 0
+        """The signal that `_watch` has sent, until it arrives."""
+        self._active_at = self._ended_at = time.monotonic()
+        self._periods: deque[float] = deque([0.0], maxlen=4)
+
+    def expect_backward(self, ranks: int) -> None:
+        """A model is being trained on that many ranks. Takes in the handlers set since the last call."""
+        self._holding, self._alone, self._active_at = True, ranks == 1, time.monotonic()
+        for number in _SIGNALS if _on_main_thread() else ():
+            if (handler := signal.getsignal(number)) is not self._seen.get(number):
+                ours = isinstance(getattr(handler, "__self__", handler), _Wrapper | SigtermDelay)
+                if callable(handler) and not ours:
+                    signal.signal(number, handler := _Wrapper(handler))
+                self._seen[number] = handler
+
+    def vote(self) -> Vote:
+        """For this rank's status at the end of a backward."""
+        if (held := self._held) is None:
+            return Vote.NONE
+        if time.monotonic() - held.since < _SPREAD_S:
+            return Vote.HELD
+        return Vote.OVERDUE_CTRL_C if held.is_ctrl_c else Vote.OVERDUE
+
+    def count_votes(self, lowest: float, highest: float) -> None:
+        """After a reduction that all ranks will follow with `deliver`."""
+        now = time.monotonic()
+        self._periods.append(now - max(self._ended_at, self._active_at - 60))
+        self._active_at = self._ended_at = now
+        if highest == Vote.OVERDUE_CTRL_C and self._held is None:
+            self._held = self._last = _Held(signal.SIGINT, partial(_throw, KeyboardInterrupt()), True, now)
+        if self._held is not None and (lowest >= Vote.HELD or highest >= Vote.OVERDUE):
+            self._held.agreed = True
+
+    def deliver(self) -> None:
+        """Raises what the ranks have agreed to stop for, if anything."""
+        if self._held is not None and self._held.agreed:
+            self._release()
+
+    def postpone_handler(self) -> None:
+        """Before a call that needs other ranks, whose own handlers have struck at other points."""
+        if self._in_handler and _on_main_thread():
+            self._postponed = True
+            raise _Postponed
+
+    def handle(self, handler: Handler, number: int, frame: FrameType | None) -> None:
+        if self._nudged == number:
+            self._nudged = 0
+            if self._held is not None and not self._must_hold(frame):
+                self._release()
+            return
+        now, last = time.monotonic(), self._last
+        is_echo = last is not None and last.number == number and now - last.since < _ECHO_S
+        if not is_echo and (self._held is not None or not self._must_hold(frame)):
+            try:
+                handler(number, frame)
+            except BaseException:
+                self._held, self._holding = None, False
+                raise
+        elif (held := self._try(handler, number, frame)) is not None and not is_echo:
+            self._held = self._last = held
+            threading.Thread(target=self._watch, args=(held,), name="gradslab-interrupt", daemon=True).start()
+
+    def _try(self, handler: Handler, number: int, frame: FrameType | None) -> _Held | None:
+        """Runs the handler. Returns what is left to do."""
+        raised: BaseException | None = None
+        self._in_handler, self._postponed = True, False
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            raised = error.with_traceback(None)
+        finally:
+            self._in_handler = False
+        if self._postponed:
+            return _Held(number, partial(handler, number, frame), False, time.monotonic())
+        if raised is None:
+            return None
+        return _Held(number, partial(_throw, raised), type(raised) is KeyboardInterrupt, time.monotonic())
+
+    def _must_hold(self, frame: FrameType | None) -> bool:
+        patience_s = 0.0 if self._alone else _PATIENCE_S + 2 * sorted(self._periods)[len(self._periods) // 2]
+        return self._holding and (time.monotonic() - self._active_at < patience_s or _is_mid_call(frame))
+
+    def _release(self) -> None:
+        held, self._held, self._holding = self._held, None, False
+        if held is not None:
+            held.action()
+
+    def _watch(self, held: _Held) -> None:
+        """If no backward comes, the main thread gets the signal again, which also ends a sleep."""
+        main, said = threading.main_thread().ident or 0, False
+        while self._held is held:
+            frame = frame_of(main)
+            if not (self._nudged or self._must_hold(frame)):
+                if not isinstance(signal.getsignal(held.number), _Wrapper):
+                    return  # the program has put in another handler: the next backward delivers it
+                self._nudged = held.number
+                with suppress(OSError):
+                    signal.pthread_kill(main, held.number)
+            elif not said and time.monotonic() - held.since > _SPREAD_S + _ECHO_S:
+                said = True
+                say("gradslab: stopping when the ranks are between steps. Interrupt again to stop at once.")
+            del frame
+            time.sleep(_POLL_S)
+
+
+interrupts = Interrupts()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=interrupts.reset)

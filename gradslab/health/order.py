@@ -1,0 +1,50 @@
+"""Whether ranks that all stand still are waiting for each other. No threads, clocks or sockets.
+
+A line is a sequence of calls that pair up between ranks: torch's collectives on a process group, gradslab's
+calls on that group, or those on a connection of gradslab's own.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradslab.agreement import by_rank
+
+
+class Stall(NamedTuple):
+    """A rank that is blocked in a call that needs other ranks."""
+
+    call: str
+    line: str
+    """The one that it waits on. Empty if that is not known."""
+    begun: dict[str, int]
+    """How many calls it has begun on each of its lines."""
+    through: str = ""
+    """For a call of gradslab's on a process group, the line of that group's collectives."""
+
+
+def _lead(one: Stall, other: Stall, line: str) -> float:
+    return one.begun.get(line, math.nan) - other.begun.get(line, math.nan)
+
+
+def _block_each_other(one: Stall, other: Stall) -> bool:
+    if one.through and one.line == other.line:  # gloo does not pair a sum with a gather
+        return _lead(one, other, one.line) == 0 and one.call.split()[0] != other.call.split()[0]
+    if not _lead(one, other, one.line) > 0:
+        return False
+    # The other's collective may have taken the very place in the group that this one has.
+    return _lead(other, one, other.line) >= (0 if other.line == one.through else 1)
+
+
+def is_deadlock(stalls: Sequence[Stall]) -> bool:
+    """A rank that is only at an earlier point of the same calls awaits nobody who awaits it."""
+    kinds = {(each.call, each.line, *each.begun.items()): each for each in stalls}.values()
+    return any(_block_each_other(one, other) for one in kinds for other in kinds)
+
+
+def out_of_step(calls: Sequence[str]) -> str:
+    return (
+        f"The ranks are out of step ({by_rank(calls)}). Every rank must make the same calls in the same "
+        "order, saves and loads too: none belongs under `if rank == 0`. For ranks that run out of data, "
+        "use Join."
+    )
