@@ -7,6 +7,7 @@ and so does this module's one object.
 
 import os
 import signal
+import statistics
 import threading
 import time
 from collections import deque
@@ -117,7 +118,7 @@ class Interrupts:
     def count_votes(self, lowest: float, highest: float) -> None:
         """After a reduction that all ranks will follow with `deliver`."""
         now = time.monotonic()
-        self._periods.append(now - max(self._ended_at, self._active_at - 60))
+        self._periods.append(now - self._ended_at)
         self._active_at = self._ended_at = now
         if highest == Vote.OVERDUE_CTRL_C and self._held is None:
             self._held = self._last = _Held(signal.SIGINT, partial(_throw, KeyboardInterrupt()), True, now)
@@ -170,8 +171,9 @@ class Interrupts:
         return _Held(number, partial(_throw, raised), type(raised) is KeyboardInterrupt, time.monotonic())
 
     def _must_hold(self, frame: FrameType | None) -> bool:
-        patience_s = 0.0 if self._alone else _PATIENCE_S + 2 * sorted(self._periods)[len(self._periods) // 2]
-        return self._holding and (time.monotonic() - self._active_at < patience_s or _is_mid_call(frame))
+        patience_s = 0.0 if self._alone else _PATIENCE_S + 2 * statistics.median_low(self._periods)
+        since = min(self._active_at, held.since) if (held := self._held) else self._active_at
+        return self._holding and (time.monotonic() - since < patience_s or _is_mid_call(frame))
 
     def _release(self) -> None:
         held, self._held, self._holding = self._held, None, False
