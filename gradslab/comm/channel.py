@@ -149,7 +149,8 @@ class Channel:
             for tensor, place in pairs:
                 # An expanded tensor has one element for many positions, and cannot be written whole.
                 once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-                tensor[once].copy_(place.view(tensor.dtype).view(tensor.shape)[once])
+                with torch.inference_mode(tensor.is_inference()):  # a cache may have grown in an evaluation
+                    tensor[once].copy_(place.view(tensor.dtype).view(tensor.shape)[once])
 
     def close(self) -> None:
         group, self._group = self._group, None
