@@ -6,15 +6,17 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from gradslab.checkpoint.chunks import DTYPES
+from gradslab.checkpoint.items import Kind
 from gradslab.checkpoint.paths import open_regular
 from gradslab.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2
+"""The newest that can be read. A save writes version 1 unless weights or optimizer state are by rank."""
 MANIFEST = "gradslab.json"
 BLOCK_BYTES = 1 << 20
 _LARGEST_MANIFEST = 1 << 30
@@ -55,7 +57,7 @@ def combine(receipts: list[Json]) -> Json:
             entry["chunks"].append([*place, rank])
     document = {
         "format": "gradslab",
-        "version": VERSION,
+        "version": 2 if receipts[0]["header"].get("by_rank", {}).keys() - {Kind.BUFFER.value} else 1,
         **receipts[0]["header"],
         "optimizer_values": {name: each for receipt in receipts for name, each in receipt["values"].items()},
         "ranks": [receipt["rank"] for receipt in receipts],
@@ -104,8 +106,8 @@ class Manifest:
         try:
             document = json.loads(_read_manifest(path))
             intact = document["format"] == "gradslab" and document["crc32"] == _checksum(document)
-            if document["version"] != VERSION:
-                claim = f"format version {document['version']}, and this gradslab reads version {VERSION}"
+            if document["version"] not in range(1, VERSION + 1):
+                claim = f"format version {document['version']}, and this gradslab reads up to {VERSION}"
                 if intact:
                     raise CheckpointError(f"{path} has {claim}. Upgrade gradslab.")
                 raise DamageError(f"{MANIFEST} fails its checksum; it claims {claim}")
@@ -121,6 +123,20 @@ class Manifest:
     @property
     def world_size(self) -> int:
         return len(self.document["ranks"])
+
+    def by_rank(self, *kinds: Kind) -> list[str]:
+        """The names of what differed between the ranks that saved."""
+        return [name for kind in kinds for name in self.document.get("by_rank", {}).get(kind.value, ())]
+
+    def seen_by(self, rank: int) -> "Manifest":
+        """With that rank's own entries in the place of rank 0's. The two share their open files."""
+        document, own = dict(self.document), self.document["ranks"][rank].get("own", {})
+        document["model"] = {
+            key: base | own.get("model", {}).get(key, {}) for key, base in document["model"].items()
+        }
+        document["optimizer"] = own.get("optimizer", document["optimizer"])
+        document["optimizer_values"] = document["optimizer_values"] | own.get("optimizer_values", {})
+        return replace(self, document=document)
 
     def reader(self, file: int, ranks: int) -> int:
         """The only one of `ranks` loading ranks that opens this saving rank's file."""

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.checkpoint.backup import Backup
 from gradslab.checkpoint.chunks import Chunk, check_storable
+from gradslab.checkpoint.items import Item, Kind, own_prefix
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
-from gradslab.ddp.handle import reducer_of
+from gradslab.ddp.handle import Reducer, reducer_of
 from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import UsageError
 
@@ -28,6 +30,11 @@ def _loads_in_its_own_way(module: nn.Module) -> bool:
     return not all(home.startswith(("torch.nn.", "torch.distributed.", "gradslab.")) for home in homes)
 
 
+def _has_extra_state(module: nn.Module) -> bool:
+    names = "get_extra_state", "set_extra_state"
+    return all(getattr(type(module), name) is not getattr(nn.Module, name) for name in names)
+
+
 class ModelState:
     """Refers to the live tensors, and copies none."""
 
@@ -35,7 +42,6 @@ class ModelState:
         if not isinstance(model, nn.Module):
             raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
         self.module = unwrap_model(model)
-        self.reducer = reducer_of(self.module)
         self._live = self.module.state_dict(keep_vars=True)
         self._names = {_torch.plain_name(name): name for name in self._live}
         self._tensors: dict[str, torch.Tensor] = {}
@@ -48,31 +54,88 @@ class ModelState:
                 check_storable(name, value)
                 self._tensors[name] = value
                 self._first_name[name] = self.names_by_id.setdefault(id(value), name)
+        self.reducers: dict[str, Reducer] = {}
+        """Each wrapper goes by the name of its first parameter."""
+        self.wrapper_of: dict[str, str] = {}
+        self._find_reducers()
+
+    def _find_reducers(self) -> None:
+        rest = [each for each in self.module.parameters() if id(each) in self.names_by_id]
+        while (reducer := reducer_of(nn.ParameterList(rest))) is not None:
+            wrapped = set(map(id, reducer.module.parameters()))
+            if not (names := [self.names_by_id[id(each)] for each in rest if id(each) in wrapped]):
+                return
+            self.reducers[names[0]] = reducer
+            self.wrapper_of |= dict.fromkeys(names, names[0])
+            rest = [each for each in rest if id(each) not in wrapped]
 
     def signature(self) -> list[Any]:
-        return [(name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in self._tensors.items()]
-
-    def parameters(self) -> list[Chunk]:
-        """The same on every rank."""
-        return self._chunks(parameters=True)
-
-    def buffers(self) -> list[Chunk]:
-        """They may differ between ranks. As in DDP, rank 0's count."""
-        return self._chunks(parameters=False)
-
-    def _chunks(self, parameters: bool) -> list[Chunk]:
-        return [
-            Chunk.whole(f"model/{name}", tensor)
+        tensors = [
+            (self._first_name[name], tuple(tensor.shape), str(tensor.dtype), isinstance(tensor, nn.Parameter))
             for name, tensor in self._tensors.items()
-            if self._first_name[name] == name and isinstance(tensor, nn.Parameter) == parameters
+        ]
+        return [list(self._names), tensors]
+
+    def _untied(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self._tensors.items() if self._first_name[name] == name}
+
+    def _others(self) -> dict[str, Any]:
+        return {name: self._live[live] for name, live in self._names.items() if name not in self._tensors}
+
+    def items(self) -> list[Item]:
+        weights = {name: each for name, each in self._untied().items() if isinstance(each, nn.Parameter)}
+        return [
+            Item(Kind.PARAMETER, name, f"parameter {name}", value, [name])
+            if name in weights
+            else Item(Kind.BUFFER, name, f"buffer {name}", value, ())
+            for name, value in (self._untied() | self._others()).items()
         ]
 
-    def header(self, encoder: Encoder) -> Json:
-        others = {name: self._live[live] for name, live in self._names.items() if name not in self._tensors}
+    def collect(self, rank: int, local: set[str]) -> tuple[list[Chunk], list[Chunk]]:
+        """The tensors that are equal on all ranks, and those in `local`."""
+        untied = self._untied()
+        common = [Chunk.whole(f"model/{name}", untied[name]) for name in untied if name not in local]
+        own = [
+            Chunk.whole(f"{own_prefix(rank)}model/{name}", untied[name]) for name in untied if name in local
+        ]
+        return common, own
+
+    def header(self, encoder: Encoder, rank: int, local: set[str]) -> Json:
+        """Rank 0's is whole. Another's has only what is in `local`."""
+        tensors = {name: first for name, first in self._first_name.items() if not rank or first in local}
+        others = {name: value for name, value in self._others().items() if not rank or name in local}
         return {
-            "tensors": {name: f"model/{first}" for name, first in self._first_name.items()},
+            "tensors": {name: f"{own_prefix(rank)}model/{first}" for name, first in tensors.items()},
             "values": {name: encoder.encode(value, name) for name, value in others.items()},
         }
+
+    def back_up(self, backup: Backup) -> None:
+        """The parameters too, in case a state_dict hook has given copies of them."""
+        modules = list(self.module.modules())
+        tensors = list(
+            {id(each): each for each in (*self._tensors.values(), *self.module.parameters())}.values()
+        )
+        kept = backup.keep(tensors)
+        members = [
+            (module, name, tensor)
+            for module in modules
+            for name, tensor in (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+        ]
+        extras = [(each, copy.deepcopy(each.get_extra_state())) for each in modules if _has_extra_state(each)]
+
+        def restore() -> None:
+            for tensor, old in zip(tensors, kept, strict=True):
+                old.copy_to(tensor)
+            for module, name, tensor in members:
+                if getattr(module, name, None) is not tensor:  # A hook has put another in its place.
+                    setattr(module, name, tensor)
+            for module, state in extras:
+                module.set_extra_state(state)
+
+        backup.on_failure(restore)
 
     def check_fit(self, reads: Reads, compare_ties: bool) -> Callable[[], None]:
         """Raises if the checkpoint is of another model. Returns the part of the check that needs `reads`."""

@@ -1,12 +1,15 @@
 """Optimizer state by parameter name, the same for DistributedOptimizer and for torch's optimizers."""
 
 import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
+from gradslab.checkpoint.backup import Backup
 from gradslab.checkpoint.chunks import Chunk, check_storable
+from gradslab.checkpoint.items import Item, Kind, own_prefix
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import some
 from gradslab.checkpoint.reading import Reads, scratch_device
@@ -115,24 +118,52 @@ class OptimizerState:
         extents = map(self._extents.__getitem__, self._saved_as)
         return sum(1 << bit for bit, extent in enumerate(extents) if extent.length == math.prod(extent.shape))
 
-    def collect(self, encoder: Encoder, rank: int, replicated: int) -> tuple[list[Chunk], list[Chunk], Json]:
+    def _entries(self, name: str) -> tuple[dict[str, Shard], dict[str, Any]]:
+        """A parameter's Shards, in one order on all ranks, and its other values."""
+        entries = self._state.parameters.get(name, {})
+        shards = {key: entries[key] for key in sorted(entries, key=str) if isinstance(entries[key], Shard)}
+        if not all(isinstance(key, str | int) for key in shards):
+            raise UsageError(f"The optimizer's state of {name} has a key that is no string. Rename it.")
+        return shards, {key: value for key, value in entries.items() if key not in shards}
+
+    def items(self, replicated: int) -> list[Item]:
+        items = []
+        for number, group in enumerate(self._state.groups):
+            names, label = self._saved_names(group), f"the settings of optimizer group {number}"
+            settings = _in_order({key: group[key] for key in group if key not in _KERNEL_CHOICES})
+            items.append(Item(Kind.SETTINGS, f"group {number}", label, [names, settings], names))
+        label = "the loss scale or other state of the optimizer as a whole"
+        items.append(Item(Kind.SETTINGS, "loss scale", label, self._state.shared, self.signature()))
+        for bit, (name, saved_as) in enumerate(self._saved_as.items()):
+            extent, (shards, rest) = self._extents[name], self._entries(name)
+            label = f"the optimizer's state of {saved_as}"
+            if extent.length and replicated >> bit & 1:
+                value = [_in_order(rest), {key: shard.data for key, shard in shards.items()}]
+                items.append(Item(Kind.STATE, saved_as, label, value, [saved_as]))
+            elif 0 < extent.length < math.prod(extent.shape):
+                items.append(Item(Kind.SHARDED, saved_as, label, [_in_order(rest), list(shards)], [saved_as]))
+        return items
+
+    def collect(
+        self, encoder: Encoder, rank: int, replicated: int, local: set[str]
+    ) -> tuple[list[Chunk], list[Chunk], Json]:
         """The tensors that all ranks hold, those that only this one does, and the values it answers for."""
         common: list[Chunk] = []
         own: list[Chunk] = []
-        values = {}
+        values: Json = {}
         for bit, (name, saved_as) in enumerate(self._saved_as.items()):
-            extent, entries = self._extents[name], self._state.parameters.get(name, {})
-            everywhere = replicated >> bit & 1
-            if not (everywhere or extent.length):
+            extent, everywhere = self._extents[name], replicated >> bit & 1 and saved_as not in local
+            if not (extent.length or (everywhere and rank == 0)):
                 continue
-            shards = {key: value for key, value in entries.items() if isinstance(value, Shard)}
-            (common if everywhere else own).extend(
-                Chunk(_key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data)
+            (shards, rest), prefix = self._entries(name), own_prefix(rank) if saved_as in local else ""
+            (common if everywhere and extent.length else own).extend(
+                Chunk(prefix + _key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data)
                 for key, shard in shards.items()
             )
             if rank == 0 if everywhere else extent.offset == 0:
-                rest = {key: value for key, value in entries.items() if key not in shards}
-                values[saved_as] = {"shards": list(shards), "values": encoder.encode(rest, saved_as)}
+                keys = [key for key in self._state.parameters.get(name, {}) if key in shards]
+                values[saved_as] = {"shards": keys, "values": encoder.encode(rest, saved_as)}
+                values[saved_as] |= {"prefix": prefix} if prefix else {}
         return common, own, values
 
     def header(self, encoder: Encoder) -> Json:
@@ -163,13 +194,39 @@ class OptimizerState:
             groups.append(live | {key: saved[key] for key in saved if key not in _KERNEL_CHOICES})
         return groups
 
+    def bytes_to_load(self) -> int:
+        """An estimate: an fp32 master and two moments, with some to spare."""
+        return 16 * sum(extent.length for extent in self._extents.values())
+
+    def back_up(self, backup: Backup) -> None:
+        optimizer, ours = self._optimizer, self._named is self._optimizer
+        groups, settings = optimizer.param_groups, [dict(group) for group in optimizer.param_groups]
+        live = self._state.parameters if ours else optimizer.state
+        old_states = _keep_states(backup, live, copy=ours)
+        named_groups, shared = self._state.groups, self._state.shared
+
+        def restore() -> None:
+            if ours:
+                optimizer.load_named_state(NamedState(old_states(), named_groups, shared))
+            else:
+                optimizer.state.clear()
+                live.clear()
+                live.update(old_states())
+                optimizer.__setstate__({"state": live, "param_groups": groups})
+            for group, old in zip(optimizer.param_groups, settings, strict=True):
+                for key in group.keys() - old.keys():
+                    del group[key]
+                group.update(old)
+
+        backup.on_failure(restore)
+
     def state_to_load(self, reads: Reads, groups: list[dict[str, Any]]) -> NamedState:
         """State that `reads` will fill, on the parameters' devices. A stock optimizer loses its old one."""
         manifest = reads.manifest
         self._state.parameters.clear()
         saved = manifest.document["optimizer_values"]
         held = {name: saved[saved_as] for name, saved_as in self._saved_as.items() if saved_as in saved}
-        sources = {name: self._sources(manifest, name, entry["shards"]) for name, entry in held.items()}
+        sources = {name: self._sources(manifest, name, entry) for name, entry in held.items()}
         places = {device: device for device in self._devices.values()}
         if self._named is self._optimizer:
             # It copies what it is given, where a stock optimizer keeps it.
@@ -189,14 +246,39 @@ class OptimizerState:
     def load(self, state: NamedState) -> None:
         self._named.load_named_state(state)
 
-    def _sources(self, manifest: Manifest, name: str, keys: list[str]) -> dict[str, str]:
+    def _sources(self, manifest: Manifest, name: str, entry: Json) -> dict[str, str]:
         """Where each of a parameter's state tensors is stored. Saved fp32 weights can serve as masters."""
         saved_as, mastered = self._saved_as[name], name in self._mastered
-        sources = {key: _key(saved_as, key) for key in keys if key != MASTER or mastered}
+        keys = (key for key in entry["shards"] if key != MASTER or mastered)
+        sources = {key: entry.get("prefix", "") + _key(saved_as, key) for key in keys}
         weights = manifest.document["model"]["tensors"][saved_as]
         if mastered and manifest.document["tensors"][weights]["dtype"] == "float32":
             sources.setdefault(MASTER, weights)
         return sources
+
+
+def _in_order(values: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    return sorted(values.items(), key=lambda item: str(item[0]))
+
+
+def _keep_states(backup: Backup, states: Mapping[Any, Any], copy: bool) -> Callable[[], dict[Any, Any]]:
+    """A function that gives these states by parameter back."""
+    plain = {owner: dict(state) for owner, state in states.items()}
+    places, tensors = [], []
+    for state in plain.values():
+        for key, value in state.items():
+            if isinstance(value, Shard | torch.Tensor):
+                places.append((state, key, value.extent if isinstance(value, Shard) else None))
+                tensors.append(value.data if isinstance(value, Shard) else value)
+                state[key] = None
+    kept = backup.keep(tensors, copy)
+
+    def old_states() -> dict[Any, Any]:
+        for (state, key, extent), old in zip(places, kept, strict=True):
+            state[key] = old.tensor() if extent is None else Shard(old.tensor(), extent)
+        return plain
+
+    return old_states
 
 
 def _check_optimizer(optimizer: Any, names: dict[int, str]) -> None:

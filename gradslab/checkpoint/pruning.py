@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradslab.checkpoint import folder
+from gradslab.checkpoint.arguments import whole_number
 from gradslab.checkpoint.manifest import MANIFEST, DamageError, Manifest, data_file
-from gradslab.checkpoint.values import whole_number
 from gradslab.errors import CheckpointError
 
 _DATA_FILE = re.compile(r"rank_[0-9]{5,}\.bin")

@@ -161,7 +161,7 @@ class Reads:
         for run in runs:
             for target, first, end in self._overlaps(run.key, run.start, run.length):
                 elements = self._elements(run, block)[first - run.start : end - run.start]
-                _copy_run(target.view, first - target.start, elements)
+                copy_run(target.view, first - target.start, elements)
 
 
 class _FirstFailure:
@@ -188,7 +188,7 @@ def _buffer(blocks: list[list[_Run]], device: torch.device) -> torch.Tensor:
     return torch.empty(round_up(size, _ALIGNMENT), dtype=torch.uint8, device=device)
 
 
-def _copy_run(view: torch.Tensor, start: int, elements: torch.Tensor) -> None:
+def copy_run(view: torch.Tensor, start: int, elements: torch.Tensor) -> None:
     """`view.flatten()[start:...] = elements`, also where that would be a copy."""
     if view.is_contiguous() or view.dim() == 1:
         view.view(-1)[start : start + len(elements)].copy_(elements)
@@ -201,7 +201,7 @@ def _copy_run(view: torch.Tensor, start: int, elements: torch.Tensor) -> None:
         if rows:
             view[row : row + rows].copy_(elements[:count].view(rows, *view.shape[1:]))
         else:
-            _copy_run(view[row], offset, elements[:count])
+            copy_run(view[row], offset, elements[:count])
         start, elements = start + count, elements[count:]
 
 

@@ -1,13 +1,12 @@
 """save_checkpoint."""
 
 import json
-import operator
 import os
 import sys
 import threading
+import warnings
 import weakref
 import zlib
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +15,25 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab.checkpoint import folder, paths, rng
+from gradslab.checkpoint.arguments import check_agreement
 from gradslab.checkpoint.chunks import Chunk, share_out
+from gradslab.checkpoint.items import Item, Kind, names_of
 from gradslab.checkpoint.job import SaveJob
 from gradslab.checkpoint.lock import SaveLock, acquire, released_on_error
 from gradslab.checkpoint.manifest import Json
-from gradslab.checkpoint.model_state import ModelState
+from gradslab.checkpoint.model_state import ModelState, some
 from gradslab.checkpoint.optimizer_state import OptimizerState
 from gradslab.checkpoint.pruning import Retention
+from gradslab.checkpoint.replicas import Replicas, held_by_all
 from gradslab.checkpoint.staging import Staging
 from gradslab.checkpoint.team import Team
 from gradslab.checkpoint.values import Encoder
 from gradslab.errors import CheckpointError, CommunicationError, GradslabError, UsageError
+
+_REMEDY = (
+    "Nothing was saved. Make every edit of a weight or of the optimizer on all ranks, or load the same state "
+    "on all. To save ranks that differ on purpose, each by itself, wrap with replica_check_interval=0."
+)
 
 _pending: list["SaveHandle"] = []
 _staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDictionary()
@@ -110,15 +117,6 @@ def finish_pending(team: Team) -> None:
         handle.finish_before(team)
 
 
-def _check_agreement(plans: list[Json]) -> None:
-    for field in ("iteration", "model", "optimizer"):
-        for rank, plan in enumerate(plans):
-            if plan[field] != plans[0][field]:
-                raise UsageError(
-                    f"Rank {rank} is saving another {field} than rank 0. All must save the same."
-                )
-
-
 def save_checkpoint(
     directory: str | os.PathLike[str],
     model: nn.Module,
@@ -138,6 +136,7 @@ def save_checkpoint(
     `extra` is taken from rank 0 and `rank_extra` from each rank. Both may hold plain values and tensors,
     such as a scheduler's state_dict. `keep_last` removes older checkpoints once this one is on disk,
     except for the multiples of `keep_every`.
+    What differs between the ranks is stored by rank, or raises ReplicaError if a wrapper keeps it equal.
     With `asynchronous`, the call returns as soon as the state is copied, and a failure to write is
     raised by the handle's `wait` or by the next save or load.
     """
@@ -146,14 +145,15 @@ def save_checkpoint(
     saving = _Saving(team, asynchronous)
     retention = Retention(iteration, keep_last, keep_every)
     plans = team.run_on_all(lambda: saving.plan(directory, model, optimizer, retention))
-    _check_agreement(plans)
+    check_agreement(plans, ("iteration", "model", "optimizer"), "saving")
+    saving.compare(plans)
     lock = SaveLock(saving.directory)
     with released_on_error(lock):
         acquire(team, lock)
         staging = saving.directory / team.run_on_first(saving.begin)
         try:
             # No rank leaves this step before all have copied, which matters where they share the weights.
-            team.run_on_all(lambda: saving.prepare(plans, staging, extra, rank_extra, save_rng))
+            team.run_on_all(lambda: saving.prepare(staging, extra, rank_extra, save_rng))
         except (UsageError, CheckpointError):
             if team.rank == 0:
                 folder.remove(staging)
@@ -161,17 +161,19 @@ def save_checkpoint(
         handle = SaveHandle(saving.job, team, asynchronous, lock)
     if not asynchronous:
         handle.wait()
+    if team.rank == 0 and (warning := saving.warning()):
+        warnings.warn(warning, folder.CheckpointWarning, stacklevel=2)
     return handle
 
 
 class _Saving:
-    """One rank's two steps before the writing starts. The ranks compare notes after each."""
+    """One rank's steps before the writing starts. The ranks compare notes after each."""
 
     def __init__(self, team: Team, asynchronous: bool) -> None:
         self._team = team
         self._asynchronous = asynchronous
         self._encoder = Encoder(f"rank/{team.rank}")
-        self._receipt: Json = {"values": {}, "rank": {}}
+        self._receipt: Json = {}
 
     def plan(self, directory: Any, model: nn.Module, optimizer: Any, retention: Retention) -> Json:
         self.directory = paths.as_path(directory)
@@ -181,24 +183,40 @@ class _Saving:
             optimizer.synchronize()
         self._model = ModelState(model)
         self._optimizer = None if optimizer is None else OptimizerState(optimizer, self._model.names_by_id)
+        self._replicas = Replicas(self._team, self._model, self._optimizer)
         return {
             "iteration": self._iteration,
             "model": zlib.crc32(repr(self._model.signature()).encode()),
             "optimizer": self._optimizer and zlib.crc32(repr(self._optimizer.signature()).encode()),
-            "whole": hex(self._optimizer.held_whole() if self._optimizer else 0),
+            **self._replicas.notes(),
         }
+
+    def compare(self, plans: list[Json]) -> None:
+        self._plans = plans
+        self._replicas.verify_last_steps()
+        self._local: list[Item] = self._replicas.compare(plans, _REMEDY)
+
+    def warning(self) -> str | None:
+        """A difference that no wrapper was told of may be a forgotten wrapper."""
+        unexplained = filter(self._replicas.is_unwrapped, self._local)
+        if not (labels := [item.label for item in unexplained if item.kind is not Kind.BUFFER]):
+            return None
+        return (
+            f"The ranks differ in {some(labels)}, so each rank's own is saved. Such a checkpoint loads on "
+            f"{self._team.size} ranks, or with source_rank=. If they should be equal, wrap them."
+        )
 
     def begin(self) -> str:
         return folder.begin(self.directory, self._iteration).name
 
-    def prepare(self, plans: list[Json], staging: Path, extra: Any, rank_extra: Any, save_rng: bool) -> None:
+    def prepare(self, staging: Path, extra: Any, rank_extra: Any, save_rng: bool) -> None:
         rank, size = self._team.rank, self._team.size
         if not staging.is_dir():
             raise CheckpointError(
                 f"Rank {rank} does not see what rank 0 writes in {self.directory}. "
                 "Save into one folder on a file system that all hosts share."
             )
-        chunks = self._training_state(reduce(operator.and_, (int(plan["whole"], 16) for plan in plans)))
+        chunks = self._training_state()
         if rank == 0:
             self._receipt["header"] = self._header(extra)
         chunks += [self._own_values(rank_extra, save_rng), *self._encoder.chunks]
@@ -206,30 +224,47 @@ class _Saving:
             chunks = _staging.setdefault(self._model.module, Staging()).copy(chunks)
         self.job = SaveJob(staging, self._retention, rank, size, chunks, self._receipt)
 
-    def _training_state(self, replicated: int) -> list[Chunk]:
-        rank, size = self._team.rank, self._team.size
-        common, own = self._model.parameters(), self._model.buffers() if rank == 0 else []
+    def _training_state(self) -> list[Chunk]:
+        rank, encoder = self._team.rank, self._encoder
+        values: Json = {}
+        local = names_of(self._local, Kind.PARAMETER, Kind.BUFFER)
+        common, own = self._model.collect(rank, local)
+        mine: Json = {"model": self._model.header(encoder, rank, local)} if rank and local else {}
         if self._optimizer is not None:
-            whole, shards, self._receipt["values"] = self._optimizer.collect(self._encoder, rank, replicated)
+            local = names_of(self._local, Kind.STATE)
+            whole, shards, values = self._optimizer.collect(encoder, rank, held_by_all(self._plans), local)
             common, own = common + whole, own + shards
-        return own + share_out(common, rank, size)
+            if rank and local:
+                mine["optimizer_values"] = {name: values.pop(name) for name in sorted(local)}
+            if rank and names_of(self._local, Kind.SETTINGS):
+                mine["optimizer"] = self._optimizer.header(encoder)
+        self._receipt |= {"values": values, "rank": {"own": mine} if mine else {}}
+        return own + share_out(common, rank, self._team.size)
 
     def _header(self, extra: Any) -> Json:
-        return {
+        header = {
             "iteration": self._iteration,
             "extra": self._encoder.encode(extra, "extra"),
-            "model": self._model.header(self._encoder),
+            "model": self._model.header(self._encoder, 0, set()),
             "optimizer": self._optimizer and self._optimizer.header(self._encoder),
         }
+        if self._local:
+            found = {kind.value: sorted(names_of(self._local, kind)) for kind in Kind}
+            header["by_rank"] = {kind: names for kind, names in found.items() if names}
+            header["local_steps"] = sorted({name for plan in self._plans for name in plan["local_steps"]})
+        return header
 
     def _own_values(self, rank_extra: Any, save_rng: bool) -> Chunk:
         """They go in the rank's data file, so that no other rank has to read them."""
-        values = {"rank_extra": rank_extra}
-        if self._model.reducer is not None:
-            values["rank_state"] = self._model.reducer.rank_state()
+        states = {name: reducer.rank_state() for name, reducer in self._model.reducers.items()}
+        values = {"rank_extra": rank_extra, "rank_states": states}
         if save_rng:
             values["rng"] = rng.capture(self._team.device)
             self._receipt["rank"]["rng"] = rng.digests(values["rng"])
-        text = json.dumps({key: self._encoder.encode(value, key) for key, value in values.items()})
+        encoded = {key: self._encoder.encode(value, key) for key, value in values.items()}
+        if len(states) == 1:  # Where the first release looks for it.
+            (encoded["rank_state"],) = encoded["rank_states"].values()
+        self._encoder.read_small_tensors()
+        text = json.dumps(encoded)
         data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         return Chunk.whole(f"rank/{self._team.rank}/values", data)

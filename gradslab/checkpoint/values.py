@@ -3,8 +3,6 @@
 import base64
 import collections
 import math
-import operator
-import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,30 +11,40 @@ import torch
 
 from gradslab.checkpoint.chunks import DTYPES, Chunk, check_storable, raw_bytes
 from gradslab.errors import UsageError
-from gradslab.tensors import dtype_name, flatten
+from gradslab.tensors import as_bytes, dtype_name
 
 _TAG = "$"
 _INLINE_BYTES = 256
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    number = operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else None
-    if number is None or not least <= number < 2**63:
-        shown = "so large a one" if number and number.bit_length() > 63 else reprlib.repr(value)
-        raise UsageError(f"{name} must be a whole number from {least} to 2**63 - 1, not {shown}.")
-    return number
+_DEEPEST = 100
+_MOST_BITS = 14_000
+"""Python refuses to read a number of over 4,300 digits."""
 
 
 class Encoder:
     """Larger tensors stay out of the JSON. They are collected in `chunks`, with keys under `prefix`."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, inline_bytes: int = _INLINE_BYTES) -> None:
         self.chunks: list[Chunk] = []
-        self._prefix = prefix
+        self._prefix, self._inline_bytes = prefix, inline_bytes
+        self._unread: list[tuple[list[Any], torch.Tensor]] = []
 
-    def encode(self, value: Any, path: str) -> Any:
+    def read_small_tensors(self) -> None:
+        """Completes what `encode` has returned, with one wait for each device."""
+        unread, self._unread = self._unread, []
+        for device in {data.device for _, data in unread}:
+            here = [(parts, data) for parts, data in unread if data.device == device]
+            joined, stop = raw_bytes(torch.cat([data for _, data in here]).cpu()), 0
+            for parts, data in here:
+                parts.append(base64.b64encode(joined[stop : (stop := stop + len(data))]).decode())
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+        """Refuses whatever `decode` could not rebuild."""
+        if depth > _DEEPEST:
+            raise UsageError(f"{path[:40]}... holds itself, or is over {_DEEPEST} levels deep. Flatten it.")
         if isinstance(value, np.generic):
             value = value.item()
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            raise UsageError(f"{path} is a number of {value.bit_length():,} bits. Store it as bytes.")
         if isinstance(value, float) and not math.isfinite(value):
             return {_TAG: "float", "value": repr(value)}
         if value is None or isinstance(value, (bool, int, float, str)):
@@ -44,23 +52,26 @@ class Encoder:
         if isinstance(value, torch.Tensor):
             return self._encode_tensor(value, path)
         if isinstance(value, (list, tuple)):
-            items = [self.encode(item, f"{path}[{index}]") for index, item in enumerate(value)]
+            items = [self.encode(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {_TAG: "tuple", "value": items}
         if isinstance(value, Mapping):
-            return self._encode_mapping(value, path)
+            return self._encode_mapping(value, path, depth + 1)
         if isinstance(value, bytes):
             return {_TAG: "bytes", "value": base64.b64encode(value).decode()}
-        if isinstance(value, torch.dtype):
+        if isinstance(value, torch.dtype) and dtype_name(value) in DTYPES:
             return {_TAG: "dtype", "value": dtype_name(value)}
         raise UsageError(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold, since it has no pickles. "
             "Use numbers, strings, lists, tuples, dicts and tensors."
         )
 
-    def _encode_mapping(self, value: Mapping[Any, Any], path: str) -> Any:
-        items = [
-            [self.encode(key, path), self.encode(item, f"{path}[{key!r}]")] for key, item in value.items()
-        ]
+    def _encode_mapping(self, value: Mapping[Any, Any], path: str, depth: int) -> Any:
+        items = []
+        for key, item in value.items():
+            name = self.encode(key, f"A key of {path}", depth)
+            if not _stays_hashable(key):
+                raise UsageError(f"A key of {path} is or holds a list or a mapping. Use a tuple.")
+            items.append([name, self.encode(item, f"{path}[{key!r}]", depth)])
         if isinstance(value, collections.Counter):
             return {_TAG: "counter", "value": items}
         plain = all(isinstance(key, str) and key != _TAG for key in value)
@@ -68,11 +79,16 @@ class Encoder:
 
     def _encode_tensor(self, tensor: torch.Tensor, path: str) -> Any:
         check_storable(path, tensor)
-        if tensor.nbytes > _INLINE_BYTES:
+        if tensor.nbytes > self._inline_bytes:
             self.chunks.append(Chunk.whole(f"{self._prefix}/{len(self.chunks)}", tensor))
             return {_TAG: "stored", "value": self.chunks[-1].key}
-        data = base64.b64encode(raw_bytes(flatten(tensor, range(tensor.dim())).cpu())).decode()
-        return {_TAG: "tensor", "value": [dtype_name(tensor.dtype), list(tensor.shape), data]}
+        parts = [dtype_name(tensor.dtype), list(tensor.shape)]
+        self._unread.append((parts, as_bytes(tensor)))
+        return {_TAG: "tensor", "value": parts}
+
+
+def _stays_hashable(key: Any) -> bool:
+    return all(map(_stays_hashable, key)) if isinstance(key, tuple) else not isinstance(key, (list, Mapping))
 
 
 def decode(node: Any, stored: Callable[[str], torch.Tensor]) -> Any:
