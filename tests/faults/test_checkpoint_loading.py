@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradslab
 from gradslab import CheckpointError, UsageError, load_checkpoint, save_checkpoint
 from gradslab.checkpoint import reading, staging
+from tests import simdev
 from tests.faults.training import assert_identical, build, state_of, train
 from tests.ranks import device, run_ranks
 
@@ -186,3 +187,24 @@ def test_an_asynchronous_save_pins_little_more_than_it_writes(tmp_path):
     (pinned,) = run_ranks(1, save_behind, tmp_path, device="sim")
     written = (tmp_path / "iter_0000002" / "rank_00000.bin").stat().st_size
     assert written <= sum(1 << (size - 1).bit_length() for size in pinned) < 1.05 * written
+
+
+def count_waits(directory):
+    waits = []
+    for depth, shard in ((2, True), (2, False), (20, True), (20, False)):
+        model = gradslab.LocalDDP(nn.Sequential(*(nn.Linear(9, 9) for _ in range(depth))).to(device()))
+        optimizer = gradslab.DistributedOptimizer(model, torch.optim.AdamW, shard=shard)
+        model(torch.ones(1, 9, device=device())).sum().backward()
+        optimizer.step()
+        with simdev.count() as counts:
+            handle = save_checkpoint(directory, model, optimizer, iteration=1, asynchronous=True)
+        handle.wait()
+        waits.append(counts.waits)
+    return waits
+
+
+def test_an_asynchronous_save_does_not_wait_for_each_parameter(tmp_path):
+    for waits in run_ranks(2, count_waits, tmp_path, device="sim"):
+        print(waits)
+        totals = [each.total() for each in waits]
+        assert totals[:2] == totals[2:] and 0 < max(totals) <= 0, waits
