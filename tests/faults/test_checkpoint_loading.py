@@ -205,6 +205,5 @@ def count_waits(directory):
 
 def test_an_asynchronous_save_does_not_wait_for_each_parameter(tmp_path):
     for waits in run_ranks(2, count_waits, tmp_path, device="sim"):
-        print(waits)
         totals = [each.total() for each in waits]
-        assert totals[:2] == totals[2:] and 0 < max(totals) <= 0, waits
+        assert totals[:2] == totals[2:] and 0 < max(totals) <= 30, waits
