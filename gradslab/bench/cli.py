@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gradslab.arguments import count_to, number, path, processes
+from gradslab.arguments import Parser, count_to, number, processes, stream
 from gradslab.bench.hosts import HostsUnavailable, two_hosts
 from gradslab.bench.launch import run_job
 from gradslab.bench.summary import summarize
@@ -21,7 +21,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     listing = "\n".join(
         f"  {name:<11} {w.summary}\n  {'':<11} {', '.join(w.contenders)}" for name, w in WORKLOADS.items()
     )
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         "gradslab bench",
         description="Time gradslab beside its peers, taking turns. Run nothing else meanwhile.",
         epilog=f"workloads and their contenders:\n{listing}",
@@ -46,7 +46,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--gbit", type=speed, default=1.0, help="the link's speed in Gbit/s (default: 1)")
     parser.add_argument(
         "--json",
-        type=lambda text: Path(path(text)),
+        type=lambda text: Path(stream(text)),
         metavar="FILE",
         help="write the JSON here rather than after the tables",
     )

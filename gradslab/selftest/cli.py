@@ -4,13 +4,13 @@ import argparse
 import os
 from pathlib import Path
 
-from gradslab.arguments import folder, positive_to, processes
+from gradslab.arguments import Parser, folder, positive_to, processes
 from gradslab.errors import UsageError
 from gradslab.selftest.table import Table
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         "gradslab selftest",
         description="Hold gradslab's main modes to one plain process, save and resume, look for waits for "
         "the device, and time a step beside torch DDP. It starts its own ranks, unless torchrun has.",
