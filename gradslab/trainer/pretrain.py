@@ -5,16 +5,17 @@ import os
 import sys
 import traceback
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 import torch
 
-from gradslab import World, check_save_directory, init, monitor_for, pick_device
+from gradslab import World, init, lock_save_directory, monitor_for, pick_device
 from gradslab.data import Tokenizer
 from gradslab.errors import CheckpointError, GradslabError, ReplicaError, UsageError
-from gradslab.trainer import resume
+from gradslab.trainer import resume, save_folder
 from gradslab.trainer.agreement import AgreedError, run_stage
 from gradslab.trainer.config.flags import Flags
-from gradslab.trainer.config.resolve import resolve
+from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.logs.console import Console
 from gradslab.trainer.loop.stopping import StopRequests
 from gradslab.trainer.loop.trainer import Trainer
@@ -22,6 +23,7 @@ from gradslab.trainer.model.sampling import Sampling, generate_text
 from gradslab.trainer.plan import summary
 from gradslab.trainer.plan.memory import free_per_rank
 from gradslab.trainer.plan.prediction import describe_prediction
+from gradslab.trainer.reconcile import resolve_from
 from gradslab.trainer.record import describe_run
 from gradslab.trainer.startup import build_trainer, settle_config
 
@@ -33,9 +35,12 @@ def dry_run(flags: Flags) -> None:
     console, device = Console(speaks=True), torch.device("cuda") if absent else pick_device(flags.device)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or flags.nproc_per_node or 1)
     hosts = flags.hosts or max(1, int(os.environ.get("WORLD_SIZE", 1)) // local_ranks)
-    origin = resume.find_origin(flags, None, "", console.notice)[1] if flags.use_checkpoint_args else None
-    config, tokenizer = resolve(flags, hosts * local_ranks, console.notice, origin.record if origin else None)
+    flags, origin = _plan_origin(flags, console)
+    config, tokenizer = resolve_from(flags, origin, flags.save, hosts * local_ranks, console.notice)
     console.say(summary.describe(config, flags, tokenizer.name, device, local_ranks))
+    if origin:
+        console.say(origin.describe(config, planned=True))
+    _plan_saving(flags, config, origin, console)
     if flags.given.keys() & {"hosts", "bandwidth_gbit", "latency_ms", "device_tflops"}:
         if absent and not flags.device_tflops:
             raise UsageError("This host has no cuda device to time. Give its speed with --device-tflops.")
@@ -47,6 +52,37 @@ def dry_run(flags: Flags) -> None:
     free = free_per_rank(device, local_ranks, started=False)
     fits = f"The run fits: {summary.size_text(free)} is free for each rank."
     console.say(summary.shortage(config, device, local_ranks, free) or fits)
+
+
+def _plan_origin(flags: Flags, console: Console) -> tuple[Flags, resume.Origin | None]:
+    sources = [each for each in (flags.load, flags.pretrained_checkpoint) if each]
+    # A run is often planned on a host that does not have its checkpoints.
+    if sources and not (
+        flags.use_checkpoint_args or any(os.path.exists(os.path.expanduser(s)) for s in sources)
+    ):
+        console.notice(f"{sources[-1]} does not exist here, so no checkpoint was checked.")
+        return flags, None
+    flags, origin = resume.find_origin(flags, None, "", console.notice)
+    _note_fresh_start(flags, origin, console)
+    return flags, origin
+
+
+def _plan_saving(flags: Flags, config: TrainConfig, origin: resume.Origin | None, console: Console) -> None:
+    if flags.save and not flags.skip_train:
+        try:
+            options = replace(config.checkpoint, save=save_folder.choose_folder(flags, None))
+            later = save_folder.check_room(replace(config, checkpoint=options), origin, None, console.notice)
+        except UsageError as refusal:
+            console.notice(f"The run would be refused: {refusal}")
+            return
+        if later:
+            console.notice(f"The run would rename the later checkpoints, to keep them: {', '.join(later)}.")
+
+
+def _note_fresh_start(flags: Flags, origin: resume.Origin | None, console: Console) -> None:
+    if flags.load and origin is None:
+        weights = flags.init_from_hf or "random weights"
+        console.notice(f"--load {flags.load} has no checkpoint, so the run starts from {weights}.")
 
 
 def run_rank(flags: Flags, command: str, started: float) -> int:
@@ -107,15 +143,25 @@ def _run(
         console.notice(notice)
     if world.rank == 0 and world.local_size < world.size:
         print(f"Rank {world.size - 1}, the last one, prints the log.", flush=True)
-    if flags.save and not flags.skip_train:
-        run_stage(world, lambda: check_save_directory(flags.save))
+    save = flags.save
+    if save and not flags.skip_train:
+        save = run_stage(world, lambda: save_folder.choose_folder(flags, world))
+        opened.enter_context(run_stage(world, lambda: lock_save_directory(save)))
     flags, origin = run_stage(world, lambda: resume.find_origin(flags, world, command, console.notice))
     if origin is None and flags.exit_on_missing_checkpoint and flags.load:
         console.say(f"Stopped for --exit-on-missing-checkpoint: {flags.load} has no checkpoint.")
         return
-    config, tokenizer = settle_config(flags, origin, world, console)
+    config, tokenizer = settle_config(flags, origin, save, world, console)
+    later = run_stage(world, lambda: save_folder.check_room(config, origin, world, console.notice))
+    _note_fresh_start(flags, origin, console)
+    if save != flags.save:
+        console.notice(
+            f"Checkpoints go to {save}, so that Megatron's stay as they are. --load {flags.save} finds them."
+        )
     record = describe_run(config, flags.micro_batch_size, command)
     trainer = build_trainer(config, tokenizer, origin, record, world, console, opened)
+    if origin and later:
+        run_stage(world, lambda: save_folder.set_aside(save, later, origin, world, console.notice))
     # The trainer explains a skipped step itself, with the iteration.
     library_log = logging.getLogger("gradslab")
     opened.callback(library_log.setLevel, library_log.level)

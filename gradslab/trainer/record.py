@@ -49,6 +49,13 @@ def describe_run(config: TrainConfig, micro_batch_flag: int, command: str) -> di
     }
 
 
+def changes(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """A phrase for each setting that differs."""
+    return {
+        key: f"{key} was {saved[key]} and is {value}" for key, value in now.items() if saved[key] != value
+    }
+
+
 def read_checkpoint(directory: str, *targets: Any, **options: Any) -> LoadedCheckpoint | None:
     """`load_checkpoint` without its warnings, for callers that print the result's notices."""
     with warnings.catch_warnings():

@@ -3,53 +3,86 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gradslab import LoadedCheckpoint, World
+import torch
+
+from gradslab import World
 from gradslab.errors import CheckpointError, UsageError
-from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.resolve.common import Notify
-from gradslab.trainer.config.schedule import Schedule
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.loop.replica import Replica
-from gradslab.trainer.record import Progress, read_checkpoint, read_record
-
-_FREE_TO_CHANGE = ("hidden_dropout", "attention_dropout", "norm_epsilon", "rotary_base", "rope_scaling")
+from gradslab.trainer.megatron.arguments import order_changes
+from gradslab.trainer.megatron.checkpoint import MegatronCheckpoint
+from gradslab.trainer.model.gpt import GPT
+from gradslab.trainer.plan.memory import free_per_rank
+from gradslab.trainer.record import Progress, changes, read_checkpoint, read_record
+from gradslab.trainer.stored import (
+    Stored,
+    from_first_rank,
+    has_checkpoints,
+    open_stored,
+    own_folder,
+    record_of,
+)
 
 
 @dataclass(frozen=True)
 class Origin:
     """A whole checkpoint, and how much of it the run wants."""
 
-    directory: str
-    checkpoint: LoadedCheckpoint
+    checkpoint: Stored
     record: dict[str, Any]
     weights_only: bool
+
+    @property
+    def megatron(self) -> MegatronCheckpoint | None:
+        return self.checkpoint if isinstance(self.checkpoint, MegatronCheckpoint) else None
 
     def progress(self, config: TrainConfig) -> Progress:
         if config.checkpoint.finetune:
             return Progress()
-        progress = Progress(**self.record["progress"])
+        progress, batch = Progress(**self.record["progress"]), config.batch
         if self.weights_only or not config.checkpoint.load_optim:
             progress.schedule_samples = progress.lagged_samples = 0
         if self.checkpoint.release:
             progress.iteration = 0
-        if config.batch.skip_train and config.dialect.head:
+        if self.megatron and not progress.consumed_samples:  # Megatron's rule for a converter's checkpoint
+            progress.consumed_samples = progress.iteration * batch.sizes.at(0)
+        if batch.skip_train and config.dialect.head:
             progress.consumed_valid_samples = 0
         return progress
 
     def loads_optimizer(self, config: TrainConfig) -> bool:
         return config.checkpoint.load_optim and not self.weights_only and not config.batch.skip_train
 
-    def load(self, replica: Replica, config: TrainConfig, notify: Notify) -> None:
+    def fill(self, module: GPT) -> None:
+        """Sets the weights before the model is wrapped. Our own checkpoints load them with the rest."""
+        if self.megatron:
+            self.megatron.load_weights(module)
+        else:
+            for parameter in module.parameters():
+                parameter.detach().zero_()
+
+    def load(self, replica: Replica, config: TrainConfig, world: World, notify: Notify) -> None:
         asked = _update_rule(replica)
+        if self.megatron:
+            self._load_megatron(self.megatron, replica, config, world, notify)
+        else:
+            self._load_own(replica, config, notify)
+        if changed := changes(_update_rule(replica), asked):
+            notify(
+                f"As in Megatron, the checkpoint's optimizer settings win: {'; '.join(changed.values())}"
+                " on the command line. Add --no-load-optim to change them."
+            )
+
+    def _load_own(self, replica: Replica, config: TrainConfig, notify: Notify) -> None:
         loaded = read_checkpoint(
-            self.directory,
+            str(self.checkpoint.path),
             replica.model,
             replica.optimizer if self.loads_optimizer(config) else None,
-            iteration=None if self.checkpoint.release else self.checkpoint.iteration,
             load_rng=config.checkpoint.load_rng and not self.weights_only,
         )
         if loaded is None:
@@ -59,11 +92,50 @@ class Origin:
         for notice in loaded.notices:
             if notice not in self.checkpoint.notices:
                 notify(notice)
-        if changes := _changes(_update_rule(replica), asked):
-            notify(
-                f"As in Megatron, the checkpoint's optimizer settings win: {'; '.join(changes.values())}"
-                " on the command line. Add --no-load-optim to change them."
+
+    def _load_megatron(
+        self, saved: MegatronCheckpoint, replica: Replica, config: TrainConfig, world: World, notify: Notify
+    ) -> None:
+        if self.loads_optimizer(config):
+            # Three fp32 tensors, and the optimizer's copy. A host's memory would have to hold all its ranks'.
+            size = 24 * sum(extent.length for extent in replica.optimizer.extents().values())
+            fits = world.device.type == "cpu" or size < free_per_rank(world.device, world.local_size, True)
+            saved.load_optimizer(
+                replica.optimizer, replica.module, world.device if fits else torch.device("cpu")
             )
+        dropout = config.model.hidden_dropout or config.model.attention_dropout
+        if dropout and config.checkpoint.load_rng and not (self.weights_only or config.batch.skip_train):
+            notify("Megatron's random state does not carry over, so dropout will differ from its run's.")
+
+    def describe(self, config: TrainConfig, planned: bool = False) -> str:
+        done = "Loaded the weights of" if self.weights_only else "Resumed from"
+        what = (
+            ("Would load the weights of" if self.weights_only else "Would resume from") if planned else done
+        )
+        whose = "Megatron's " if self.megatron else ""
+        following = self.progress(config).iteration + 1
+        return f"{what} {whose}{self.checkpoint.path}; the next iteration is {following}."
+
+    def reshuffle_notice(self, config: TrainConfig, fingerprint: str) -> str | None:
+        if self.record["progress"]["consumed_samples"] == 0 or config.checkpoint.finetune:
+            return None
+        if self.megatron:
+            changed = order_changes(self.megatron.arguments, config)
+            return (
+                f"The training data may be reshuffled: {'; '.join(changed)}. Some samples can then repeat,"
+                " and some be missed."
+                if changed
+                else None
+            )
+        if self.record["sample_order"] == fingerprint:
+            return None
+        corpora = self.record.get("corpora")
+        return (
+            "The training data is reshuffled: its order is not the one that the checkpoint's run saw, so some"
+            " samples will repeat and some will be missed. The order depends on the data, --seed, --split,"
+            " --seq-length, --dataloader-type and the length of the run."
+            + (f" That run's data was {corpora}." if corpora else "")
+        )
 
 
 def _update_rule(replica: Replica) -> dict[str, Any]:
@@ -79,111 +151,55 @@ def command_digest(argv: Sequence[str]) -> str:
 def find_origin(
     flags: Flags, world: World | None, command: str, notify: Notify
 ) -> tuple[Flags, Origin | None]:
-    """Collective. After torchrun has restarted the job, its own last checkpoint wins over the flags."""
+    """Collective. Returns the flags as they then read: --load names what is loaded."""
     restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-    restarted = world is not None and any(world.all_gather_json(restarts))
-    same_folder = flags.save and flags.load and os.path.realpath(flags.save) == os.path.realpath(flags.load)
-    if world and flags.save and not flags.skip_train and (restarted or flags.finetune or not same_folder):
-        earlier = read_checkpoint(flags.save)
-        if earlier and restarted and read_record(earlier)["command"] == command:
+    if world and any(world.all_gather_json(restarts)) and flags.save and not flags.skip_train:
+        # After torchrun has restarted the job, its own last checkpoint wins over the flags.
+        earlier = read_checkpoint(from_first_rank(world, lambda: own_folder(flags.save)))
+        if earlier and read_record(earlier)["command"] == command:
+            for notice in earlier.notices:
+                notify(notice)
             flags = flags.without("finetune", "ckpt_step", "load_optim", "load_rng")
-            given = {**flags.given, "load": flags.save, "load_optim": earlier.has_optimizer}
-            return replace(flags, given=given), _origin(flags.save, earlier, False, notify)
-        if earlier and not flags.load:
+            flags = _with(flags, load=flags.save, load_optim=earlier.has_optimizer)
+            return flags, Origin(earlier, read_record(earlier), False)
+    pretrained = flags.pretrained_checkpoint
+    if pretrained and not (flags.load and from_first_rank(world, lambda: has_checkpoints(flags.load))):
+        _refuse_hugging_face("--pretrained-checkpoint", pretrained)
+        flags = _with(flags, load=pretrained, finetune=True)
+        if (checkpoint := open_stored(pretrained, flags.ckpt_step, world, notify)) is None:
             raise UsageError(
-                f"--save {flags.save} holds a run at iteration {earlier.iteration}, which this one would"
-                f" write over. Add --load {flags.save} to continue it, or choose another folder."
+                f"--pretrained-checkpoint {pretrained} has no checkpoint. Give the folder that its run had as"
+                " --save."
             )
-        if earlier and (flags.finetune or not same_folder):
-            notify(
-                f"--save {flags.save} holds a run at iteration {earlier.iteration}, which this one does not"
-                f" continue and may write over. To continue it, use --load {flags.save} without --finetune."
-            )
-    checkpoint = read_checkpoint(flags.load, iteration=flags.ckpt_step) if flags.load else None
+    else:
+        checkpoint = open_stored(flags.load, flags.ckpt_step, world, notify) if flags.load else None
     if checkpoint is None:
         if flags.load and not flags.exit_on_missing_checkpoint:
-            _check_fresh_start(flags, bool(same_folder))
-            weights = flags.init_from_hf or "random weights"
-            notify(f"--load {flags.load} has no checkpoint, so the run starts from {weights}.")
+            _check_fresh_start(flags)
         return flags, None
-    return flags, _origin(flags.load, checkpoint, flags.finetune, notify)
+    if flags.use_checkpoint_args and isinstance(checkpoint, MegatronCheckpoint):
+        checkpoint.check_describes_model(flags, notify)
+    return flags, Origin(checkpoint, record_of(checkpoint, flags), flags.finetune or checkpoint.release)
 
 
-def _check_fresh_start(flags: Flags, saves_there: bool) -> None:
+def _with(flags: Flags, **settings: Any) -> Flags:
+    return replace(flags, given={**flags.given, **settings})
+
+
+def _refuse_hugging_face(flag: str, directory: str) -> None:
+    if os.path.exists(os.path.join(directory, "config.json")) and not has_checkpoints(directory):
+        raise UsageError(f"{flag} {directory} is a Hugging Face model. Give it to --init-from-hf instead.")
+
+
+def _check_fresh_start(flags: Flags) -> None:
     """Scripts name their --save in --load from the first launch. Elsewhere, no checkpoint can be a typo."""
+    saves_there = flags.save and os.path.realpath(flags.save) == os.path.realpath(flags.load)
     if flags.init_from_hf or (saves_there and not flags.skip_train):
         return
-    if os.path.exists(os.path.join(flags.load, "config.json")):
-        raise UsageError(f"--load {flags.load} is a Hugging Face model. Give it to --init-from-hf instead.")
+    _refuse_hugging_face("--load", flags.load)
     if flags.finetune or flags.skip_train:
         flag = "--skip-train" if flags.skip_train else "--finetune"
         raise UsageError(
             f"--load {flags.load} has no checkpoint, so {flag} would get random weights. Give the folder"
             " that the run had as --save."
         )
-
-
-def _origin(directory: str, checkpoint: LoadedCheckpoint, finetune: bool, notify: Notify) -> Origin:
-    for notice in checkpoint.notices:
-        notify(notice)
-    return Origin(directory, checkpoint, read_record(checkpoint), finetune or checkpoint.release)
-
-
-def reconcile(config: TrainConfig, origin: Origin, notify: Notify) -> TrainConfig:
-    """The config to continue with. Refuses flags that do not fit the checkpoint."""
-    record, path = origin.record, origin.checkpoint.path
-    _check_model(config.model, ModelConfig.from_json(record["model"]), path, notify)
-    corpora = record.get("corpora")
-    if corpora and not config.data.sources and not origin.weights_only:
-        raise UsageError(f"{path} was trained on {corpora}, and this run names no data. Add --data-path.")
-    if not origin.loads_optimizer(config):
-        return config
-    if not origin.checkpoint.has_optimizer:
-        raise UsageError(f"{path} was saved without the optimizer. Add --no-load-optim or --finetune.")
-    if record["optimizer"] != config.optimizer.optimizer:
-        raise UsageError(f"{path} has --optimizer {record['optimizer']}. Use that, or add --no-load-optim.")
-    if config.parallel.bucket_cap_mb is None and record["ranks"] == config.batch.ranks:
-        # The buckets decide the order of the sums, and so the last bit.
-        config = replace(config, parallel=replace(config.parallel, bucket_cap_mb=record["bucket_cap_mb"]))
-    if config.checkpoint.use_checkpoint_schedule:
-        return replace(config, schedule=Schedule(**record["schedule"]))
-    changes = _changes(record["schedule"], asdict(config.schedule))
-    if changes and not config.checkpoint.override_schedule:
-        hint = " (by default the decay follows the run's length)" if "decay_samples" in changes else ""
-        raise UsageError(
-            f"The schedule differs from that of {path}: {'; '.join(changes.values())}{hint}. Add"
-            " --override-opt_param-scheduler to take the command line's, or"
-            " --use-checkpoint-opt_param-scheduler to keep the checkpoint's."
-        )
-    return config
-
-
-def _changes(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    return {
-        key: f"{key} was {saved[key]} and is {value}" for key, value in now.items() if saved[key] != value
-    }
-
-
-def _check_model(model: ModelConfig, saved: ModelConfig, path: object, notify: Notify) -> None:
-    changes = _changes(asdict(saved), asdict(model))
-    changes.pop("init_std", None)
-    free = _FREE_TO_CHANGE + (() if model.position_table else ("max_positions",))
-    if fixed := [change for key, change in changes.items() if key not in free]:
-        raise UsageError(
-            f"The flags describe another model than that of {path}: {'; '.join(fixed)}. Correct them, or"
-            " replace them with --use-checkpoint-args."
-        )
-    if changes:
-        notify(f"The model differs from that of {path}: {'; '.join(changes.values())}.")
-
-
-def reshuffle_notice(origin: Origin, fingerprint: str, start: Progress) -> str | None:
-    if start.consumed_samples == 0 or origin.record["sample_order"] == fingerprint:
-        return None
-    corpora = origin.record.get("corpora")
-    return (
-        "The training data is reshuffled: its order is not the one that the checkpoint's run saw, so some"
-        " samples will repeat and some will be missed. The order depends on the data, --seed, --split,"
-        " --seq-length, --dataloader-type and the length of the run."
-        + (f" That run's data was {corpora}." if corpora else "")
-    )

@@ -14,7 +14,6 @@ from gradslab.data import Tokenizer
 from gradslab.errors import UsageError
 from gradslab.trainer.agreement import run_stage
 from gradslab.trainer.config.flags import Flags
-from gradslab.trainer.config.resolve import resolve
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.conversion.importing import load_weights
 from gradslab.trainer.logs.console import Console
@@ -27,20 +26,18 @@ from gradslab.trainer.model.gpt import GPT, build_model, initialize
 from gradslab.trainer.plan import summary
 from gradslab.trainer.plan.estimate import estimate
 from gradslab.trainer.plan.memory import free_per_rank
+from gradslab.trainer.reconcile import resolve_from
 from gradslab.trainer.record import Progress
-from gradslab.trainer.resume import Origin, reconcile, reshuffle_notice
+from gradslab.trainer.resume import Origin
 
 
 def settle_config(
-    flags: Flags, origin: Origin | None, world: World, console: Console
+    flags: Flags, origin: Origin | None, save: str | None, world: World, console: Console
 ) -> tuple[TrainConfig, Tokenizer]:
     """Resolves the run, prints it, and refuses it if it cannot fit."""
-
-    def resolve_config() -> tuple[TrainConfig, Tokenizer]:
-        config, tokenizer = resolve(flags, world.size, console.notice, origin.record if origin else None)
-        return reconcile(config, origin, console.notice) if origin else config, tokenizer
-
-    config, tokenizer = run_stage(world, resolve_config)
+    config, tokenizer = run_stage(
+        world, lambda: resolve_from(flags, origin, save, world.size, console.notice)
+    )
     console.say(summary.describe(config, flags, tokenizer.name, world.device, world.local_size))
     run_stage(world, lambda: _check_host(flags, config, world))
     return config, tokenizer
@@ -72,35 +69,33 @@ def build_trainer(
             feed.check_training_set()
         profiler = Profiler(config.log, world.rank, world.size, console)
         reporter = opened.enter_context(closing(Reporter(config, world.device, console)))
-        return feed, profiler, reporter, _initial_model(config, world, loaded_later=origin is not None)
+        return feed, profiler, reporter, _initial_model(config, world, origin)
 
     def build_replica() -> Replica:
         replica = _replicate(module, config, world, console)
         if origin and origin.loads_optimizer(config):
             replica.rehearse()
         if origin:
-            origin.load(replica, config, console.notice)
+            origin.load(replica, config, world, console.notice)
         return replica
 
     feed, profiler, reporter, module = run_stage(world, build_alone)
     hosts = run_stage(world, lambda: _check_same_data(world, feed))
     replica = run_stage(world, build_replica)
     if origin:
-        what = "Loaded the weights of" if origin.weights_only else "Resumed from"
-        console.say(f"{what} {origin.checkpoint.path}; the next iteration is {progress.iteration + 1}.")
-        if notice := reshuffle_notice(origin, feed.fingerprint, progress):
+        console.say(origin.describe(config))
+        if notice := origin.reshuffle_notice(config, feed.fingerprint):
             console.notice(notice)
     memory = estimate(config, world.device, world.local_size)
     reporter.start(progress.iteration, hosts, replica.collective, memory)
     return Trainer(config, world, replica, feed, progress, record, console, reporter, profiler)
 
 
-def _initial_model(config: TrainConfig, world: World, loaded_later: bool) -> GPT:
+def _initial_model(config: TrainConfig, world: World, origin: Origin | None) -> GPT:
     torch.manual_seed(config.data.seed + 10 * world.rank * config.parallel.data_parallel_random_init)
     module = build_model(config.model, config.compute, world.device)
-    if loaded_later:
-        for parameter in module.parameters():
-            parameter.detach().zero_()
+    if origin:
+        origin.fill(module)
     elif config.init_from_hf:
         load_weights(module, config.init_from_hf)
     else:

@@ -110,7 +110,7 @@ def test_a_slower_link_predicts_a_slower_step(capsys):
     [
         ("--global-batch-size 7", "not a multiple"),
         ("--data-path no/such/file", "no/such/file"),
-        ("--run-dir /dev/null/run", "On rank 2: Cannot write"),
+        ("--run-dir /proc/self/run", "On rank 2: Cannot write"),
         ("--num-layer 2", "Did you mean"),
     ],
 )

@@ -67,6 +67,7 @@ def _wrap(module: GPT, config: TrainConfig) -> Any:
         collective=parallel.collective,
         compression=parallel.compression,
         fuse_grad_accumulation=parallel.fuse_gradients,
+        replica_check_interval=parallel.replica_check_interval,
     )
 
 
@@ -163,7 +164,7 @@ class Replica:
     def _loss(self, model: Any, batch: Batch, total: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """The summed loss and what divides it. Adds the logged loss, as a fraction, to `total`."""
         logits = model(batch.tokens, batch.position_ids, batch.attention_mask)
-        summed = summed_loss(logits, batch.labels, batch.loss_mask)
+        summed = summed_loss(logits, batch.labels, batch.loss_mask, self._config.model.z_loss)
         count: Any = batch.labels.numel() if batch.loss_mask is None else batch.loss_mask.sum()
         divisor = count if batch.loss_mask is None else count.clamp(min=1)
         numerator, denominator = total
