@@ -22,7 +22,8 @@ def read_delimited(path: Path, head: str, rest: Iterable[str], options: ReadOpti
         return
     delimiter, names, header = _header(head, options)
     advice = (
-        f" The first row must name the columns. For plain text, use {options.command}--input-format text."
+        f" The first row must name the columns, with no space after a delimiter. "
+        f"For plain text, use {options.command}--input-format text."
     )
     check_columns(path, names, options, advice)
     skipped = BEFORE_HEADER.match(head)[0]  # type: ignore[index]
@@ -36,7 +37,7 @@ def read_delimited(path: Path, head: str, rest: Iterable[str], options: ReadOpti
             if row.strip(delimiter + " \n") and (row != header or len(names) == 1)
         }
         number += len(rows)
-        table, uneven = _parse(header + "".join(kept.values()), delimiter, options, options.keys)
+        table, uneven = _parse(header + "".join(kept.values()), delimiter, options, names)
         if uneven:
             raise UsageError(
                 f"{path}, row {list(kept)[uneven[0].number - 2]}: {uneven[0].actual_columns} cells, but the "
@@ -54,7 +55,7 @@ def _header(head: str, options: ReadOptions) -> tuple[str, list[str], str]:
     """The delimiter, the names and the first row. The delimiter is the one that gives the wanted columns."""
     start = BEFORE_HEADER.match(head).end()  # type: ignore[union-attr]
     readings = [
-        (delimiter, _parse(row[0], delimiter, options)[0].column_names, row[0])
+        (delimiter, _respelled(_parse(row[0], delimiter, options)[0].column_names, options.keys), row[0])
         for delimiter in NO_DELIMITER + DELIMITERS
         if (row := _row_pattern(delimiter, options).match(head, start))
     ]
@@ -62,6 +63,12 @@ def _header(head: str, options: ReadOptions) -> tuple[str, list[str], str]:
     return max(
         readings, key=lambda each: (set(options.keys) <= set(each[1]), len(each[1])), default=unreadable
     )
+
+
+def _respelled(names: list[str], keys: tuple[str, ...]) -> list[str]:
+    """People type "Text " for "text". A leading space stays, since the cells below would have one too."""
+    absent = {key.casefold(): key for key in keys if key not in names}
+    return [name if name in keys else absent.get(name.rstrip().casefold(), name) for name in names]
 
 
 def _row_pattern(delimiter: str, options: ReadOptions) -> re.Pattern[str]:
@@ -94,10 +101,13 @@ def _whole_rows(
         )
 
 
-def _parse(text: str, delimiter: str, options: ReadOptions, keys: tuple[str, ...] = ()) -> tuple[Any, list]:
-    """A table of the columns `keys`, and the rows that have too many or too few cells."""
+def _parse(
+    text: str, delimiter: str, options: ReadOptions, names: list[str] | None = None
+) -> tuple[Any, list]:
+    """A table, and the rows with too many or too few cells. With `names`, only the wanted columns."""
     csv = require("pyarrow.csv", "Reading CSV and TSV", "pyarrow")
     data, uneven = text.encode(), []
+    keys = options.keys if names else ()
 
     def set_aside(row: Any) -> str:
         uneven.append(row)
@@ -105,7 +115,9 @@ def _parse(text: str, delimiter: str, options: ReadOptions, keys: tuple[str, ...
 
     table = csv.read_csv(
         require("pyarrow", "Reading CSV and TSV").BufferReader(data),
-        csv.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        csv.ReadOptions(
+            use_threads=False, block_size=len(data) + 1, column_names=names, skip_rows_after_names=bool(names)
+        ),
         csv.ParseOptions(
             delimiter=delimiter,
             quote_char=False if options.literal_quotes else '"',

@@ -21,7 +21,8 @@ FORMATS = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
 }
-COMPRESSION_SUFFIXES = (".gz", ".xz", ".zst", ".zstd", ".bz2")
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".xz", ".zst", ".zstd", ".bz2")
+HEAD_CHARACTERS = 1 << 12
 STARTS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 KINDS = {type(None): "null", bool: "true or false", str: "a string", list: "a list", bytes: "bytes"}
 
@@ -42,7 +43,7 @@ def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
         return _documents(f"{path}, row", read_columnar(path, kind, options), options)
     blocks = read_text(path, options)
     head = next(blocks, "")
-    if len(head) < 1 << 12:  # the last line's end comes as a block of its own
+    if len(head) < HEAD_CHARACTERS:  # the last line's end comes as a block of its own
         head += next(blocks, "")
     if kind == "json" or (options.format == "auto" and STARTS_LIKE_JSON.match(head)):
         return _documents(f"{path}, line", read_records(path, head, blocks), options)
@@ -59,14 +60,20 @@ def _check_plain(path: Path, head: str, options: ReadOptions) -> None:
     """Editors and spreadsheets save other things than plain text under the name .txt."""
     if head.startswith(("{\\rtf1", "%PDF-")):
         raise UsageError(f"{path} is a rich text document or a PDF. Save it as plain text.")
-    first, _, others = head.partition("\n")
-    key = options.keys[0]
-    if others and key in first and {key, f'"{key}"'} & set(re.split("[\t,;]", first)):
+    lines, key = head[:HEAD_CHARACTERS].split("\n", 3)[:-1], options.keys[0]
+    if len(lines) < 2:
+        return
+    remedy = (
+        f"If it is a table, rename it to .tsv or .csv, or use {options.command}--input-format csv. If it is "
+        f"one document, use {options.command}--input-format text."
+    )
+    cells = [cell.strip('"') for cell in re.split("[\t,;]", lines[0].casefold())]
+    if lines[0] == key or (len(cells) > 1 and key.casefold() in cells):
         raise UsageError(
-            f'{path} is not named as a table, but starts like a header with the column "{key}". '
-            f"If it is a table, rename it to .tsv or .csv, or use {options.command}--input-format csv. If it "
-            f"is one document, use {options.command}--input-format text."
+            f'{path} starts like a header with the column "{key}", but is named as text. {remedy}'
         )
+    if all("\t" in line.strip() for line in lines):
+        options.notify(f"{path} is read as one document, though its lines start like a table's. {remedy}")
 
 
 def _without_final_blank_lines(blocks: Iterator[str]) -> Iterator[str]:

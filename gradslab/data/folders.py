@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradslab.data.delimited import has_columns
@@ -12,7 +12,6 @@ from gradslab.data.documents import FORMATS, suffix_of
 from gradslab.data.textfile import ReadOptions, open_input, read_text
 from gradslab.errors import UsageError
 
-Notify = Callable[[str], None]
 CARD = re.compile(r"readme|licen[cs]e|(changelog|citation)(\.md|\.txt)?$|requirements\.txt$", re.IGNORECASE)
 METADATA = re.compile(
     r"(dataset_(infos?|dict)|croissant|(dataset-)?metadata)\.(jsonl?|csv)$|cache-\w+\.arrow$"
@@ -24,9 +23,7 @@ SPLIT_NAMES = {
 }
 
 
-def find_files(
-    paths: Sequence[str], options: ReadOptions, notify: Notify, split: str = "train"
-) -> list[Path]:
+def find_files(paths: Sequence[str], options: ReadOptions, split: str = "train") -> list[Path]:
     """Files as given, and the sorted contents of folders and patterns. A folder gives only its `split`."""
     files: list[Path] = []
     for given in paths:
@@ -39,12 +36,16 @@ def find_files(
                 raise UsageError(
                     f"{path} is not a regular file, or a link to none. Save the input to a file."
                 )
-            named += _folder_files(path, options, notify, split) if path.is_dir() else [path]
+            named += _folder_files(path, options, split) if path.is_dir() else [path]
         files += dict.fromkeys(named)  # ** matches both a folder and its files
     top = Path(os.path.commonpath([os.path.abspath(file.parent) for file in files]))
     splits = {_split_of(Path(os.path.abspath(file)), top): file for file in files}
-    if len(named := [str(file) for name, file in splits.items() if name]) > 1:
-        notify(f"{' and '.join(named)} are named as different splits, but are read as one corpus.")
+    if None in splits and FORMATS.get(suffix_of(splits[None])) == "text":
+        del splits[None]
+    if len(splits) > 1:
+        options.notify(
+            f"{' and '.join(map(str, splits.values()))} look like different splits, but are read as one corpus."
+        )
     return files
 
 
@@ -56,7 +57,7 @@ def _matches(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True))
 
 
-def _folder_files(folder: Path, options: ReadOptions, notify: Notify, split: str) -> list[Path]:
+def _folder_files(folder: Path, options: ReadOptions, split: str) -> list[Path]:
     try:
         found = sorted(_walk(folder, ()))
     except OSError as error:
@@ -70,8 +71,10 @@ def _folder_files(folder: Path, options: ReadOptions, notify: Notify, split: str
         raise UsageError(f"{folder} has no data in {', '.join(FORMATS)} files. {remedy}")
     if others := sorted(set(found) - set(files)):
         shown = ", ".join(str(path.relative_to(folder)) for path in sorted(others, key=_size)[::-1][:3])
-        notify(f"{folder}: left out {len(others):,} of {len(found):,} files by name, such as {shown}.")
-    return _one_split(folder, files, split, notify)
+        options.notify(
+            f"{folder}: left out {len(others):,} of {len(found):,} files by name, such as {shown}."
+        )
+    return _one_split(folder, files, split, options)
 
 
 def _size(path: Path) -> int:
@@ -116,14 +119,15 @@ def _data_files(folder: Path, found: list[Path], options: ReadOptions) -> list[P
     def of_kind(*kinds: str) -> list[Path]:
         return [path for path in files if FORMATS[suffix_of(path)] in kinds]
 
-    documents = of_kind("json", "text")
+    published = _is_published(folder)
+    documents = (published and of_kind("json")) or of_kind("json", "text")
     if any(path.suffix.lower() != ".json" for path in of_kind("json")):  # JSON Lines, or compressed shards
         return documents
     if columnar := of_kind("parquet") or of_kind("arrow"):
         return columnar
     if (tables := of_kind("csv")) and (not documents or any(_holds_text(path, options) for path in tables)):
         return tables
-    if of_kind("json") or _is_published(folder, documents):
+    if of_kind("json") or published or (documents and all(_split_of(path, folder) for path in documents)):
         return documents
     # Among plain texts, a README is one more text.
     texts = [path for path in known if FORMATS[suffix_of(path)] == "text"]
@@ -137,14 +141,16 @@ def _holds_text(table: Path, options: ReadOptions) -> bool:
         return False
 
 
-def _is_published(folder: Path, files: list[Path]) -> bool:
+def _is_published(folder: Path) -> bool:
     if os.path.isdir(folder / ".cache" / "huggingface") or folder.absolute().parent.name == "snapshots":
         return True
-    if os.path.isfile(folder / "README.md"):
-        with open_input(folder / "README.md") as card:
-            if card.readline(8).rstrip() == b"---":  # a data set card starts with its YAML
-                return True
-    return bool(files) and all(_split_of(path, folder) for path in files)
+    # A data set card starts with its YAML, and the hub's repositories keep large files in LFS.
+    for name, sign in (("README.md", rb"\A---\r?\n"), (".gitattributes", rb"\.parquet filter=lfs")):
+        if os.path.isfile(folder / name):
+            with open_input(folder / name) as file:
+                if re.search(sign, file.peek()):
+                    return True
+    return False
 
 
 def _split_of(path: Path, folder: Path) -> str | None:
@@ -152,7 +158,7 @@ def _split_of(path: Path, folder: Path) -> str | None:
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
-def _one_split(folder: Path, files: list[Path], wanted: str, notify: Notify) -> list[Path]:
+def _one_split(folder: Path, files: list[Path], wanted: str, options: ReadOptions) -> list[Path]:
     splits = [_split_of(path, folder) for path in files]
     if os.path.isfile(folder / "dataset_dict.json"):  # each folder is a split, whatever its name
         splits = [SPLIT_NAMES.get(path.parent.name, path.parent.name) for path in files]
@@ -165,7 +171,7 @@ def _one_split(folder: Path, files: list[Path], wanted: str, notify: Notify) -> 
             f"{folder} has the splits {', '.join(names)}, and no {wanted}. Name the files to read."
         )
     chosen = [path for path, name in zip(files, splits, strict=True) if name == wanted]
-    notify(
+    options.notify(
         f"{folder} has the splits {', '.join(names)}. Only {wanted} is read: {len(chosen):,} of "
         f"{len(files):,} files. Name the others to read them, or give the folder to each of the trainer's "
         "--train-data-path, --valid-data-path and --test-data-path."

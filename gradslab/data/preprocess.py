@@ -116,8 +116,10 @@ def main(argv: list[str]) -> int:
 
 def _run(args: argparse.Namespace) -> None:
     keys = tuple(dict.fromkeys(args.json_keys))
-    options = ReadOptions(keys, args.encoding, args.input_format, args.skip_missing_text, args.literal_quotes)
-    files = find_files(args.input, options, _notify)
+    options = ReadOptions(
+        keys, args.encoding, args.input_format, args.skip_missing_text, args.literal_quotes, notify=_notify
+    )
+    files = find_files(args.input, options)
     tokenizer = _tokenizer(args)
     started = time.perf_counter()
     try:

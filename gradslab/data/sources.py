@@ -39,7 +39,7 @@ class Sources:
         self._tokenizer = tokenizer
         self._cache = cache
         self._notify = notify
-        self._options = ReadOptions((text_key,), command="gradslab preprocess ")
+        self._options = ReadOptions((text_key,), notify=notify, command="gradslab preprocess ")
         self._append_eod = append_eod
         self._opened: dict[tuple[str, str], Corpus] = {}
         self._check = TokenizerCheck(tokenizer, notify)
@@ -96,7 +96,7 @@ class Sources:
 
     def _text(self, paths: Sequence[str], split: str) -> Corpus:
         name = paths[0] if len(paths) == 1 else f"{paths[0]} with {len(paths) - 1} more"
-        files = find_files(paths, self._options, self._notify, split)
+        files = find_files(paths, self._options, split)
         if sum(file.stat().st_size for file in files) > IN_MEMORY_BYTES:
             try:
                 return self._cached(name, files)

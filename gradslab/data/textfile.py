@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class ReadOptions:
     skip_missing: bool = False  # a null or missing field counts as empty, instead of being an error
     literal_quotes: bool = False  # in CSV and TSV
     progress: Callable[[int], object] = lambda count: None  # told of the bytes read
+    notify: Callable[[str], None] = lambda message: None
     command: str = ""  # what messages put before a flag of the preprocessing command
 
 
@@ -32,7 +34,8 @@ class ReadOptions:
 def open_input(path: Path) -> Iterator[io.BufferedReader]:
     """What goes wrong while the file is being read becomes a message that names it."""
     try:
-        with open(path, "rb") as raw:
+        # By descriptor, so that it has no name and xopen goes by the contents.
+        with open(os.open(path, os.O_RDONLY), "rb") as raw:
             if raw.peek().startswith(b"version https://git-lfs"):
                 raise UsageError(f"{path} is a Git LFS pointer. Fetch the data with: git lfs pull")
             yield raw
@@ -46,16 +49,17 @@ def open_input(path: Path) -> Iterator[io.BufferedReader]:
 
 def read_text(path: Path, options: ReadOptions) -> Iterator[str]:
     """Blocks of text in which every line ends with a line feed."""
-    with open_input(path) as raw, _decode(raw, options.encoding) as text:
+    with open_input(path) as raw, _decode(path, raw, options.encoding) as text:
         line, last, done = 1, "\n", 0
         unconfirmed = not text.encoding.startswith("utf")
         while block := text.read(BLOCK_CHARACTERS):
             if "\0" in block:
                 raise UsageError(
                     f"{path}, line {line + block.count(chr(10), 0, block.index(chr(0)))}: not "
-                    f"{text.encoding.upper()} text. Repair it, save it as UTF-8, or name its encoding with "
-                    f"{options.command}--encoding, such as gb18030 (Chinese, GBK), cp1252 (Western) or "
-                    "utf-16-le. Unpack an archive, and save a workbook as CSV."
+                    f"{text.encoding.upper()} text (a NUL, or a byte that does not decode). Repair it, save "
+                    f"it as UTF-8, or name its encoding with {options.command}--encoding, such as gb18030 "
+                    "(Chinese, GBK), cp1252 (Western) or utf-16-le. Unpack an archive, save a workbook as "
+                    "CSV, and end a Parquet file's name with .parquet."
                 )
             if unconfirmed and not block.isascii():
                 unconfirmed = False
@@ -69,11 +73,12 @@ def read_text(path: Path, options: ReadOptions) -> Iterator[str]:
             yield "\n"
 
 
-def _decode(raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
+def _decode(path: Path, raw: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
     # Plain UTF-8 needs no package, so that a checkout trains on it with nothing installed.
     if encoding or not _is_utf8(raw.peek()):
-        purpose = f"{raw.name}, which is compressed or not UTF-8,"
-        raw = require("xopen", purpose).xopen(raw, "rb", threads=0)
+        purpose = f"{path}, which is compressed or not UTF-8,"
+        named = "zst" if path.suffix in (".zst", ".zstd") else None  # xopen does not recognize pzstd's files
+        raw = require("xopen", purpose).xopen(raw, "rb", threads=0, format=named)
         marks = require("charset_normalizer.utils", purpose, "charset-normalizer")
         encoding = marks.identify_sig_or_bom(raw.peek(4))[0] or encoding
     return io.TextIOWrapper(raw, codecs.lookup(encoding or "utf-8").name, "gradslab.nul")

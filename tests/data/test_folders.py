@@ -43,7 +43,9 @@ def saved(*shards, under=""):
 HUB = {"README.md": CARD, ".gitattributes": "*", "dataset_infos.json": "{}", "LICENSE.txt": "MIT"}
 LAYOUTS = {
     "parquet": {**HUB, "data/0.parquet": ["a\n"], "data/1.parquet": ["b\n"], "stats.json": "{}", "x.md": "x"},
-    "json": {**HUB, "0.json": ["a\n"], "1.json": ["b\n"], ".cache/huggingface/x.json": "{}"},
+    "json": {**HUB, "0.json": ["a\n"], "1.json": ["b\n"], "DATASHEET.md": "notes"},
+    "downloaded": {"README.md": "card", "a.txt": "a", "b.txt": "b", ".cache/huggingface/x.json": "{}"},
+    "cloned": {"README.md": "card", "a.txt": "a", "b.txt": "b", ".gitattributes": "*.parquet filter=lfs"},
     "csv": {**HUB, "all.csv": 'text\n"a\n"\n"b\n"\n', "notes.txt": "notes"},
     "text": {**HUB, "a.txt": "a", "b.txt": "b"},
     "twice": {"all.jsonl": ["a\n", "b\n"], "all.parquet": ["a\n", "b\n"], "all.csv": "text\na\n"},

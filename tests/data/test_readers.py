@@ -53,6 +53,12 @@ def test_files_as_people_save_them(read, form):
     assert read("a.txt", SAVED_AS[form](TEXT)) == [TEXT]
 
 
+def test_compression_is_known_by_the_contents(read):
+    assert read("a.txt.gz", lzma.compress(TEXT.encode())) == read("a.txt.gz", TEXT) == [TEXT]
+    skippable_frame = b"P*M\x18\4\0\0\0size"
+    assert read("a.txt.zst", skippable_frame + zstandard.compress(TEXT.encode())) == [TEXT]
+
+
 def test_other_layouts_of_json(read):
     objects = [{"text": text} for text in DOCUMENTS]
     assert read("a.json", json.dumps(objects)) == DOCUMENTS

@@ -40,6 +40,7 @@ SAVED_AS = {
     "excel.csv": exported(delimiter=";", columns=("text", "id")).replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": exported().replace("\n", "\r"),
     "hint.csv": "sep=;\n" + exported(delimiter=";"),
+    "typed header.csv": exported().replace("id,text,note", '"My\nID",Text ,Note'),
     "quoted.csv": exported(quoting=csv.QUOTE_ALL),
     "tabs.tsv": exported(delimiter="\t"),
     "unicode.tsv": exported(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
@@ -56,12 +57,15 @@ def test_spreadsheet_exports_give_the_clean_result(read, name):
     assert read(name, SAVED_AS[name]) == CELLS
 
 
-def test_a_table_named_as_text_is_not_one_document(read):
+def test_a_table_named_as_text_is_not_one_document(read, capsys):
     with pytest.raises(UsageError, match=r"like a header.*--input-format csv"):
         read("Unicode text.txt", SAVED_AS["unicode.tsv"])
     assert read("a.txt", SAVED_AS["unicode.tsv"], "--input-format", "csv") == CELLS
     assert read("a.txt", "text\nmore\n", "--input-format", "text") == ["text\nmore\n"]
     assert read("a.txt", "Some text, and more\ntext\n") == ["Some text, and more\ntext\n"]
+    assert capsys.readouterr().err == ""
+    assert read("a.txt", "id\tbody\n1\ta\n") == ["id\tbody\n1\ta\n"]
+    assert "start like a table's" in capsys.readouterr().err
 
 
 def test_random_cells_across_blocks_come_back(read, monkeypatch):
@@ -88,7 +92,9 @@ def test_a_very_long_cell(read, monkeypatch):
         ('id\ttext\n1\t"Well," he said\n', "row 2: .* --literal-quotes"),
         ("id,text\n\n1,a\n2,b, and c\n", "row 4: 3 cells, but the header has 2"),
         ("id,text\n1\n", "row 2: 1 cells"),
-        ("id;Text\n1;a\n", r'no column "text" \(the columns are "id", "Text"\). --json-keys'),
+        ("id;body\n1;a\n", r'no column "text" \(the columns are "id", "body"\). --json-keys'),
+        ("id, text\n1, a\n", "no space after a delimiter"),
+        ("Text,TEXT\na,b\n", '2 columns named "text"'),
         ("My title\nid,text\n1,a\n", "first row must name the columns"),
         ("text,text\na,b\n", '2 columns named "text"'),
         ("id,text\n1,café\n".encode("cp1252"), "line 2: .* --encoding"),
