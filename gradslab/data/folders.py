@@ -43,9 +43,8 @@ def find_files(paths: Sequence[str], options: ReadOptions, split: str = "train")
     if None in splits and FORMATS.get(suffix_of(splits[None])) == "text":
         del splits[None]
     if len(splits) > 1:
-        options.notify(
-            f"{' and '.join(map(str, splits.values()))} look like different splits, but are read as one corpus."
-        )
+        examples = " and ".join(map(str, splits.values()))
+        options.notify(f"{examples} look like different splits, but are read as one corpus.")
     return files
 
 

@@ -23,16 +23,18 @@ def read_records(path: Path, head: str, rest: Iterable[str]) -> Records:
         yield from _streamed(path, _lines(path, chain([head], rest), '"'))
         return
     # Python's own parser takes the NaN that Python writes, and is what Megatron reads lines with.
-    decode = json.JSONDecoder(object_pairs_hook=_object).decode
+    decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
     lines = _lines(path, chain([head], rest), "\n")
     for number, line in lines:
         if text := line.strip():
             try:
-                value = decode(text)
-            except (ValueError, RecursionError):  # not one record to a line
+                value, end = decode(text)
+            except (ValueError, RecursionError):
+                end = 0
+            if end < len(text) or isinstance(value, list):  # not one record to a line
                 yield from _streamed(path, chain([(number, line)], lines))
             else:
-                yield from ((number, each) for each in (value if isinstance(value, list) else [value]))
+                yield number, value
 
 
 class _Object(dict):

@@ -199,7 +199,7 @@ def _adopt(name: str, loaded: Any) -> Tokenizer:
         tokenizer.settings = {key: value for key in KEPT_SETTINGS if (value := getattr(loaded, key))}
     else:
         tokenizer = SlowTokenizer(name, loaded, eod)
-    tokenizer.bos = loaded.bos_token_id
+    tokenizer.bos, tokenizer.named_pad = loaded.bos_token_id, loaded.pad_token_id
     if loaded.pad_token_id not in (eod, loaded.bos_token_id, loaded.unk_token_id, loaded.sep_token_id):
         tokenizer.pad = loaded.pad_token_id
     return tokenizer

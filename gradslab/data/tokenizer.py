@@ -20,6 +20,7 @@ class Tokenizer(ABC):
     eod: int
     bos: int | None = None
     pad: int | None = None  # None too when the padding id doubles as another special token
+    named_pad: int | None = None  # a Hugging Face tokenizer's padding id, whatever else it stands for
     prefix: tuple[int, ...] = ()  # ids that encoding puts around every text
     suffix: tuple[int, ...] = ()
     reads_prose = True

@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     batch = resolve_batches(flags, ranks, lambda notice: None)
     tokenizer = build_tokenizer(resolve_tokenizer(flags))
     requested = requested_samples(batch, DIALECTS[flags.dialect].head)
-    sets = build_datasets(resolve_data(flags), tokenizer, requested, _notify)
+    sets = build_datasets(resolve_data(flags, _notify), tokenizer, requested, _notify)
     samples = sets[("train", "valid", "test").index(flags.which)]
     if samples is None:
         raise UsageError(

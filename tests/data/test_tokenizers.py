@@ -141,6 +141,6 @@ def test_an_export_keeps_its_rules_and_its_pad_token_beside_any_model(tokenizer_
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | padding))
     loaded = build_tokenizer(TokenizerConfig(model=str(tmp_path)))
     assert loaded.encode(text) == original.encode(text)
-    assert loaded.pad is None
+    assert (loaded.pad, loaded.named_pad) == (None, loaded.eod)
     loaded.save_pretrained(tmp_path / "again")
     assert padding.items() <= json.loads((tmp_path / "again" / "tokenizer_config.json").read_text()).items()
