@@ -10,12 +10,17 @@ from gradslab.trainer.model import gpt as model_module
 from gradslab.trainer.model.gpt import summed_loss
 from gradslab.trainer.model.layers import KeyValueCache
 from gradslab.trainer.model.precision import needs_widening
+from gradslab.trainer.model.rope import rope_rotation, rotate
 from gradslab.trainer.model.sampling import Sampling, choose, continuation
 from tests.trainer.harness import CPU, NO_DROPOUT, TINY, fresh_model, resolved
 
 ARCHITECTURES = [
     "",
     "--family llama --num-key-value-heads 2 --use-rope-scaling",
+    "--family llama --num-key-value-heads 2 --qk-layernorm --add-qkv-bias --window-size 3,0"
+    " --window-attn-skip-freq 2",
+    "--position-embedding-type rope --rotary-percent 0.5 --rotary-interleaved --squared-relu --qk-layernorm"
+    " --disable-bias-linear --add-dense-bias --sliding-window 4 --use-z-loss",
     "--position-embedding-type rope --rotary-percent 0.5 --kv-channels 12 --apply-layernorm-1p --swiglu",
 ]
 TOKENS = torch.randint(256, (2, 16), generator=torch.Generator().manual_seed(0))
@@ -23,7 +28,7 @@ TOKENS = torch.randint(256, (2, 16), generator=torch.Generator().manual_seed(0))
 
 def gradients(model):
     torch.manual_seed(0)
-    summed_loss(model(TOKENS), TOKENS.flip(1), None).backward()
+    summed_loss(model(TOKENS), TOKENS.flip(1), None, model.config.z_loss).backward()
     return torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
 
 
@@ -74,13 +79,13 @@ def test_sampling_limits(sampling, possible):
     assert {choose(logits, sampling, generator) for _ in range(100)} == possible
 
 
-@pytest.mark.parametrize("line", ARCHITECTURES[:2])
+@pytest.mark.parametrize("line", ARCHITECTURES)
 def test_with_resets_a_document_is_read_as_if_alone(line):
     model = fresh_model(line, "--init-method-std 0.2").eval()
-    packed = make_batch(np.array([[5, 6, 256, 7, 8, 9, 10]]), 256, None, False, True, True)
+    packed = make_batch(np.array([[5, 6, 256, *range(7, 15)]]), 256, None, False, True, True)
     with torch.no_grad():
         logits = model(packed.tokens, packed.position_ids, packed.attention_mask)
-        torch.testing.assert_close(logits[:, 3:], model(torch.tensor([[7, 8, 9]])))
+        torch.testing.assert_close(logits[:, 3:], model(torch.arange(7, 14)[None]))
 
 
 @pytest.mark.parametrize(
@@ -104,9 +109,62 @@ def test_recomputation_happens_and_changes_no_bit(line, attention_calls, monkeyp
     assert len(calls) == attention_calls
 
 
+@pytest.mark.parametrize(
+    "way", ["--recompute-granularity full --recompute-num-layers 2", "--recompute-activations"]
+)
+@pytest.mark.parametrize("line", ARCHITECTURES[2:4])
+def test_recomputed_layers_keep_their_windows(line, way):
+    line += " --num-layers 3"
+    assert torch.equal(gradients(fresh_model(line, way)), gradients(fresh_model(line)))
+
+
+@pytest.mark.parametrize(
+    ("line", "reach"),
+    [
+        ("--num-layers 1 --window-size 3,0", 3),
+        ("--num-layers 1 --sliding-window 3", 3),
+        ("--num-layers 1 --window-size 0,0", 0),
+        ("--num-layers 1 --window-size 14,0", 14),
+        ("--num-layers 2 --window-size (3,0)", 6),
+        ("--num-layers 2 --window-size 3,0 --window-attn-skip-freq 2", 15),
+        ("--num-layers 1 --window-size (-1,0)", 15),
+    ],
+)
+def test_upstreams_window_counts_the_tokens_before_the_query(line, reach):
+    model = fresh_model(line, "--untie-embeddings-and-output-weights").eval()
+    model(torch.arange(16)[None])[0, -1].square().sum().backward()
+    assert model.embedding.weight.grad.any(1).nonzero().flatten().tolist() == list(range(15 - reach, 16))
+
+
+def test_interleaved_rope_turns_neighbours_as_complex_numbers():
+    line = "--family llama --rotary-interleaved --rotary-percent 0.5 --rotary-seq-len-interpolation-factor 2"
+    x, places = torch.randn(1, 1, 5, 8), torch.arange(5)
+    turned = rotate(x, rope_rotation(resolved(TINY, line).model, places, x.dtype), interleaved=True)
+    angles = places[:, None] / 2 * torch.tensor([1, 0.01])
+    expected = torch.complex(x[..., 0:4:2], x[..., 1:4:2]) * torch.exp(1j * angles)
+    torch.testing.assert_close(turned, torch.cat([torch.view_as_real(expected).flatten(-2), x[..., 4:]], -1))
+
+
+@pytest.mark.parametrize(("line", "reads_them"), [("", True), ("--family llama", False)])
+def test_only_the_learned_table_reads_position_ids(line, reads_them):
+    model = fresh_model(line).eval()
+    assert torch.equal(model(TOKENS, torch.arange(16)[None] % 5), model(TOKENS)) != reads_them
+
+
+def test_z_loss_is_the_squared_log_of_the_softmaxs_denominator():
+    generator = torch.Generator().manual_seed(0)
+    logits = (3 * torch.randn(2, 16, 256, generator=generator)).requires_grad_()
+    mask = (torch.rand(2, 16, generator=generator) > 0.3).float()
+    log_z = logits.logsumexp(-1)
+    expected = ((log_z - logits.gather(-1, TOKENS[..., None])[..., 0] + 0.1 * log_z**2) * mask).sum()
+    loss = summed_loss(logits, TOKENS, mask, 0.1)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(torch.autograd.grad(loss, logits), torch.autograd.grad(expected, logits))
+
+
 @pytest.mark.parametrize(("flag", "tolerance"), [("--bf16", 2e-2), ("--fp16", 3e-3)])
 @pytest.mark.parametrize("widen", [False, True])
-@pytest.mark.parametrize("line", ARCHITECTURES[:2])
+@pytest.mark.parametrize("line", ARCHITECTURES[:4])
 def test_16_bit_gradients_follow_fp32_widened_or_not(line, flag, tolerance, widen, monkeypatch):
     expected = gradients(fresh_model(line, NO_DROPOUT))
     monkeypatch.setattr(model_module, "needs_widening", lambda dtype, device: widen)

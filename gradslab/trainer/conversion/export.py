@@ -23,6 +23,7 @@ from gradslab.trainer.model.precision import DTYPES
 from gradslab.trainer.trained import load_trained
 
 TOLERANCE = 1e-3
+_PROBE = "It'S 12345 cafe\u0301s:  环形.\n\n x"
 
 
 def main(argv: list[str]) -> int:
@@ -41,6 +42,7 @@ def main(argv: list[str]) -> int:
             folder.mkdir()
             _write(trained.model, trained.tokenizer, dtype, folder)
             difference = _check_logits(trained.model, folder)
+            _check_tokenizer(trained.tokenizer, folder)
             os.replace(folder, out)
     except OSError as error:
         raise UsageError(
@@ -67,10 +69,9 @@ def _write(model: GPT, tokenizer: Tokenizer, dtype: torch.dtype, folder: Path) -
     }
     hub = model.config.hub
     if hub and not hub.suits(tokenizer.eod):
-        print(
-            f"notice: The tokenizer ends documents with id {tokenizer.eod}, and the imported model did not."
-            f" The export has the tokenizer's ids, and no {GENERATION_CONFIG}.",
-            file=sys.stderr,
+        _notify(
+            f"The tokenizer ends documents with id {tokenizer.eod}, and the imported model did not."
+            f" The export has the tokenizer's ids, and no {GENERATION_CONFIG}."
         )
         hub = None
     config = exported_config(model.config) | {
@@ -100,3 +101,25 @@ def _check_logits(model: GPT, folder: Path) -> float:
             f" {TOLERANCE:g} is allowed. If the run diverged, choose an earlier checkpoint with --ckpt-step."
         )
     return difference
+
+
+def _check_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """For some model types, qwen2 among them, AutoTokenizer applies that family's rules to any vocabulary."""
+    if not (folder / "tokenizer.json").exists():
+        return
+    text = _PROBE if tokenizer.reads_prose else f"0 {tokenizer.eod}"
+    transformers = require("transformers", "Exporting a model")
+    declared, chosen = transformers.PreTrainedTokenizerFast, transformers.AutoTokenizer
+    try:
+        same = chosen.from_pretrained(folder).encode(text) == declared.from_pretrained(folder).encode(text)
+    except Exception:  # The tokenizers library raises plain Exception.
+        same = False
+    if not same:
+        _notify(
+            "For this model type, AutoTokenizer gives other ids than the run's tokenizer. Load the tokenizer"
+            " with PreTrainedTokenizerFast.from_pretrained."
+        )
+
+
+def _notify(text: str) -> None:
+    print(f"notice: {text}", file=sys.stderr)
