@@ -33,7 +33,7 @@ def settle_model(
     else:
         model = resolve_model(sized, tokenizer.vocab_size, notify)
     for keys, reason in _unused(sized, model, tokenizer, adopted=defined is not None):
-        if given := [flags.spellings[key] for key in keys.split() if key in flags.given]:
+        if given := [flags.spellings[key] for key in keys.split() if key in sized.given]:
             notify(f"{' and '.join(given)} {'have' if given[1:] else 'has'} no effect {reason}.")
     return model
 
@@ -66,7 +66,8 @@ def _unused(
     if model.activation != "gelu_tanh":
         gelu = model.activation == "gelu"
         yield "openai_gelu", "in current Megatron, so GELU keeps its erf form" if gelu else "without GELU"
-    if tokenizer.name != "NullTokenizer" and flags.vocab_size != tokenizer.vocab_size:
+    # Some versions of NullTokenizer put the end id after --vocab-size others.
+    if flags.vocab_size not in (tokenizer.vocab_size, tokenizer.vocab_size - (not tokenizer.reads_prose)):
         yield (
             "vocab_size",
             f"with {tokenizer.name}, which has {tokenizer.vocab_size} ids. --padded-vocab-size sets the rows",
