@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import tokenizers
 
 from gradslab import UsageError
 from gradslab.trainer.config.architecture import RopeScaling
@@ -133,6 +134,14 @@ def test_a_flag_that_changes_nothing_is_noted(line, idle):
 def test_what_cannot_be_built_is_refused_with_the_edit(line, says):
     with pytest.raises(UsageError, match=says):
         resolved(line)
+
+
+def test_extra_rows_are_counted_from_the_vocabulary_without_its_added_tokens(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2}, []))
+    backend.add_special_tokens(["<|endoftext|>", "<|pad|>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    model = resolved(f"--tokenizer-model {tmp_path}/tokenizer.json --extra-vocab-size 7").model
+    assert (model.vocab_size, model.padded_vocab_size) == (5, 10)
 
 
 def test_reset_position_ids_follows_the_dialect(tmp_path, documents):

@@ -94,7 +94,7 @@ class ModelConfig:
     @classmethod
     def from_json(cls, saved: dict) -> "ModelConfig":
         scaling, hub = saved["rope_scaling"], saved.get("hub")
-        nested = {
+        nested: dict[str, Any] = {
             "rope_scaling": scaling and RopeScaling(**scaling),
             "full_layers": tuple(saved.get("full_layers", ())),
             "hub": hub and HubSettings(**hub),
@@ -156,7 +156,7 @@ class ModelConfig:
             self.normalization,
             self.qk_norm and "QK norm",
             " and ".join(positions) or "no positions",
-            self.window and f"a window of {self.window} tokens in {windowed} layers",
+            self.window and f"a window of {self.window} tokens in {windowed} layer(s)",
             f"{_ACTIVATION_NAMES[self.activation]} of width {self.ffn_hidden_size}",
             "biases" if self.bias else f"{lone or 'no'} biases",
             "tied output" if self.tied else "untied output",

@@ -67,7 +67,7 @@ def imported_weights(model: ModelConfig, theirs: Mapping[str, torch.Tensor]) -> 
 
 
 def exported_weights(model: ModelConfig, ours: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    theirs = {}
+    theirs: dict[str, torch.Tensor] = {}
     for link in _links(model):
         weight, bias = ours[f"{link.ours}.weight"], ours.get(f"{link.ours}.bias")
         if link.ours in ("embedding", "output"):
