@@ -152,7 +152,7 @@ def test_reset_position_ids_follows_the_dialect(tmp_path, documents):
     plain, apart = losses("plain", ""), losses("apart", "--reset-attention-mask")
     assert plain != apart
     assert losses("megatron", "--reset-position-ids") == plain
-    assert losses("mindspeed", "--reset-position-ids --dialect mindspeed-llm") == apart
+    assert losses("mindspeed", "--reset-position-ids --dialect mindspeed-llm --append-eod") == apart
 
 
 def test_the_logged_loss_includes_the_z_loss_and_a_resumed_run_may_change_it(tmp_path, capsys):
