@@ -21,6 +21,8 @@ class Stall(NamedTuple):
     """How many calls it has begun on each of its lines."""
     through: str = ""
     """For a call of gradslab's on a process group, the line of that group's collectives."""
+    certain: bool = True
+    """False for a backward that stands still, as torch's DDP does while it waits, but a slow one may too."""
 
 
 def _lead(one: Stall, other: Stall, line: str) -> float:
@@ -30,10 +32,11 @@ def _lead(one: Stall, other: Stall, line: str) -> float:
 def _block_each_other(one: Stall, other: Stall) -> bool:
     if one.through and one.line == other.line:  # gloo does not pair a sum with a gather
         return _lead(one, other, one.line) == 0 and one.call.split()[0] != other.call.split()[0]
-    if not _lead(one, other, one.line) > 0:
+    if not (one.certain and _lead(one, other, one.line) > 0):
         return False
-    # The other's collective may have taken the very place in the group that this one has.
-    return _lead(other, one, other.line) >= (0 if other.line == one.through else 1)
+    if one.through and other.line == one.through:  # its collective has taken this one's very place
+        return _lead(other, one, other.line) >= 0
+    return other.certain and _lead(other, one, other.line) > 0
 
 
 def is_deadlock(stalls: Sequence[Stall]) -> bool:

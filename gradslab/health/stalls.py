@@ -110,7 +110,7 @@ class StallWatch:
         wait, begun = next(iter(self._waits[-1:]), None), self._begun()
         cpu_s, self._cpu_s = self._cpu_s, time.process_time()
         unmoved, self._place = (wait, begun) == self._place, (wait, begun)
-        stall = self._look(wait, begun, idle=self._cpu_s - cpu_s < _TICK_S / 20) if unmoved else None
+        stall = self._look(wait, begun, idle=self._cpu_s - cpu_s < _TICK_S / 4) if unmoved else None
         self._still = 0 if stall is None else self._still + 1
         if stall is None:
             self._seen.clear()
@@ -131,11 +131,15 @@ class StallWatch:
         return begun | {f"{self._name}/{GROUP}": self._group_calls}
 
     def _look(self, wait: Wait | None, begun: dict[str, int], idle: bool) -> Stall | None:
-        frame = frame_of(wait.thread if wait else self._trainer)
-        line = frame and (wait.line if wait else _line_of_torch_call(frame, idle))
-        if not isinstance(line, str):
+        if (frame := frame_of(wait.thread if wait else self._trainer)) is None:
             return None
-        return Stall(describe_call(frame), line, begun, self._name * (line == f"{self._name}/{GROUP}"))
+        call = describe_call(frame)
+        if wait is not None:
+            return Stall(call, wait.line, begun, self._name * (wait.line == f"{self._name}/{GROUP}"))
+        if module_of(frame).startswith("torch.autograd"):
+            return Stall(call, self._name, begun, certain=False) if idle else None
+        group = _group_of_collective(frame)
+        return None if group is None else Stall(call, group.group_name, begun)
 
     def _compare(self, stall: Stall) -> None:
         self._beat += 1
@@ -195,17 +199,12 @@ def _disconnect(name: str) -> None:
             gloo.disconnect(group)
 
 
-def _line_of_torch_call(frame: FrameType, idle: bool) -> str | None:
-    """The group whose collective the thread is blocked in, if it is."""
-    group: Any = None
-    if module_of(frame) == "torch.distributed.distributed_c10d":
-        if "async_op" not in frame.f_code.co_varnames:  # no collective
-            return None
-        group = frame.f_locals.get("group")
-    elif not (idle and module_of(frame).startswith("torch.autograd")):  # as torch's DDP waits
+def _group_of_collective(frame: FrameType) -> dist.ProcessGroup | None:
+    """If the frame is that of one of torch's collectives, which all take `async_op`."""
+    if module_of(frame) != "torch.distributed.distributed_c10d" or "async_op" not in frame.f_code.co_varnames:
         return None
-    group = group or _torch.default_group()
-    return group.group_name if isinstance(group, dist.ProcessGroup) else None
+    group = frame.f_locals.get("group")
+    return group if isinstance(group, dist.ProcessGroup) else _torch.default_group()
 
 
 _watches: "weakref.WeakKeyDictionary[dist.ProcessGroup, StallWatch]" = weakref.WeakKeyDictionary()
