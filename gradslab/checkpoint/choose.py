@@ -16,14 +16,17 @@ _ATTEMPTS = 20
 def _survey(directory: Path, iteration: int | None) -> Json:
     """The paths to try, relative to `directory` and best first."""
     if not paths.folder_exists(directory):
-        if folder.iteration_of(directory) is not None:
+        number = folder.iteration_of(directory)
+        if _is_in_a_run(directory) or (
+            number is not None and directory.name == folder.iteration_name(number)
+        ):
             raise CheckpointError(
                 f"{directory} does not exist; it may have been pruned. Name one that does, or the folder "
                 "above it for the latest."
             )
         return _asked_for(directory, iteration, [])
     folder.refuse_megatron(directory, "Convert it to a Hugging Face model and start from that.")
-    if folder.is_checkpoint(directory) or _is_emptied_checkpoint(directory):
+    if folder.is_checkpoint(directory) or _is_in_a_run(directory):
         return {"names": ["."], "notices": []}
     found = folder.published(directory)
     if iteration is not None:
@@ -35,7 +38,8 @@ def _survey(directory: Path, iteration: int | None) -> Json:
     return {"names": names, "notices": notices}
 
 
-def _is_emptied_checkpoint(directory: Path) -> bool:
+def _is_in_a_run(directory: Path) -> bool:
+    """Whether it is where one checkpoint belongs. A whole run's folder may be called iter_2 as well."""
     return folder.iteration_of(directory) is not None and os.path.lexists(directory.parent / folder.TRACKER)
 
 

@@ -30,6 +30,11 @@ def _loads_in_its_own_way(module: nn.Module) -> bool:
     return not all(home.startswith(("torch.nn.", "torch.distributed.", "gradslab.")) for home in homes)
 
 
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """torch refuses to write to such a tensor."""
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _has_extra_state(module: nn.Module) -> bool:
     names = "get_extra_state", "set_extra_state"
     return all(getattr(type(module), name) is not getattr(nn.Module, name) for name in names)
@@ -112,9 +117,8 @@ class ModelState:
     def back_up(self, backup: Backup) -> None:
         """The parameters too, in case a state_dict hook has given copies of them."""
         modules = list(self.module.modules())
-        tensors = list(
-            {id(each): each for each in (*self._tensors.values(), *self.module.parameters())}.values()
-        )
+        distinct = {id(each): each for each in (*self._tensors.values(), *self.module.parameters())}
+        tensors = [each for each in distinct.values() if not _is_expanded(each)]
         kept = backup.keep(tensors)
         members = [
             (module, name, tensor)

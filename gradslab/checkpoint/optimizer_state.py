@@ -200,7 +200,7 @@ class OptimizerState:
 
     def back_up(self, backup: Backup) -> None:
         optimizer, ours = self._optimizer, self._named is self._optimizer
-        groups, settings = optimizer.param_groups, [dict(group) for group in optimizer.param_groups]
+        settings = [dict(group) for group in optimizer.param_groups]
         live = self._state.parameters if ours else optimizer.state
         old_states = _keep_states(backup, live, copy=ours)
         named_groups, shared = self._state.groups, self._state.shared
@@ -210,9 +210,7 @@ class OptimizerState:
                 optimizer.load_named_state(NamedState(old_states(), named_groups, shared))
             else:
                 optimizer.state.clear()
-                live.clear()
-                live.update(old_states())
-                optimizer.__setstate__({"state": live, "param_groups": groups})
+                optimizer.state.update(old_states())
             for group, old in zip(optimizer.param_groups, settings, strict=True):
                 for key in group.keys() - old.keys():
                     del group[key]

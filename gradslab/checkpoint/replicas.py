@@ -34,15 +34,17 @@ class Replicas:
         lenient = {name: each for name, each in self._model.reducers.items() if each.may_differ}
         return {
             "whole": hex(self._optimizer.held_whole() if self._optimizer else 0),
-            "wrapped": bool(self._model.reducers),
+            "wrapped": list(self._model.reducers),
             "lenient": list(lenient),
             "local_steps": [name for name, each in lenient.items() if each.options.replica_check_interval],
         }
 
-    def verify_last_steps(self) -> None:
+    def verify_last_steps(self, notes: list[Json]) -> None:
         """On a device, the optimizer settings of the last steps may not have been compared yet."""
-        for reducer in self._model.reducers.values():
-            if self._team.size > 1 and len(self._ranks_of(reducer)) == reducer.control.size:
+        for name, reducer in self._model.reducers.items() if self._team.size > 1 else ():
+            # Some of its ranks may be outside the team, or have detached the model.
+            present = sum(name in notes[rank]["wrapped"] for rank in self._ranks_of(reducer))
+            if present == reducer.control.size:
                 reducer.check_replicas(weights=False)
 
     def compare(self, notes: list[Json], remedy: str, wrapped_only: bool = False) -> list[Item]:

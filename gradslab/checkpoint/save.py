@@ -193,7 +193,7 @@ class _Saving:
 
     def compare(self, plans: list[Json]) -> None:
         self._plans = plans
-        self._replicas.verify_last_steps()
+        self._replicas.verify_last_steps(plans)
         self._local: list[Item] = self._replicas.compare(plans, _REMEDY)
 
     def warning(self) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import gradslab
@@ -279,6 +280,21 @@ def ask_for_different_things(directory):
     model.check_replicas()
 
 
+def save_with_other_groups(directory):
+    """Two models on groups of their own, one rank by itself, and a wrapper that only some still have."""
+    rank, size = place()
+    alone, rest = dist.new_group([0]), dist.new_group(list(range(1, size)))
+    model, other = (trunk(seed + bool(rank), process_group=rest if rank else alone) for seed in (0, 5))
+    save_checkpoint(directory, model, iteration=1)
+    load_checkpoint(directory, other)
+    assert_identical(snapshot(other), snapshot(model))
+    model = trunk(0)
+    if rank == 0:
+        save_checkpoint(directory, model, iteration=2, process_group=alone)
+        model.detach()
+    assert version(save_checkpoint(directory, model, iteration=3).path) == 1
+
+
 def everything_in_turn(directory):
     for scenario in (
         refuse_drift,
@@ -286,6 +302,7 @@ def everything_in_turn(directory):
         keep_residuals_apart,
         undo_failures,
         ask_for_different_things,
+        save_with_other_groups,
     ):
         scenario(directory / scenario.__name__)
     return keep_experts(directory / "experts")
@@ -311,6 +328,17 @@ def test_no_checkpoint_or_load_gives_a_state_that_nobody_had(tmp_path, size, kin
 
 def test_one_process_undoes_a_load_too(tmp_path):
     undo_failures(tmp_path)
+
+
+def test_a_load_that_meets_a_tensor_it_cannot_write_is_undone(tmp_path):
+    saved, model = nn.Linear(3, 3), nn.Linear(3, 3)
+    for each in (saved, model):
+        each.register_buffer("mask", torch.ones(1).expand(4))
+    save_checkpoint(tmp_path, saved, iteration=1)
+    before = snapshot(model)
+    with pytest.raises(CheckpointError, match=r"Cannot load.*single memory location"):
+        load_checkpoint(tmp_path, model)
+    assert_identical(snapshot(model), before)
 
 
 def test_without_room_for_a_file_the_old_values_stay_in_memory(tmp_path, monkeypatch):

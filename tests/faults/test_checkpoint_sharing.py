@@ -124,6 +124,7 @@ def test_the_checkpoint_that_was_asked_for_or_an_error(tmp_path):
         load(tmp_path / "iter_0000003", iteration=2)
     with pytest.raises(CheckpointError, match="may have been pruned"):
         load(tmp_path / "iter_0000001")
+    assert load_checkpoint(tmp_path / "rounds" / "iter_2") is None
     (tmp_path / "iter_0000001").mkdir()
     with pytest.raises(CheckpointError, match=r"gradslab\.json is missing"):
         load(tmp_path / "iter_0000001")
