@@ -25,7 +25,7 @@ def _survey(directory: Path, iteration: int | None) -> Json:
                 "above it for the latest."
             )
         return _asked_for(directory, iteration, [])
-    folder.refuse_megatron(directory, "Convert it to a Hugging Face model and start from that.")
+    folder.refuse_megatron(directory, "gradslab pretrain, export and generate read it with --load.")
     if folder.is_checkpoint(directory) or _is_in_a_run(directory):
         return {"names": ["."], "notices": []}
     found = folder.published(directory)

@@ -65,8 +65,7 @@ def _refuse_if(path: Path, pattern: re.Pattern[str], remedy: str) -> None:
     if names and not is_checkpoint(path):
         raise UsageError(
             f"{path} is a checkpoint of Megatron's own (it holds {names[0]}). gradslab uses the same folder "
-            "names but another format: it neither reads those, which are pickles, nor writes over them. "
-            + remedy
+            "names but another format: the library neither reads those nor writes over them. " + remedy
         )
 
 
