@@ -1,6 +1,6 @@
 """LocalDDP's options, checked."""
 
-import math
+import sys
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from numbers import Integral
@@ -42,7 +42,7 @@ class Options:
         elif self.compression:
             raise UsageError("compression needs a built-in collective. Name one, or compress in your own.")
         cap = self.bucket_cap_mb
-        if cap is not None and not (isinstance(cap, int | float) and 0 < cap < math.inf):
+        if cap is not None and not (isinstance(cap, int | float) and 0 < cap <= sys.float_info.max):
             raise UsageError(f"bucket_cap_mb is {cap!r}. Give a positive number of MiB, or None.")
         interval = self.replica_check_interval
         if interval is True or not (interval is None or (isinstance(interval, Integral) and interval >= 0)):

@@ -19,6 +19,7 @@ from gradslab.comm.protocol import Collective
 from gradslab.ddp.handle import Reducer, reducer_of
 from gradslab.ddp.hooks import GradReadyHook
 from gradslab.ddp.options import Options
+from gradslab.ddp.prefixes import check_not_lost, renamed_keys
 from gradslab.ddp.stats import StepStats
 from gradslab.errors import UsageError
 from gradslab.runtime import group_for_wrapping
@@ -45,17 +46,21 @@ class DistributedDataParallelBase(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Also takes a state saved from torch's DDP, with its prefix."""
-        prefixed = state_dict and all(key.startswith("module.") for key in state_dict)
-        if prefixed and set(state_dict).isdisjoint(self.module.state_dict(keep_vars=True)):
-            state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
+        """Also takes a state whose keys have, or lack, the prefixes of torch's DDP and torch.compile."""
+        if isinstance(state_dict, Mapping):
+            names = renamed_keys(state_dict, self.module.state_dict(keep_vars=True))
+            state_dict = {names.get(k, k): value for k, value in state_dict.items()} if names else state_dict
         return self.module.load_state_dict(state_dict, strict, assign)
 
 
-def _insert_module_prefix(wrapper: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+def _insert_module_prefix(wrapper: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A parent module loads its children by attribute path, not through their load_state_dict."""
-    moved = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
-    state.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in moved.items()})
+    moved = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+    own, (*_, unexpected, _) = wrapper.module.state_dict(keep_vars=True), rest
+    if not moved:
+        check_not_lost(prefix, own, unexpected)
+    names = renamed_keys(moved, own)
+    state.update({f"{prefix}module.{names.get(key, key)}": value for key, value in moved.items()})
 
 
 class LocalDDP(DistributedDataParallelBase, Joinable):

@@ -224,6 +224,41 @@ def test_state_has_no_prefix_and_loads_with_or_without_one():
     torch.testing.assert_close(parent.state_dict(), plain_parent.state_dict())
 
 
+@pytest.mark.parametrize("saved", ["", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."])
+@pytest.mark.parametrize("inner", ["plain", "compiled", "module"])
+def test_a_partial_load_is_never_lost_to_a_prefix(saved, inner):
+    state = {saved + key: value for key, value in Stack(seed=1).state_dict().items()} | {"stranger": batch(0)}
+    del state[f"{saved}layers.0.bias"]
+    for nested in (False, True):
+        module = Stack()
+        inside = {
+            "plain": module,
+            "compiled": torch.compile(module),
+            "module": nn.ModuleDict({"module": module}),
+        }
+        model = wrap(inside[inner])
+        target = nn.Sequential(model) if nested else model
+        result = target.load_state_dict({"0." * nested + key: value for key, value in state.items()}, False)
+        assert (len(result.missing_keys), len(result.unexpected_keys)) == (1, 1)
+        assert torch.equal(module.layers[3].weight, state[f"{saved}layers.3.weight"])
+
+
+def test_a_prefix_that_only_a_parent_sees_is_refused():
+    model = wrap(Stack())
+    with pytest.raises(UsageError, match=r"has layers.0.weight where this model has _orig_mod.layers"):
+        torch.compile(model).load_state_dict(Stack().state_dict(), strict=False)
+    parent = nn.ModuleDict({"body": model, "head": nn.Linear(1, 1)})
+    with pytest.raises(UsageError, match="none of the wrapped model's weights"):
+        parent.load_state_dict({f"module.{k}": v for k, v in parent.state_dict().items()}, strict=False)
+    assert len(parent.load_state_dict({"head.bias": torch.ones(1)}, strict=False).missing_keys) == 9
+
+
+def test_a_bucket_may_be_of_any_size():
+    assert "1 bucket of" in wrap(Stack(), bucket_cap_mb=1e308).describe()
+    with pytest.raises(UsageError, match="bucket_cap_mb"):
+        wrap(Stack(), bucket_cap_mb=10**400)
+
+
 def test_unwrap_model():
     class HasChild(nn.Module):
         def __init__(self):
