@@ -1,5 +1,6 @@
 """Autograd's side of the reducer: the hooks that say when backward begins, makes a gradient, and ends."""
 
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from gradslab.ddp.hooks import GradReadyHook, ModuleHook
 from gradslab.ddp.reducer import BackwardPass, BucketReducer
 from gradslab.ddp.status import Interleaving
 from gradslab.ddp.store import NONE
+from gradslab.health.interrupts import interrupts
 
 _installed: "weakref.WeakSet[BackwardHooks]" = weakref.WeakSet()
 
@@ -36,8 +38,10 @@ class BackwardHooks:
         """The module's hook keeps `syncs` alive, so that the result of `attach` need not be kept."""
         self.reducer, self._syncs = reducer, syncs
         self.ready_hooks: OrderedDict[int, GradReadyHook] = OrderedDict()
-        self.task = -1
-        """The backward at whose end the running pass ends."""
+        self._lock = reducer.lock
+        self._tasks: set[int] = set()
+        """The backward calls that have reached the running pass and not ended: nested, or other threads'."""
+        self._thread = 0
         self._handles: list[Any] = []
         for index, parameter in enumerate(reducer.store.parameters):
             # Frozen parameters get hooks too, for the day that they are unfrozen.
@@ -65,6 +69,7 @@ class BackwardHooks:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
         self.reducer.notice_interruption()
+        interrupts.expect_backward(self.reducer.control.size)
         for output in _torch.tensors_in(outputs):
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(_tensor_hook(self, BackwardHooks._at_output))
@@ -74,61 +79,97 @@ class BackwardHooks:
             self._current()
 
     def _current(self) -> BackwardPass:
-        current = self.reducer.backward
-        if current is None or current.raised:
-            current = self.reducer.begin_backward(self._syncs())
-            self._queue_end(current)
-        return current
+        with self._lock:
+            current = self.reducer.backward
+            if current is None or current.raised:
+                current = self.reducer.begin_backward(self._syncs())
+                self._tasks, self._thread = set(), threading.get_ident()
+            if _torch.backward_id() not in self._tasks:
+                self._queue_end(current)
+                # A device's backward calls all run on its one autograd thread, a node at a time.
+                if self._thread != threading.get_ident() and self.reducer.device.type == "cpu":
+                    self.reducer.note_second_thread(current)
+            return current
 
     def _before_gradient(self, index: int, gradient: torch.Tensor | None) -> None:
         store, current = self.reducer.store, self.reducer.backward
-        if current and not current.raised and gradient is not None and store.states[index] == NONE:
+        known = current and not current.raised and _torch.backward_id() in self._tasks
+        if known and gradient is not None and store.states[index] == NONE:
             return  # the usual case: there is nothing to add to
-        if _torch.backward_accumulates() and self._current().problem is None:
-            if gradient is None:
-                store.note_direct_write(index)
-            else:
-                store.before_accumulate(index)
+        with self._lock:
+            if _torch.backward_accumulates() and self._current().problem is None:
+                if gradient is None:
+                    store.note_direct_write(index)
+                else:
+                    store.before_accumulate(index)
 
     def _after_gradient(self, index: int, parameter: nn.Parameter) -> None:
         reducer = self.reducer
-        current = reducer.backward or self._current()
-        if reducer.gradient_arrived(current, index, parameter.grad) and self.ready_hooks:
-            for hook in list(self.ready_hooks.values()):
-                hook(reducer.store.names[index], parameter)
-        # A user's own post-accumulate hook may run after this one, and must not find the gradient in flight.
-        if current.overlaps and not _torch.has_other_accumulate_hooks(parameter):
-            reducer.gradient_ready(current, index)
+        with self._lock:
+            current = reducer.backward or self._current()
+            if reducer.gradient_arrived(current, index, parameter.grad) and self.ready_hooks:
+                for hook in list(self.ready_hooks.values()):
+                    hook(reducer.store.names[index], parameter)
+            # A user's own post-accumulate hook may run next, and must not find the gradient in flight.
+            if current.overlaps and not _torch.has_other_accumulate_hooks(parameter):
+                reducer.gradient_ready(current, index)
 
-    def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:
-        """For a fused kernel: where to write a gradient, and whether to add. None: hand it to autograd."""
+    def write_directly(self, index: int, write: Callable[[torch.Tensor, bool], None]) -> bool:
+        """For a fused kernel: call `write(target, adds)`. False: hand the gradient to autograd instead."""
         if not self._handles or torch.is_grad_enabled() or not _torch.backward_fills_every_grad():
-            return None
+            return False
         parameter = self.reducer.store.parameters[index]
         if not parameter.requires_grad or _torch.gradient_hook_counts(parameter) != (1, 1):
-            return None  # frozen since forward, or the user's hooks expect to see the gradient
-        self.reducer.queue.note_stream()  # autograd orders no streams for a gradient that it does not see
-        return None if self._current().problem else self.reducer.store.claim(index)
+            return False  # frozen since forward, or the user's hooks expect to see the gradient
+        with self._lock:
+            self.reducer.queue.note_stream()  # autograd orders no streams for a gradient that it does not see
+            current = self._current()
+            if current.problem or current.two_threads or not (claimed := self.reducer.store.claim(index)):
+                return False
+            write(*claimed)
+        return True
 
     def _queue_end(self, current: BackwardPass) -> None:
+        task = _torch.backward_id()
+
         @_torch.never_compiled
         def at_end() -> None:
             dropped.detach()
-            self._end(current)
+            self._end(current, task)
 
         # If backward raises, autograd drops the callback uncalled. That is the only sign that it gives.
-        dropped = weakref.finalize(at_end, self.reducer.backward_raised, current)
-        self.task = _torch.backward_id()
+        dropped = weakref.finalize(at_end, _raised, self.reducer, current, self._tasks, task)
+        self._tasks.add(task)
         _torch.after_backward(at_end)
 
-    def _end(self, current: BackwardPass) -> None:
-        if current is not self.reducer.backward or self._moves_outside(current):
-            return
+    def _end(self, current: BackwardPass, task: int) -> None:
+        with self._lock:
+            if current is not self.reducer.backward or task not in self._tasks:
+                return
+            if len(self._tasks) > 1:
+                self._tasks.discard(task)
+                if _torch.enclosing_node() is None:  # so the others are not around this one, but beside it
+                    self.reducer.end_beside_another(current, self._syncs())
+                return
+            if self._moves_outside(current):
+                self._tasks.discard(task)
+                return
         # Models that share a backward may have joined it in different orders on different ranks.
-        passes = {h.reducer: p for h in _installed if (p := h.reducer.backward) and h.task == self.task}
+        passes = {h: p for h in list(_installed) if (p := h.reducer.backward) and h.ends_with(task)}
         interleaving = _interleaving([each for each in passes.values() if each.reports])
-        for reducer in sorted(passes, key=lambda reducer: (not passes[reducer].overlaps, reducer.serial)):
-            reducer.end_backward(passes[reducer], interleaving)
+        for hooks in sorted(passes, key=lambda hooks: (not passes[hooks].overlaps, hooks.reducer.serial)):
+            hooks.end(passes[hooks], task, interleaving)
+        if current is self.reducer.backward:  # another thread's backward has just come
+            self._end(current, task)
+        interrupts.deliver()
+
+    def ends_with(self, task: int) -> bool:
+        return self._tasks == {task}
+
+    def end(self, current: BackwardPass, task: int, interleaving: Interleaving) -> None:
+        with self._lock:
+            if self.ends_with(task):
+                self.reducer.end_backward(current, interleaving)
 
     def _moves_outside(self, current: BackwardPass) -> bool:
         """If a re-entrant checkpoint's inner backward began the pass, move its end to the outer one."""
@@ -139,11 +180,17 @@ class BackwardHooks:
         def resume(gradients: Any) -> None:
             for handle in handles:
                 handle.remove()
-            if current is self.reducer.backward:
-                self._queue_end(current)
+            if current is self.reducer.backward and not current.raised:
+                self._current()
 
         handles += [edge.register_prehook(resume) for edge in following]
         return bool(handles)
+
+
+def _raised(reducer: BucketReducer, current: BackwardPass, tasks: set[int], task: int) -> None:
+    tasks.discard(task)
+    if not tasks:
+        reducer.backward_raised(current)
 
 
 def _interleaving(passes: list[BackwardPass]) -> Interleaving:

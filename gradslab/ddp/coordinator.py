@@ -10,10 +10,11 @@ from typing import Any, NoReturn, Protocol
 import torch
 import torch.distributed as dist
 
-from gradslab.comm.control import Control, Reduced, control_for
+from gradslab.comm.control import Control, Reduced, control_for, meet
 from gradslab.ddp import status as rules
 from gradslab.ddp.status import Call, CallHistory, Decision, RankStatus, Summary
 from gradslab.errors import ReplicaError
+from gradslab.health.interrupts import interrupts
 
 
 class Member(Protocol):
@@ -37,12 +38,14 @@ class Coordinator:
         self.control = control
         self.epoch = 0
         """Counts the recoveries, so that late news of a failure that has been dealt with is ignored."""
+        self.lock = threading.RLock()
+        """Held while a hook or a call changes any of the models' gradients, or talks to the other ranks."""
         self._members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         self._history = CallHistory()
         self._unchecked: deque[Future[Reduced]] = deque()
         self._interruption: Future[Reduced] | None = None
         """The exchange in which a rank said that its backward had raised, until the recovery."""
-        self._lock = threading.RLock()
+        self._news_lock = threading.RLock()
         self._fatal: str | None = None
 
     def register(self, member: Member) -> int:
@@ -103,7 +106,7 @@ class Coordinator:
 
     def report_interruption(self, epoch: int) -> None:
         """Tell the ranks that wait for this one that its backward has raised. Never blocks; any thread."""
-        with self._lock:
+        with self._news_lock:
             if epoch == self.epoch and self._interruption is None and self.control.size > 1:
                 notice = RankStatus(threw=1, thrower=self.control.rank)
                 self._interruption = self.control.post_row(notice, self.control.timeout)
@@ -128,7 +131,7 @@ class Coordinator:
             self._unwind(None, needs_reset=False)
 
     def _unwind(self, error: str | None, needs_reset: bool) -> None:
-        with self._lock:
+        with self._news_lock:
             self.epoch, self._interruption = self.epoch + 1, None
         members = sorted(self._members.items())
         rows = self.control.gather_json({str(serial): member.unfinished() for serial, member in members})
@@ -147,3 +150,11 @@ def coordinator_for(group: dist.ProcessGroup | None, device: torch.device | None
     if group not in _coordinators:
         _coordinators[group] = Coordinator(control_for(group, device))
     return _coordinators[group]
+
+
+def begin_call(group: dist.ProcessGroup | None, call: str, device: torch.device | None) -> None:
+    """For a call that needs no wrapped model: waits for all ranks, and all raise if any is in another."""
+    interrupts.postpone_handler()
+    if group is not None and group in _coordinators:
+        _coordinators[group].recover()
+    meet(group, call, device)

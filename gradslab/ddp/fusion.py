@@ -22,7 +22,8 @@ SMALLEST_FUSED = 1 << 17
 
 _FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
-Claim = Callable[[], tuple[torch.Tensor, bool] | None]
+Claim = Callable[[Callable[[torch.Tensor, bool], None]], bool | None]
+"""`BackwardHooks.write_directly` for one parameter."""
 
 
 @cache
@@ -39,7 +40,7 @@ def _multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     return bool((total == 9).all())
 
 
-def _add_product(target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, adds: bool) -> None:
+def _add_product(left: torch.Tensor, right: torch.Tensor, target: torch.Tensor, adds: bool) -> None:
     if target.dtype == left.dtype:
         target.addmm_(left, right, beta=int(adds))
     elif (
@@ -52,11 +53,15 @@ def _add_product(target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, 
         (target.add_ if adds else target.copy_)(left.mm(right))
 
 
-def _add_sum(target: torch.Tensor, rows: torch.Tensor, adds: bool) -> None:
+def _add_sum(rows: torch.Tensor, target: torch.Tensor, adds: bool) -> None:
     if adds or (rows.is_cpu and rows.dtype != target.dtype):  # a CPU would widen all the rows first
         (target.add_ if adds else target.copy_)(rows.sum(0))
     else:
         torch.sum(rows, 0, dtype=target.dtype, out=target)
+
+
+def _add_rows(ids: torch.Tensor, rows: torch.Tensor, target: torch.Tensor, adds: bool) -> None:
+    (target if adds else target.zero_()).index_add_(0, ids, rows.to(target.dtype))
 
 
 class _Linear(torch.autograd.Function):
@@ -88,13 +93,9 @@ class _Linear(torch.autograd.Function):
         rows, inputs = upstream.reshape(-1, weight.shape[0]), x.reshape(-1, weight.shape[1])
         for_input = rows.mm(used).view(x.shape) if ctx.needs_input_grad[0] else None
         for_weight = for_bias = None
-        if claimed := ctx.claims[0]():
-            _add_product(claimed[0], rows.t(), inputs, claimed[1])
-        else:
+        if not ctx.claims[0](partial(_add_product, rows.t(), inputs)):
             for_weight = rows.t().mm(inputs).to(weight.dtype)
-        if ctx.needs_input_grad[3] and (claimed := ctx.claims[1]()):
-            _add_sum(claimed[0], rows, claimed[1])
-        elif ctx.needs_input_grad[3]:
+        if ctx.needs_input_grad[3] and not ctx.claims[1](partial(_add_sum, rows)):
             for_bias = rows.sum(0).to(weight.dtype)
         return for_input, for_weight, None, for_bias, None
 
@@ -112,12 +113,9 @@ class _Embedding(torch.autograd.Function):
         ids, rows = ctx.saved_tensors[0].reshape(-1), upstream.reshape(-1, ctx.shape[1])
         if ctx.padding is not None:
             rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
-        claimed = ctx.claim()
-        if claimed is None:
-            return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
-        target, adds = claimed
-        (target if adds else target.zero_()).index_add_(0, ids, rows.to(target.dtype))
-        return None, None, None, None
+        if ctx.claim(partial(_add_rows, ids, rows)):
+            return None, None, None, None
+        return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
 
 
 def _as_autocast_would(x: torch.Tensor) -> torch.Tensor:
@@ -192,8 +190,9 @@ def fuse(module: nn.Module, parameters: list[nn.Parameter], backward: BackwardHo
     fused: dict[Any, _FusedForward] = {}
 
     def claim_for(parameter: Any) -> Claim:
-        known = id(parameter) in index_of
-        return partial(weakly(backward.claim), index_of[id(parameter)]) if known else lambda: None
+        if id(parameter) not in index_of:
+            return lambda write: False
+        return partial(weakly(backward.write_directly), index_of[id(parameter)])
 
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Embedding) and _can_fuse(layer):

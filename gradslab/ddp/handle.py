@@ -1,6 +1,8 @@
 """Builds the parts for one module, and offers what users and optimizers call."""
 
 import gc
+import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -27,6 +29,7 @@ from gradslab.ddp import consistency
 from gradslab.ddp.backward import BackwardHooks
 from gradslab.ddp.compiling import cut_graphs_at_buckets
 from gradslab.ddp.coordinator import Coordinator, coordinator_for
+from gradslab.ddp.dropped import DroppedWrapper, cancel_warning
 from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.forking import watch_forks
 from gradslab.ddp.fusion import fuse
@@ -44,6 +47,7 @@ from gradslab.ddp.step_guard import StepGuard
 from gradslab.ddp.store import GradStore, PerParameterStore
 from gradslab.ddp.structure import Structure, lookup_tables, named_parameters
 from gradslab.errors import UsageError
+from gradslab.health.interrupts import interrupts
 from gradslab.runtime import as_timeout, group_device, group_for_wrapping
 from gradslab.weak import weakly
 
@@ -102,16 +106,20 @@ class Reducer(Joinable):
         coordinator = coordinator_for(self.process_group, _device_of(module))
         self.control = coordinator.control
         coordinator.recover()
+        self.control.meet("wrap")
         run_on_all_ranks(self.control.gather_json, partial(_check_arguments, module, options))
         if options.accumulate_allreduce_grads_in_fp32 and not options.use_contiguous_buffers:
             warnings.warn("fp32 accumulation needs contiguous buffers: turning them on.", stacklevel=3)
             options = replace(options, use_contiguous_buffers=True)
         consistency.check_same_model(self.control, module, options)
+        cancel_warning(module)
         self.module, self.options = module, options
-        self._sync = _Sync.ON
+        self._sync, self._sync_lock = _Sync.ON, threading.Lock()
+        self._syncs_outside: list[_Sync] = []
         self._optimizers: weakref.WeakValueDictionary[int, Replayable] = weakref.WeakValueDictionary()
         self._connect()
         self._assemble(coordinator)
+        interrupts.expect_backward(self.control.size)
 
     def _connect(self) -> None:
         options, control = self.options, self.control
@@ -148,7 +156,7 @@ class Reducer(Joinable):
         self.bucket_cap_mb = options.bucket_cap_mb or choose_bucket_mb(
             control, self.collective, self.device, size
         )
-        cap_bytes = int(self.bucket_cap_mb * MIB)
+        cap_bytes = int(min(self.bucket_cap_mb * MIB, sys.maxsize))
         store.add_buckets(trainable, cap_bytes)
         tables = set(control.gather_json(lookup_tables(module, store.parameters))[0])
         queue = BucketQueue(self.collective, control, self.device, tables)
@@ -220,8 +228,10 @@ class Reducer(Joinable):
                 self._reducer.params.release(copy=not dropped)
             while self._undo:
                 self._undo.pop()()
-            self._guard.stop(dropped)
+            self._guard.stop()
             self._reducer.close()
+            if dropped and self.control.size > 1:
+                DroppedWrapper(self._reducer.store.names, self._reducer.store.parameters)
             self._disconnect()
 
     def _leave_to_parent(self) -> None:
@@ -230,7 +240,7 @@ class Reducer(Joinable):
         self._disconnect.detach()
         while self._undo:
             self._undo.pop()()
-        self._guard.stop(dropped=False)
+        self._guard.stop()
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -243,11 +253,14 @@ class Reducer(Joinable):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """A backward in this context adds to the gradients and sends nothing."""
-        before, self._sync = self._sync, _Sync.LOCAL
+        with self._sync_lock:
+            self._syncs_outside.append(self._sync)
+            self._sync = _Sync.LOCAL
         try:
             yield
         finally:
-            self._sync = before
+            with self._sync_lock:  # threads may leave in any order: the last restores what the first found
+                self._sync = self._syncs_outside.pop()
 
     def _inside_no_sync(self) -> bool:
         return self._sync is _Sync.LOCAL
@@ -261,11 +274,13 @@ class Reducer(Joinable):
         """Average the gradients, unless that has been done and they have not changed since."""
         self.check_attached()
         reducer = self._reducer
-        reducer.check_usable()
-        edited = reducer.store.edited()
-        if edited or reducer.state is StepState.ACCUMULATED or reducer.stepped:
-            reducer.before_gradients_change()
-            reducer.finalize(RankStatus(point=SyncPoint.ALLREDUCE), everything=edited)
+        with reducer.lock:
+            reducer.check_usable()
+            edited = reducer.store.edited()
+            if edited or reducer.state is StepState.ACCUMULATED or reducer.stepped:
+                reducer.before_gradients_change()
+                reducer.finalize(RankStatus(point=SyncPoint.ALLREDUCE), everything=edited)
+        interrupts.deliver()
 
     def register_grad_ready_hook(self, hook: GradReadyHook) -> RemovableHandle:
         """Call `hook(name, parameter)` when this rank's gradient is in `.grad`, before its bucket leaves."""
@@ -372,5 +387,6 @@ def attach(
 
 def detach(module: nn.Module) -> None:
     """Undo `attach` or LocalDDP, and leave the module as it was."""
+    cancel_warning(module)
     while (reducer := reducer_of(module)) is not None:
         reducer.detach()

@@ -2,25 +2,52 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from gradslab import _torch
 from gradslab.comm.channel import Channel
 from gradslab.comm.control import Control
-from gradslab.ddp.optimizer_json import describe_optimizer, rebuild_state
+from gradslab.ddp.checksums import checksums
+from gradslab.ddp.companions import Companions
+from gradslab.ddp.optimizer_json import apply_settings, describe_optimizer, plain_settings, rebuild_state
 from gradslab.ddp.protocol import Replayable
 from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.stand_in import GradientStandIn
-from gradslab.ddp.status import RankStatus, Summary, SyncPoint
+from gradslab.ddp.status import Operation, RankStatus, Summary, SyncPoint
 from gradslab.errors import ReplicaError, UsageError
 
-_running: "weakref.WeakKeyDictionary[Control, weakref.WeakValueDictionary[int, ModelJoinHook]]"
-_running = weakref.WeakKeyDictionary()
-"""Each group's hooks in the running Join context, by model."""
+
+@dataclass
+class _Context:
+    """What a process group's models share in the running Join."""
+
+    hooks: "weakref.WeakValueDictionary[int, ModelJoinHook]" = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    active: list[int] = field(default_factory=list)
+    """The ranks that made the last announcement."""
+    held_back: bool = False
+    """Whether joined ranks are to stay in the model's hook, since the next hook would step an optimizer."""
+
+
+_contexts: "weakref.WeakKeyDictionary[Control, weakref.ref[_Context]]" = weakref.WeakKeyDictionary()
+_NO_LAST_STEP = (
+    "A rank's last backward in Join was not followed by a step of its ZeroRedundancyOptimizer, which ranks "
+    "that have joined cannot leave out. End with a step, or run such a backward inside no_sync()."
+)
+
+
+def _steps_when_joined(optimizer: object) -> bool:
+    """As torch's ZeroRedundancyOptimizer does, once it is given to Join."""
+    return isinstance(optimizer, Joinable) and _torch.join_settings(optimizer)[0]
 
 
 class ModelJoinHook(JoinHook):
@@ -39,10 +66,13 @@ class ModelJoinHook(JoinHook):
         if reducer.store.sharded and not divide_by_all:
             raise UsageError("divide_by_initial_world_size=False needs whole gradients. Pass shard=False.")
         self.joinable, self._module, self._reducer, self._channel = joinable, module, reducer, channel
-        self._optimizers, self._stock_optimizers = optimizers, stock_optimizers
+        self._optimizers, self.stock_optimizers = optimizers, stock_optimizers
         self._control, self._divide_by_all = reducer.control, divide_by_all
         self._earlier: dict[int, torch.Tensor] | None = None
-        self._hooks = _running.setdefault(self._control, weakref.WeakValueDictionary())
+        earlier = _contexts.get(self._control)
+        self._context = (earlier and earlier()) or _Context()
+        self._context.active, self._context.held_back = list(range(self._control.size)), False
+        _contexts[self._control], self._hooks = weakref.ref(self._context), self._context.hooks
         self._hooks[reducer.serial] = self
         reducer.set_join(self)
 
@@ -57,17 +87,42 @@ class ModelJoinHook(JoinHook):
             raise UsageError("Put the gradslab model first in the list given to Join.")
         if (work := Join.notify_join_context(first[-1])) is not None:
             self._control.wait(work.wait)
-        calls = self._control.gather_json(call | {"model": self._reducer.serial})
-        return [rank for rank, each in enumerate(calls) if each is not None]
+        reducer, context = self._reducer, self._context
+        stock = (optimizer for hook in self._hooks.values() for optimizer in hook.stock_optimizers)
+        holds_back = "release" not in call and any(map(_steps_when_joined, stock))
+        edited = reducer.replicas.edits.edited if call.get("operation") == Operation.step else []
+        self._listen(call | {"model": reducer.serial, "hold_back": holds_back, "edited": edited})
+        if edited and len(context.active) < self._control.size:
+            self._share_edits(edited)
+        return context.active
+
+    def _listen(self, call: dict[str, Any] | None) -> dict[str, Any]:
+        calls = self._control.gather_json(call)
+        self._context.active = [rank for rank, each in enumerate(calls) if each is not None]
+        heard = calls[self._context.active[0]]
+        self._context.held_back = heard["hold_back"]
+        if error := heard.get("error"):
+            self._reducer.set_join(None)
+            raise UsageError(error)
+        return heard
 
     def main_hook(self) -> None:
-        if _torch.join_settings(self.joinable)[1]:
-            calls = self._control.gather_json(None)
-            active = [rank for rank, call in enumerate(calls) if call is not None]
-            self._hooks[calls[active[0]]["model"]].repeat(calls[active[0]], active)
+        while _torch.join_settings(self.joinable)[1]:
+            call = self._listen(None)
+            self._hooks[call["model"]].repeat(call, self._context.active)
+            if not self._context.held_back:
+                return
+            # Join's own count of the active ranks, which it would take before its next round of hooks.
+            active = torch.zeros(1, device=self.joinable.join_device)
+            self._control.wait(partial(dist.all_reduce, active, group=self.joinable.join_process_group))
+            if not active.item():
+                self._control.gather_json({"error": _NO_LAST_STEP})  # the others are in `post_hook`
+                raise UsageError(_NO_LAST_STEP)
 
     def repeat(self, call: dict[str, Any], active: list[int]) -> None:
         reducer = self._reducer
+        if "release" in call:
+            return
         if "optimizer" not in call:
             earlier = self._receive_earlier(call, active[0])
             reducer.finalize(RankStatus(point=SyncPoint.JOINED))
@@ -75,9 +130,47 @@ class ModelJoinHook(JoinHook):
             return
         if reducer.params is not None:
             reducer.params.synchronize()
-            reducer.params.edited()
+            self._share_edits(call["edited"])
             reducer.params.extend(reducer.store.buckets)
         self._optimizers[call["optimizer"]].replay(call)
+
+    @torch.no_grad()
+    def _share_edits(self, edited: list[int]) -> None:
+        """A rank that has joined still owns a shard of the weights that the loop has edited."""
+        reducer = self._reducer
+        self._channel.broadcast([reducer.store.parameters[i] for i in edited], self._context.active[0])
+        if reducer.params is not None:
+            reducer.params.edited()
+
+    @property
+    def joined(self) -> bool:
+        return self._control.rank not in self._context.active
+
+    @torch.no_grad()
+    def before_stock_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer that steps on joined ranks too needs the loop's clipping and learning rate there."""
+        context = self._context
+        if not isinstance(optimizer, Joinable) or len(context.active) == self._control.size:
+            return
+        if not _steps_when_joined(optimizer):
+            name = type(optimizer).__name__
+            self.announce({"error": f"{name} needs every rank. Write Join([model, optimizer])."})
+        if context.held_back:
+            self.announce({"release": True})
+        store = self._reducer.store
+        whole = {index: p.grad for index, p in enumerate(store.parameters) if p.grad is not None}
+        mine = {
+            "whole": list(whole),
+            "sharded": [],
+            "groups": list(map(plain_settings, optimizer.param_groups)),
+        }
+        call = self._control.gather_json(mine)[source := context.active[0]]
+        if self.joined:
+            self._receive_earlier(call, source)
+            for group, settings in zip(optimizer.param_groups, call["groups"], strict=True):
+                apply_settings(group, settings)
+        else:
+            self._channel.broadcast(list(whole.values()), source)
 
     def before_backward(self) -> None:
         """A mean that the loop has not cleared must come from every rank, the joined ones too."""
@@ -124,6 +217,8 @@ class ModelJoinHook(JoinHook):
         call, earlier = self._describe_earlier()
         call |= {"stepped": self._reducer.stepped}
         calls = self._control.gather_json(call if is_last_joiner else None)
+        if error := next((each["error"] for each in calls if each and "error" in each), None):
+            raise UsageError(error)
         if all(calls):
             return
         source = next(rank for rank, other in enumerate(calls) if other)
@@ -133,15 +228,40 @@ class ModelJoinHook(JoinHook):
             else:
                 self._receive_earlier(calls[source], source)
             self._reducer.note_step(calls[source]["stepped"])
-            self._copy_stock_training(source)
+            self._copy_weights(source)
+            self._copy_stock_state(source)
+            self._copy_schedules(source)
+        self._reducer.replicas.after_join()
 
-    def _copy_stock_training(self, source: int) -> None:
+    def _copy_weights(self, source: int) -> None:
+        """Whatever has updated them, be it a stock optimizer or the loop itself."""
+        parameters = list(self._module.parameters())
+        sums = self._control.gather_json(checksums(parameters))
+        stale = [p for p, *each in zip(parameters, *sums, strict=True) if len(set(each)) > 1]
+        self._channel.broadcast([*stale, *self._reducer.shared_buffers()], source)
+
+    def _loop_optimizers(self) -> list[torch.optim.Optimizer]:
+        """The stock optimizers, without those that are part of another and hold one rank's share."""
+        parts = [getattr(each, "optim", None) for each in self.stock_optimizers if isinstance(each, Joinable)]
+        return [optimizer for optimizer in self.stock_optimizers if optimizer not in parts]
+
+    def _copy_schedules(self, source: int) -> None:
+        optimizers = self._loop_optimizers()
+        all_groups = [optimizer.param_groups for optimizer in optimizers]
+        companions, settings = (
+            Companions(all_groups),
+            [list(map(plain_settings, each)) for each in all_groups],
+        )
+        settings, described = self._control.gather_json([settings, companions.describe()])[source]
+        if self._control.rank != source and list(map(len, settings)) == list(map(len, all_groups)):
+            companions.load(described)
+            for group, values in zip(chain(*all_groups), chain(*settings), strict=True):
+                apply_settings(group, values)
+
+    def _copy_stock_state(self, source: int) -> None:
         """Stock optimizers did not step on the joined ranks, whose momentum would make them drift apart."""
-        optimizers = list(self._stock_optimizers)
+        optimizers = [each for each in self._loop_optimizers() if not isinstance(each, Joinable)]
         described = self._control.gather_json([describe_optimizer(optimizer) for optimizer in optimizers])
-        if not described[source]:
-            return
-        self._channel.broadcast([*self._module.parameters(), *self._module.buffers()], source)
         stateful = any(entry["state"] for entry in described[source])
         if missing := [rank for rank, row in enumerate(described) if len(row) != len(described[source])]:
             if stateful:

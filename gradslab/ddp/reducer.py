@@ -1,5 +1,7 @@
 """One step's reduction: follow backward, launch full buckets, agree with the ranks, and show the mean."""
 
+import sys
+import traceback
 import weakref
 import zlib
 from array import array
@@ -39,10 +41,15 @@ from gradslab.ddp.status import (
 from gradslab.ddp.store import IN_FLIGHT, Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
 from gradslab.device import Timestamp
-from gradslab.errors import ReplicaError
+from gradslab.errors import ReplicaError, UsageError
+from gradslab.health.interrupts import interrupts
 from gradslab.runtime import note_device_progress
 
 _requires_grad = attrgetter("requires_grad")
+_TWO_THREADS = (
+    "Two threads ran backward through this model at once, and the ranks cannot pair such reductions. Run "
+    "them inside no_sync(), and call allreduce_gradients() once both threads have ended."
+)
 
 
 class StepState(Enum):
@@ -62,7 +69,10 @@ class Join(Protocol):
 
     @property
     def enabled(self) -> bool: ...
+    @property
+    def joined(self) -> bool: ...
     def before_backward(self) -> None: ...
+    def before_stock_step(self, optimizer: torch.optim.Optimizer) -> None: ...
     def around(self, finalize: Callable[[], Summary]) -> Summary: ...
     def announce(self, call: dict[str, Any]) -> list[int]: ...
 
@@ -84,6 +94,9 @@ class BackwardPass:
     """How many gradients each bucket still waits for."""
     arrivals: list[int] = field(default_factory=list)
     raised: bool = False
+    two_threads: bool = False
+    """Whether another thread may be adding to any gradient, so that only autograd may write or send one."""
+    refusal: str | None = None
 
 
 class BucketReducer:
@@ -102,7 +115,7 @@ class BucketReducer:
     ) -> None:
         self.store, self.queue, self.structure, self.channel = store, queue, structure, channel
         self.control, self.device, self.serial = coordinator.control, device, coordinator.register(self)
-        self.replicas = replicas
+        self.replicas, self.lock = replicas, coordinator.lock
         self.state = StepState.IDLE
         self.backward: BackwardPass | None = None
         self.params: ParamBuffer | None = None
@@ -193,7 +206,7 @@ class BucketReducer:
     def gradient_ready(self, current: BackwardPass, index: int) -> None:
         """Nothing else will look at this gradient: launch the buckets that are full."""
         store, bucket = self.store, self.store.bucket_of[index]
-        if index not in current.awaited or bucket is None or current.problem is not None:
+        if index not in current.awaited or bucket is None or current.problem or current.two_threads:
             return
         current.awaited.remove(index)
         current.missing[bucket.index] -= 1
@@ -210,6 +223,15 @@ class BucketReducer:
         if before is not None:
             current.own_collectives += (_torch.collectives_started_anywhere() or 0) - before
 
+    def note_second_thread(self, current: BackwardPass) -> None:
+        current.two_threads = True
+
+    def end_beside_another(self, current: BackwardPass, syncs: bool) -> None:
+        """One thread's backward has ended while another's goes on, and will end the pass."""
+        if (syncs or current.syncs) and self.control.size > 1:
+            current.refusal = _TWO_THREADS
+            raise ReplicaError(_TWO_THREADS)
+
     def end_backward(self, current: BackwardPass, interleaving: Interleaving) -> None:
         if current is not self.backward:
             return
@@ -217,31 +239,34 @@ class BucketReducer:
         trains = current.syncs and any(map(_requires_grad, self.store.parameters))
         if current.overlaps:
             self._unused = current.awaited | (self._unused and self._unused.difference(current.arrivals))
-        if not (trains or current.problem or self.queue.works):
+        problem = current.problem or current.refusal
+        if not (trains or problem or self.queue.works):
             if self.replicas.enabled and not self.replicas.optimizer_seen:
                 self._unsent = self.store.fingerprint()
             return
         arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
         status = RankStatus(point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving)
-        self.finalize(status, current.problem)
+        self.finalize(status, problem)
 
     def finalize(self, status: RankStatus, problem: str | None = None, everything: bool = False) -> Summary:
         """Finish the reduction with the other ranks, or raise on all. `status` says where this one is."""
+        interrupts.expect_backward(self.control.size)
         run, join = partial(self._finalize, status, problem, everything), self.join
-        try:
-            with torch.no_grad():
-                return join.around(run) if join and status.point != SyncPoint.JOINED else run()
-        finally:
-            self.count, self.stepped = self.count + 1, False
-            if self.state is StepState.REDUCING:
-                self.state = StepState.INTERRUPTED
+        with self.lock:
+            try:
+                with torch.no_grad():
+                    return join.around(run) if join and status.point != SyncPoint.JOINED else run()
+            finally:
+                self.count, self.stepped = self.count + 1, False
+                if self.state is StepState.REDUCING:
+                    self.state = StepState.INTERRUPTED
 
     def _finalize(self, status: RankStatus, problem: str | None, everything: bool) -> Summary:
         store, point, self.state = self.store, status.point, StepState.REDUCING
         problem = problem or (None if point == SyncPoint.BACKWARD else self.find_problem())
         changed = problem is not None or store.observe()
         needed = len(self.queue.works) if problem else self._launch_early(point, everything)
-        buffers = self.structure.buffers() if self.channel and self._options.broadcast_buffers else []
+        buffers = self.shared_buffers()
         summary, present, late = self._agree(status._replace(buckets=needed), problem, changed, buffers)
         if summary.high.buckets and self.channel:
             note_device_progress(self.control.group, self.device, self._timeout)
@@ -263,7 +288,12 @@ class BucketReducer:
             self.timer.record(times, self.queue.collective.bytes_sent, (summary.low.busy, summary.high.busy))
         store.end_reduction(present, stamp=reduced)
         self.state = StepState.IDLE
+        if summary.high.point <= SyncPoint.ALLREDUCE:
+            interrupts.count_votes(summary.low.interrupt, summary.high.interrupt)
         return summary
+
+    def shared_buffers(self) -> list[torch.Tensor]:
+        return self.structure.buffers() if self.channel and self._options.broadcast_buffers else []
 
     def _launch_early(self, point: float, everything: bool) -> int:
         """Returns how many buckets this rank needs, and launches them if it may before the exchange."""
@@ -293,6 +323,7 @@ class BucketReducer:
             present=zlib.crc32(present),
             buffers=zlib.crc32(str(shapes).encode()),
             unusual=unusual,
+            interrupt=interrupts.vote(),
             unchanged=not (changed or unusual or status.buckets),
         )
         if status.point != SyncPoint.JOINED:
@@ -345,8 +376,9 @@ class BucketReducer:
 
     def exchange(self, point: SyncPoint, value: float = ABSTAIN) -> Summary:
         """Wait for all ranks at a point that is no reduction."""
-        self._coordinator.recover()
-        return self._coordinator.exchange(RankStatus(self.serial, point, value=value), self._timeout)
+        with self.lock:
+            self._recover()
+            return self._coordinator.exchange(RankStatus(self.serial, point, value=value), self._timeout)
 
     def note_step(self, stepped: bool = True) -> None:
         self.stepped, self.shard_squares = stepped, {}
@@ -364,8 +396,17 @@ class BucketReducer:
             "make them, and wrap the module and build the optimizer again."
         )
 
-    def check_usable(self) -> None:
+    def _recover(self) -> None:
         self._coordinator.recover()
+        if self.backward is not None and _torch.backward_id() == -1:
+            raise UsageError(
+                "Another thread is running backward through this model, and is still writing its gradients. "
+                "Wait for that thread before you step, clip, clear or save."
+            )
+
+    def check_usable(self) -> None:
+        with self.lock:
+            self._recover()
         if self.state is StepState.FAILED and not any(self.store.present()):
             self.state = StepState.IDLE
         if self.state in (StepState.FAILED, StepState.NEEDS_RESET):
@@ -374,11 +415,12 @@ class BucketReducer:
             )
 
     def zero(self) -> None:
-        self._coordinator.recover()
-        self.store.zero()
-        self._notice_local_update()
-        if self.state is not StepState.BACKWARD:
-            self.state = StepState.IDLE
+        with self.lock:
+            self._recover()
+            self.store.zero()
+            self._notice_local_update()
+            if self.state is not StepState.BACKWARD:
+                self.state = StepState.IDLE
 
     def close(self) -> None:
         self._coordinator.unregister(self.serial)
@@ -392,9 +434,11 @@ class BucketReducer:
             self._coordinator.report_interruption(current.epoch)
 
     def notice_interruption(self) -> bool:
-        if (current := self.backward) is not None and (current.raised or _torch.backward_id() == -1):
-            self.backward = None
-            self.state = StepState.INTERRUPTED if current.reports else StepState.ACCUMULATED
+        if (current := self.backward) is not None:
+            with self.lock:
+                if current is self.backward and (current.raised or not _backward_is_running()):
+                    self.backward = None
+                    self.state = StepState.INTERRUPTED if current.reports else StepState.ACCUMULATED
         return self.state is StepState.INTERRUPTED
 
     def unblock(self) -> None:
@@ -432,6 +476,14 @@ class BucketReducer:
             store.zero()
         failed = StepState.NEEDS_RESET if needs_reset else StepState.FAILED
         self.state, self.backward, self._error = failed if error else StepState.IDLE, None, error or ""
+
+
+def _backward_is_running() -> bool:
+    """On this thread or any other."""
+    if _torch.backward_id() != -1:
+        return True
+    stacks = map(traceback.walk_stack, sys._current_frames().values())  # noqa: SLF001 - Python documents it
+    return any(frame.f_code is torch.autograd.backward.__code__ for stack in stacks for frame, _ in stack)
 
 
 def _refusal(name: str) -> str:

@@ -106,6 +106,11 @@ class ReplicaWatch:
         self.edits.forget()
         self._sample, self._epoch = None, self._coordinator.epoch
 
+    def after_join(self) -> None:
+        """Look early again: the loop may keep state of its own, which the joined ranks have missed."""
+        self.forget()
+        self._reductions, self._due = 0, False
+
     def _forget_after_failure(self) -> None:
         if self._epoch != self._coordinator.epoch:
             self.forget()

@@ -104,6 +104,8 @@ class RankStatus(NamedTuple):
     """Whether a sharded optimizer's `state_dict()` has been called."""
     local: float = 0
     """Whether this rank has taken a deliberate local step."""
+    interrupt: float = 0
+    """Whether this rank holds back a signal's exception: see `health.interrupts`."""
 
 
 class Summary(NamedTuple):
@@ -213,8 +215,9 @@ def out_of_step(statuses: Sequence[RankStatus]) -> str:
         for status in statuses
     ]
     return (
-        f"The ranks are out of step ({by_rank(calls)}). Make the same calls on every rank. A rank whose "
-        "loss does not use a wrapped model must call that model's allreduce_gradients() instead."
+        f"The ranks are out of step ({by_rank(calls)}). Make the same calls on every rank, from one "
+        "thread. A rank whose loss does not use a wrapped model must call that model's allreduce_gradients() "
+        "instead. For ranks that run out of data, use Join."
     )
 
 

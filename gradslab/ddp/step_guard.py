@@ -1,6 +1,5 @@
 """Watches stock optimizers, which would step on unreduced gradients without a word."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -8,9 +7,9 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from gradslab import _torch
+from gradslab.ddp import dropped
 from gradslab.ddp.reducer import BucketReducer, StepState
 from gradslab.ddp.stand_in import GradientStandIn
 from gradslab.ddp.status import RankStatus, SyncPoint
@@ -18,8 +17,6 @@ from gradslab.ddp.store import LOCAL
 from gradslab.errors import UsageError
 
 _guards: "weakref.WeakSet[StepGuard]" = weakref.WeakSet()
-_dropped = WeakTensorKeyDictionary()
-"""The names of parameters whose wrapper was collected, which leaves each rank to train alone."""
 
 
 class StepGuard:
@@ -30,27 +27,28 @@ class StepGuard:
         self._widens = any(store.dtype_of(i) != p.dtype for i, p in enumerate(store.parameters))
         self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
         """Those that hold the model's parameters, each with the reducer's count at its last step."""
-        for parameter in store.parameters if _dropped else ():
-            _dropped.pop(parameter, None)
         _install_hook()
         _guards.add(self)
 
-    def stop(self, dropped: bool) -> None:
+    def stop(self) -> None:
         _guards.discard(self)
-        if dropped and self._reducer.control.size > 1:
-            _dropped.update(dict(zip(self._reducer.store.parameters, self._reducer.store.names, strict=True)))
 
     def check(self, optimizer: torch.optim.Optimizer, after_closure: bool) -> None:
         found = (self._index_of.get(id(p)) for group in optimizer.param_groups for p in group["params"])
-        if not (held := [index for index in found if index is not None]):
-            return
+        if held := [index for index in found if index is not None]:
+            with self._reducer.lock:
+                self._check(optimizer, held, after_closure)
+
+    def _check(self, optimizer: torch.optim.Optimizer, held: list[int], after_closure: bool) -> None:
         reducer, store = self._reducer, self._reducer.store
         reducer.check_usable()
         if self._widens or store.sharded:
             self._check_usable_by(optimizer, held)
+        if join := reducer.join:
+            join.before_stock_step(optimizer)
         if self._local_steps_allowed():
             reducer.replicas.note_local_step(optimizer)
-        elif reducer.control.size > 1:
+        elif reducer.control.size > 1 and not (join and join.joined):
             self._check_shared(optimizer, held, after_closure)
         reducer.note_step()
         self.optimizers[optimizer] = reducer.count
@@ -115,18 +113,12 @@ def _check(optimizer: torch.optim.Optimizer, after_closure: bool) -> None:
         return
     for guard in sorted(_guards, key=lambda guard: guard.serial):
         guard.check(optimizer, after_closure)
-    held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    if _dropped and (name := next(filter(None, map(_dropped.get, held)), None)):
-        _dropped.clear()
-        warnings.warn(
-            f"The LocalDDP around {name} is no longer referenced, so its gradients are not averaged and each "
-            "rank trains alone. Keep the wrapper, or call its detach() if that is meant.",
-            stacklevel=4,
-        )
+    for watch in list(dropped.watches):
+        watch.warn_if_held(parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    if not (_guards or _dropped) or torch.compiler.is_compiling():
+    if not (_guards or dropped.watches) or torch.compiler.is_compiling():
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
