@@ -110,7 +110,7 @@ def wait_for_peers(group: dist.ProcessGroup | None, call: Callable[[], T], line:
 def _on_gloo(group: dist.ProcessGroup, start: Callable[..., Any], options: Any, *tensors: Any) -> None:
     """A collective whose timeout leaves out the time in which the job is suspended."""
     options.timeout = gloo.FOREVER
-    gloo.wait_for(start(*tensors, options), group, _torch.group_timeout(group).total_seconds())
+    gloo.wait_for_collective(start(*tensors, options), group, _torch.group_timeout(group).total_seconds())
 
 
 def gather_json_through(gather: Callable[[torch.Tensor], torch.Tensor], value: Any) -> list[Any]:

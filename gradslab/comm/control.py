@@ -22,7 +22,7 @@ import torch.distributed as dist
 from gradslab import _torch
 from gradslab.agreement import run_on_all_ranks
 from gradslab.comm import topology
-from gradslab.comm.exchange import Exchange, Format, PeerError
+from gradslab.comm.exchange import Exchange, Format, Interrupted, PeerError
 from gradslab.comm.links import GlooLink, Link, UnixLink
 from gradslab.comm.shm.sockets import LocalSockets, SharedMemoryUnavailable, host_key
 from gradslab.errors import CommunicationError
@@ -66,7 +66,7 @@ def _unpack_row(length: int, message: bytes) -> Reduced:
     return Reduced(numbers[:length], numbers[ROW_LENGTH:][:length], numbers[-ROW_LENGTH:][:length])
 
 
-_ROWS, _JSON = Format(1, _merge_rows), Format(2, b",".join)
+_ROWS, _JSON = Format(1, _merge_rows, in_step=True), Format(2, b",".join)
 
 
 class Control:
@@ -179,18 +179,28 @@ class Control:
         request = _JSON, json.dumps(value).encode(), bytes, self.timeout.total_seconds()
         return json.loads(b"[%b]" % self.wait(partial(self._exchange.run, *request), _LINE))
 
-    def meet(self, call: str) -> None:
-        """Returns once all ranks have come to `call`. If any is in another, all raise and say where."""
-        if self._exchange is not None:
-            form = Format(_JSON.kind + 1 + zlib.crc32(call.encode()), b"".join)
+    def meet(self, call: str, interrupted_ok: bool = False) -> bool:
+        """Waits until all ranks have come to `call`. If any is in another, all raise and say where.
+
+        With `interrupted_ok`, False if a signal has ended the others' step: see `order.is_interruption`.
+        """
+        if self._exchange is None:
+            return True
+        form = Format(_JSON.kind + 1 + zlib.crc32(call.encode()), b"".join, meets=interrupted_ok)
+        try:
             self.wait(partial(self._exchange.run, form, b"", bytes, self.timeout.total_seconds()), _LINE)
+        except Interrupted:
+            return False
+        return True
 
     def reduce_row(self, values: Sequence[float], timeout: timedelta) -> Reduced:
         """Exchange up to ROW_LENGTH numbers, after any that were posted."""
         row, unpack = _pack_row(values), partial(_unpack_row, len(values))
         if self._exchange is None:
             return unpack(row)
-        return self.wait(partial(self._exchange.run, _ROWS, row, unpack, timeout.total_seconds()), _LINE)
+        with suppress(Interrupted):
+            return self.wait(partial(self._exchange.run, _ROWS, row, unpack, timeout.total_seconds()), _LINE)
+        interrupts.stop_now()
 
     def post_row(self, values: Sequence[float], timeout: timedelta) -> Future[Reduced]:
         """As `reduce_row`, with which it pairs, but in the background. Any thread or finalizer may call it.
@@ -222,10 +232,11 @@ def control_for(group: dist.ProcessGroup | None, device: torch.device | None = N
     return _controls[group]
 
 
-def meet(group: dist.ProcessGroup | None, call: str, device: torch.device | None = None) -> None:
+def meet(group: dist.ProcessGroup | None, call: str, device: torch.device | None = None) -> bool:
     """As `Control.meet`, for a call that also works with models that gradslab has not wrapped."""
     interrupts.postpone_handler()
     if group is not None and group in _controls:
-        _controls[group].meet(call)
-    elif group is not None:
+        return _controls[group].meet(call, interrupted_ok=True)
+    if group is not None:
         all_gather_json(None, group, device, purpose=call)
+    return True

@@ -16,7 +16,8 @@ from gradslab.comm.shm.sockets import peer_late, peer_lost
 from gradslab.comm.topology import Hop
 from gradslab.errors import CommunicationError, GradslabError, ReplicaError
 from gradslab.health.callers import describe_call, frame_of
-from gradslab.health.order import out_of_step
+from gradslab.health.interrupts import interrupts
+from gradslab.health.order import Position, is_interruption, out_of_step
 
 _HEADER = struct.Struct("<qq")
 """A message's kind and length."""
@@ -34,11 +35,17 @@ class PeerError(CommunicationError):
     """What the links know of a failure. The health monitor may know more."""
 
 
+class Interrupted(GradslabError):
+    """On all ranks: see `order.is_interruption`. The exchange remains usable."""
+
+
 class Format(NamedTuple):
     kind: int
     """Positive, and different for each format."""
     merge: Callable[[list[bytes]], bytes]
     """Makes one message of several, which come in rank order."""
+    meets: bool = False
+    in_step: bool = False
 
 
 class _Request(NamedTuple):
@@ -50,7 +57,7 @@ class _Request(NamedTuple):
     """The thread that is blocked until the answer comes, if one is."""
 
 
-_CALLS = Format(1 << 40, b",".join)
+_POSITIONS = Format(1 << 40, b",".join)
 
 
 class Exchange:
@@ -131,8 +138,12 @@ class Exchange:
         if (message := self._combine(request.format, request.message, request.seconds)) is not None:
             return request.parse(message)
         call = describe_call(frame_of(request.waiter)) if request.waiter else "a training step"
-        calls = self._combine(_CALLS, json.dumps(call).encode(), request.seconds)
-        self._failure = ReplicaError(out_of_step(json.loads(b"[%b]" % calls)))
+        form, stops = request.format, (interrupts.can_stop, interrupts.stopped_by_ctrl_c)
+        own = Position(call, form.meets, form.in_step and request.waiter is not None, *stops)
+        rows = self._combine(_POSITIONS, json.dumps(own).encode(), request.seconds)
+        if is_interruption(positions := [Position(*row) for row in json.loads(b"[%b]" % rows)]):
+            raise Interrupted
+        self._failure = ReplicaError(out_of_step([each.call for each in positions]))
         raise _copy(self._failure)
 
     def _combine(self, form: Format, message: bytes, seconds: float) -> bytes | None:

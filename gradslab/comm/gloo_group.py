@@ -6,7 +6,9 @@ gloo's own run on while the job is suspended, and for send and receive they cann
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +24,7 @@ _POLL_S = 0.01
 
 
 class _Handle(NamedTuple):
-    work: Any
-    group: Any
-    seconds: float
-
-    def wait(self) -> None:
-        gloo.wait_for(*self)
+    wait: Callable[[], None]
 
 
 class GlooGroup:
@@ -47,7 +44,7 @@ class GlooGroup:
         options.timeout = gloo.FOREVER
         self._forget_completed()
         self._running.append(work := operation(*tensors, options))
-        return _Handle(work, self._group, self._seconds)
+        return _Handle(partial(gloo.wait_for_collective, work, self._group, self._seconds))
 
     def _forget_completed(self) -> None:
         while self._running and self._running[0].is_completed():
@@ -68,10 +65,13 @@ class GlooGroup:
         self._forget_completed()
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> _Handle:
-        return _Handle(self._group.send([tensor], peer, tag), self._group, self._seconds)
+        return self._transfer(self._group.send([tensor], peer, tag))
 
     def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> _Handle:
-        return _Handle(self._group.recv([tensor], peer, tag), self._group, self._seconds)
+        return self._transfer(self._group.recv([tensor], peer, tag))
+
+    def _transfer(self, work: Any) -> _Handle:
+        return _Handle(partial(gloo.wait_for_transfer, work, self._group, self._seconds))
 
     def abort(self) -> None:
         gloo.disconnect(self._group)

@@ -108,7 +108,7 @@ class GlooLink:
     def _send(self, data: bytes, tag: int, seconds: float) -> None:
         with suppress(ConnectionError), _as_os_errors():
             tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            gloo.wait_for(self._pair.send([tensor], self._other, tag), self._pair, seconds)
+            gloo.wait_for_transfer(self._pair.send([tensor], self._other, tag), self._pair, seconds)
 
     def send(self, frame: bytes, seconds: float) -> None:
         self._send(frame, _FRAME_TAG, seconds)
@@ -118,7 +118,7 @@ class GlooLink:
             raise ConnectionError
         (handle, frame), self._next_frame = self._next_frame, None
         with _as_os_errors():
-            gloo.wait_for(handle, self._pair, seconds)
+            gloo.wait_for_transfer(handle, self._pair, seconds)
         with suppress(RuntimeError):  # the peer may have left after this frame
             self._next_frame = self._open_receive(FRAME_BYTES, _FRAME_TAG)
         return bytes(frame)
@@ -129,7 +129,7 @@ class GlooLink:
     def receive_tail(self, size: int, seconds: float) -> bytes:
         with _as_os_errors():
             handle, tail = self._open_receive(size, _TAIL_TAG)
-            gloo.wait_for(handle, self._pair, seconds)
+            gloo.wait_for_transfer(handle, self._pair, seconds)
         return bytes(tail)
 
     def abort(self) -> None:

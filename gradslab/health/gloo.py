@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradslab.health.deadlines import Deadline
+from gradslab.health.deadlines import Deadline, wait_awake
 from gradslab.health.forks import kept_from_children
 
 FOREVER = timedelta(days=3650)
@@ -27,7 +27,7 @@ def disconnect(group: Any) -> None:
             group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
-def wait_for(handle: Any, group: Any, seconds: float) -> None:
+def wait_for_transfer(handle: Any, group: Any, seconds: float) -> None:
     """Raises TimeoutError, or gloo's error. gloo's own timer would run on while the job is suspended."""
     with Deadline(seconds, lambda: disconnect(group)) as deadline:
         try:
@@ -36,3 +36,18 @@ def wait_for(handle: Any, group: Any, seconds: float) -> None:
             if deadline.expired:
                 raise TimeoutError(f"timed out after {seconds:g} s") from None
             raise
+
+
+def wait_for_collective(work: Any, group: Any, seconds: float) -> None:
+    """The same for one started with the timeout FOREVER. It waits in slices, between which Ctrl-C works."""
+
+    def done(milliseconds: float) -> bool:
+        try:
+            work.wait(timedelta(milliseconds=milliseconds + 1))
+        except RuntimeError:
+            return work.is_completed() and work.wait()
+        return True
+
+    if not wait_awake(done, seconds):
+        disconnect(group)
+        raise TimeoutError(f"timed out after {seconds:g} s")

@@ -52,9 +52,14 @@ class _Postponed(BaseException):
 class _Held:
     number: int
     action: Callable[[], Any]
-    is_ctrl_c: bool
+    error: BaseException | None
+    """None for a handler that is to be run again."""
     since: float
     agreed: bool = False
+
+    @classmethod
+    def raising(cls, number: int, error: BaseException) -> "_Held":
+        return cls(number, partial(_throw, error), error, time.monotonic())
 
 
 class _Wrapper:
@@ -92,6 +97,8 @@ class Interrupts:
         self._held: _Held | None = None
         self._last: _Held | None = None
         self._holding = self._alone = self._in_handler = self._postponed = False
+        self.stopped_by_ctrl_c = False
+        """Since the last training."""
         self._nudged = 0
         """The signal that `_watch` has sent, until it arrives."""
         self._active_at = self._ended_at = time.monotonic()
@@ -100,6 +107,7 @@ class Interrupts:
     def expect_backward(self, ranks: int) -> None:
         """A model is being trained on that many ranks. Takes in the handlers set since the last call."""
         self._holding, self._alone, self._active_at = True, ranks == 1, time.monotonic()
+        self.stopped_by_ctrl_c = False
         for number in _SIGNALS if _on_main_thread() else ():
             if (handler := signal.getsignal(number)) is not self._seen.get(number):
                 ours = isinstance(getattr(handler, "__self__", handler), _Wrapper | SigtermDelay)
@@ -113,17 +121,34 @@ class Interrupts:
             return Vote.NONE
         if time.monotonic() - held.since < _SPREAD_S:
             return Vote.HELD
-        return Vote.OVERDUE_CTRL_C if held.is_ctrl_c else Vote.OVERDUE
+        return Vote.OVERDUE_CTRL_C if isinstance(held.error, KeyboardInterrupt) else Vote.OVERDUE
 
     def count_votes(self, lowest: float, highest: float) -> None:
         """After a reduction that all ranks will follow with `deliver`."""
         now = time.monotonic()
         self._periods.append(now - self._ended_at)
         self._active_at = self._ended_at = now
-        if highest == Vote.OVERDUE_CTRL_C and self._held is None:
-            self._held = self._last = _Held(signal.SIGINT, partial(_throw, KeyboardInterrupt()), True, now)
+        if highest == Vote.OVERDUE_CTRL_C:
+            self._share_ctrl_c()
         if self._held is not None and (lowest >= Vote.HELD or highest >= Vote.OVERDUE):
             self._held.agreed = True
+
+    def _share_ctrl_c(self) -> None:
+        if self._held is None:
+            self._held = self._last = _Held.raising(signal.SIGINT, KeyboardInterrupt())
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether an exception is being held."""
+        return self._held is not None and self._held.error is not None
+
+    def stop_now(self) -> NoReturn:
+        """Raises that exception, or another rank's Ctrl-C, for want of a backward that all ranks end."""
+        if not self.can_stop:
+            self._held = None
+        self._share_ctrl_c()
+        held = self._take()
+        raise held.error if held and held.error else KeyboardInterrupt
 
     def deliver(self) -> None:
         """Raises what the ranks have agreed to stop for, if anything."""
@@ -147,8 +172,9 @@ class Interrupts:
         if not is_echo and (self._held is not None or not self._must_hold(frame)):
             try:
                 handler(number, frame)
-            except BaseException:
+            except BaseException as error:
                 self._held, self._holding = None, False
+                self.stopped_by_ctrl_c = isinstance(error, KeyboardInterrupt)
                 raise
         elif (held := self._try(handler, number, frame)) is not None and not is_echo:
             self._held = self._last = held
@@ -165,19 +191,21 @@ class Interrupts:
         finally:
             self._in_handler = False
         if self._postponed:
-            return _Held(number, partial(handler, number, frame), False, time.monotonic())
-        if raised is None:
-            return None
-        return _Held(number, partial(_throw, raised), type(raised) is KeyboardInterrupt, time.monotonic())
+            return _Held(number, partial(handler, number, frame), None, time.monotonic())
+        return None if raised is None else _Held.raising(number, raised)
 
     def _must_hold(self, frame: FrameType | None) -> bool:
         patience_s = 0.0 if self._alone else _PATIENCE_S + 2 * statistics.median_low(self._periods)
         since = min(self._active_at, held.since) if (held := self._held) else self._active_at
         return self._holding and (time.monotonic() - since < patience_s or _is_mid_call(frame))
 
-    def _release(self) -> None:
+    def _take(self) -> _Held | None:
         held, self._held, self._holding = self._held, None, False
-        if held is not None:
+        self.stopped_by_ctrl_c = held is not None and isinstance(held.error, KeyboardInterrupt)
+        return held
+
+    def _release(self) -> None:
+        if (held := self._take()) is not None:
             held.action()
 
     def _watch(self, held: _Held) -> None:

@@ -45,6 +45,25 @@ def is_deadlock(stalls: Sequence[Stall]) -> bool:
     return any(_block_each_other(one, other) for one in kinds for other in kinds)
 
 
+class Position(NamedTuple):
+    """What each rank says once they have sent different kinds of control message."""
+
+    call: str
+    meets: bool
+    """Whether it is at the start of a call such as a save."""
+    in_step: bool
+    """Whether it is blocked in a step's exchange of statuses."""
+    can_stop: bool
+    stopped_by_ctrl_c: bool
+
+
+def is_interruption(positions: Sequence[Position]) -> bool:
+    """Whether a signal has taken some ranks to a save, and can take the others there from their step."""
+    ctrl_c = any(each.meets and each.stopped_by_ctrl_c for each in positions)
+    follow = [each.in_step and (each.can_stop or ctrl_c) for each in positions if not each.meets]
+    return 0 < len(follow) < len(positions) and all(follow)
+
+
 def out_of_step(calls: Sequence[str]) -> str:
     return (
         f"The ranks are out of step ({by_rank(calls)}). Every rank must make the same calls in the same "
