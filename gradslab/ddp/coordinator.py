@@ -155,6 +155,10 @@ def coordinator_for(group: dist.ProcessGroup | None, device: torch.device | None
 def begin_call(group: dist.ProcessGroup | None, call: str, device: torch.device | None) -> None:
     """For a call that needs no wrapped model: waits for all ranks, and all raise if any is in another."""
     interrupts.postpone_handler()
-    if group is not None and group in _coordinators:
-        _coordinators[group].recover()
-    meet(group, call, device)
+    coordinator = None if group is None else _coordinators.get(group)
+    if coordinator is not None:
+        coordinator.recover()
+    while not meet(group, call, device) and coordinator is not None:
+        # A signal has ended the others' backward. They come here too, and finish its buckets first.
+        coordinator.report_interruption(coordinator.epoch)
+        coordinator.recover()
