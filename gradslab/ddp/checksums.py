@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any
 
 import torch
 
@@ -11,7 +13,8 @@ from gradslab.tensors import as_bytes
 _ROW = 1021
 """Words. With an even count, the changed sign bits of a negated tensor would cancel."""
 _BATCH_BYTES = {True: 1 << 20, False: 64 << 20}
-"""By `is_cpu`: how much `digest` copies together, to stay in the cache or to save launches."""
+"""By `is_cpu`: how much is copied together, to stay in the cache or to save launches."""
+_MOST_READ = 1 << 16
 
 
 def _fold(data: torch.Tensor) -> list[torch.Tensor]:
@@ -40,25 +43,32 @@ def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         yield torch.cat(batch)
 
 
-class LateChecksums:
-    """One for each tensor, to be read once the device has got that far. All are on one device."""
+def _crcs(data: Any, sizes: Iterable[int]) -> list[int]:
+    return [zlib.crc32(data[start:stop]) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        folded = [_fold(as_bytes(tensor)) for tensor in tensors]
+
+class LateChecksums:
+    """To be read once the device has got that far."""
+
+    def __init__(self, folded: list[list[torch.Tensor]]) -> None:
         self._sizes = [sum(map(len, parts)) for parts in folded]
-        self._readback = Readback(torch.cat([part for parts in folded for part in parts]))
+        self._readback = Readback(torch.cat(list(chain(*folded))))
+
+    @classmethod
+    def of_each(cls, tensors: Iterable[torch.Tensor]) -> "LateChecksums":
+        return cls([_fold(as_bytes(tensor)) for tensor in tensors])
+
+    @classmethod
+    def of_all(cls, tensors: Iterable[torch.Tensor]) -> "LateChecksums":
+        """A single one, in a few launches however many the tensors are."""
+        parts = [part for batch in _batches(tensors) for part in _fold(batch)]
+        return cls([parts if sum(map(len, parts)) < _MOST_READ else _fold(torch.cat(parts))])
 
     def ready(self) -> bool:
         return self._readback.ready()
 
     def get(self) -> list[int]:
-        data, stop = bytes(self._readback.get()), 0
-        return [zlib.crc32(data[stop : (stop := stop + size)]) for size in self._sizes]
-
-
-def digest(tensors: Sequence[torch.Tensor]) -> LateChecksums:
-    """A single checksum of them all, in a few launches however many they are."""
-    return LateChecksums([torch.cat([part for batch in _batches(tensors) for part in _fold(batch)])])
+        return _crcs(bytes(self._readback.get()), self._sizes)
 
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -67,7 +77,6 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
     for device in {tensor.device for tensor in tensors}:
         here = {index: tensor for index, tensor in enumerate(tensors) if tensor.device == device}
         folded = [_fold(as_bytes(tensor)) for tensor in here.values()]
-        data, stop = torch.cat([part for parts in folded for part in parts]).cpu().numpy(), 0
-        for index, parts in zip(here, folded, strict=True):
-            found[index] = zlib.crc32(data[stop : (stop := stop + sum(map(len, parts)))])
+        data = torch.cat(list(chain(*folded))).cpu().numpy()
+        found.update(zip(here, _crcs(data, (sum(map(len, parts)) for parts in folded)), strict=True))
     return [found[index] for index in range(len(tensors))]

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from gradslab import _torch
 
@@ -18,7 +19,7 @@ class DroppedWrapper:
     """The parameters' hooks keep it alive. It goes at the first warning."""
 
     def __init__(self, names: list[str], parameters: list[nn.Parameter]) -> None:
-        self._names = dict(zip(map(id, parameters), names, strict=True))
+        self._names = WeakTensorKeyDictionary(dict(zip(parameters, names, strict=True)))
         self._reached: set[int] = set()
         trainable = (parameter for parameter in parameters if parameter.requires_grad)
         self._handles = [each.register_post_accumulate_grad_hook(self._after_gradient) for each in trainable]
@@ -33,7 +34,7 @@ class DroppedWrapper:
 
     def cancel_if_held(self, parameters: Iterable[torch.Tensor]) -> str | None:
         """Returns the name of the first of them that was in the wrapper."""
-        if name := next(filter(None, map(self._names.get, map(id, parameters))), None):
+        if name := next(filter(None, map(self._names.get, parameters)), None):
             watches.discard(self)
             for handle in self._handles:
                 handle.remove()
@@ -49,7 +50,7 @@ class DroppedWrapper:
 
     def _in_torch_ddp(self) -> bool:
         found = (o for o in gc.get_objects() if issubclass(type(o), nn.parallel.DistributedDataParallel))
-        return any(id(parameter) in self._names for ddp in found for parameter in ddp.parameters())
+        return any(parameter in self._names for ddp in found for parameter in ddp.parameters())
 
 
 def cancel_warning(module: nn.Module) -> None:

@@ -139,7 +139,7 @@ class EditCheck:
         if on_cpu or not same:
             return self._explain(None if joined else list(zip(indices, checksums(tensors), strict=True)))
         if not joined:
-            self._taken.append((indices, LateChecksums(tensors)))
+            self._taken.append((indices, LateChecksums.of_each(tensors)))
         return None
 
     def forget(self) -> None:

@@ -92,6 +92,8 @@ class BackwardPass:
     awaited: set[int] = field(default_factory=set)
     missing: list[int] = field(default_factory=list)
     """How many gradients each bucket still waits for."""
+    full: int = 0
+    """How many buckets, from the first on, wait for none."""
     arrivals: list[int] = field(default_factory=list)
     raised: bool = False
     two_threads: bool = False
@@ -215,11 +217,10 @@ class BucketReducer:
         if bucket.index > len(self.queue.works):
             self.queue.note_ready(bucket)
         before = None if current.collectives_before is None else _torch.collectives_started_anywhere()
-        for candidate in store.buckets[len(self.queue.works) :]:
-            if current.missing[candidate.index]:
-                break
-            if store.has_unsent(candidate):
-                self.queue.launch_until(store, candidate.index + 1, exposed=True)
+        while current.full < len(current.missing) and not current.missing[current.full]:
+            current.full += 1
+            if store.has_unsent(store.buckets[current.full - 1]):
+                self.queue.launch_until(store, current.full, exposed=True)
         if before is not None:
             current.own_collectives += (_torch.collectives_started_anywhere() or 0) - before
 

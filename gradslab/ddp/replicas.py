@@ -18,7 +18,7 @@ from torch import nn
 
 from gradslab import _torch
 from gradslab.ddp import consistency
-from gradslab.ddp.checksums import LateChecksums, checksums, digest
+from gradslab.ddp.checksums import LateChecksums, checksums
 from gradslab.ddp.coordinator import Coordinator
 from gradslab.ddp.late_checks import NOT_READY, EditCheck, HasGroups, SettingsCheck
 from gradslab.ddp.status import Operation, RankStatus, Summary, SyncPoint
@@ -27,6 +27,8 @@ from gradslab.device import is_capturing
 
 _EARLY_STEPS = 1, 2, 4, 8
 _PROBE_STRIDE = 61
+_LONGEST_STEP = 256
+"""Reductions. With no optimizer's step in that many, the updates are taken to be written by hand."""
 
 
 class _Weights(Enum):
@@ -54,7 +56,7 @@ class ReplicaWatch:
         self.edits = EditCheck(self._control, store.names, store.parameters)
         self.optimizer_seen = False
         self._weights = _Weights.EQUAL
-        self._reductions = self._steps = self._since_check = self._local_spells = 0
+        self._reductions = self._steps = self._since_check = self._since_step = self._local_spells = 0
         self._sample: LateChecksums | None = None
         self._due = self._settings_differ = self._shard_taken = self._warned = False
         self._local_here = False
@@ -128,7 +130,7 @@ class ReplicaWatch:
             self._due |= self._is_due(bool(status.stepped))
             early = self._weights is _Weights.LOCAL and self.optimizer_seen and not status.stepped
             if self._due and self._sample is None and not (capturing or early or self._local_here):
-                self._sample, self._due = digest(self._parameters), False
+                self._sample, self._due = LateChecksums.of_all(self._parameters), False
         if self._sample is not None:
             ready = not capturing and self._sample.ready()
             status = status._replace(weights=self._sample.get()[0] if ready else NOT_READY)
@@ -190,9 +192,9 @@ class ReplicaWatch:
             self._reductions, self._steps = self._reductions + 1, self._steps + stepped
             self._settings_differ = summary.differ("next_settings") and not self.settings.divided
             # With no optimizer's step to confirm it at, a suspicion is confirmed at the next reduction.
-            checks = (
-                was_suspect and self._weights is _Weights.SUSPECT and (stepped or not self.optimizer_seen)
-            )
+            self._since_step = 0 if stepped else self._since_step + 1
+            by_hand = not self.optimizer_seen or self._since_step > _LONGEST_STEP
+            checks = was_suspect and self._weights is _Weights.SUSPECT and (stepped or by_hand)
         self.optimizer_seen |= step or stepped
         return checks and not (self._is_local or is_capturing(self._device))
 
