@@ -5,6 +5,7 @@ from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
 
 _speed = number("a number from 0.000001", lambda value: value >= 1e-6)
+_tokens = number("a whole number, 0 or more", lambda value: value >= 0, 2**31 - 1, whole=True)
 
 DIALECT = [
     option("--dialect", OneOf(*DIALECTS), HEAD.name, "Whose rules apply where versions differ."),
@@ -95,6 +96,6 @@ LOGGING = [
     option("--profile-ranks", index, (), "Ranks to trace; else all.", nargs="+"),
     switch("--profile-with-stack", "Record Python stacks in the trace."),
     switch("--profile-with-memory", "Record allocations in the trace."),
-    option("--sample-tokens", index, 0, "At the end, print this many generated tokens."),
+    option("--sample-tokens", _tokens, 0, "At the end, print this many generated tokens."),
     option("--sample-prompt", str, "", "The text that they continue."),
 ]
