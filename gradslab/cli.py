@@ -56,6 +56,9 @@ def run(command: Callable[[list[str]], int], argv: list[str] | None = None) -> i
         # The reader, such as `head`, has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except MemoryError as error:
+        print(f"gradslab: error: Memory ran out. {error}".strip(), file=sys.stderr, flush=True)
+        return 1
     except OSError as error:
         if error.filename is None:
             raise

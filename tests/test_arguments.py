@@ -35,7 +35,7 @@ BASES = {
     "selftest": "",
 }
 COMPANIONS = {
-    "--dry-run --device-tflops 1": "--hosts --bandwidth-gbit --latency-ms --device-tflops",
+    "--dry-run --device-tflops 1": "--max-restarts --hosts --bandwidth-gbit --latency-ms --device-tflops",
     "--fp16": "--initial-loss-scale --min-loss-scale --loss-scale-window --hysteresis",
     "--save saved": "--save-interval --save-retain-interval --keep-last",
     "--load run": "--ckpt-step",
@@ -92,7 +92,7 @@ def outcome(argv):
     return status, errors.getvalue()
 
 
-def sweep(folder, numbers):
+def sweep(folder):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
     # A missed refusal must fail here, and not take the machine's memory.
@@ -106,7 +106,7 @@ def sweep(folder, numbers):
     faults, ran = [], 0
     for command, name, numeric, values in swept_flags():
         never = NEVER_NUMBERS if numeric else NEVER_PATHS
-        sometimes = numbers if numeric else SOMETIMES_PATHS
+        sometimes = SOMETIMES_NUMBERS if numeric else SOMETIMES_PATHS
         if command in ("bench", "selftest"):  # what these accept takes minutes
             never, sometimes = never + SOMETIMES_NUMBERS * numeric, []
         beside = next((more for more, names in COMPANIONS.items() if name in names.split()), "")
@@ -120,11 +120,14 @@ def sweep(folder, numbers):
             if not ((refused and name in errors) if value in never else (refused or status == 0)):
                 faults.append(f"{command} {name} {value[:20]}: status {status}\n{errors[-600:]}")
             ran += status == 0
+    status, errors = outcome(["pretrain", *RUN.split(), "--train-iters", "2000000000"])
+    if status != 2 or "Traceback" in errors:
+        faults.append(f"a sample order that is larger than memory: status {status}\n{errors[-600:]}")
     return faults, ran
 
 
 def test_every_flag_refuses_or_survives_absurd_values(tmp_path):
-    ((faults, ran),) = run_ranks(1, sweep, tmp_path, SOMETIMES_NUMBERS, start_group=False, deadline=300)
+    ((faults, ran),) = run_ranks(1, sweep, tmp_path, start_group=False, deadline=300)
     assert not faults, "\n".join(faults)
     assert ran > 50 and len(list(swept_flags())) > 130
 

@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
         if flags.dry_run:
             return _dry_run(flags)
     except UsageError:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if _speaks():
             raise
         # Every rank has the same flags. Leaving first would make a launcher kill the one that explains.
         time.sleep(_PATIENCE_S if "TORCHELASTIC_RUN_ID" in os.environ or from_cluster else 0)
@@ -77,12 +77,17 @@ def _deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
+def _speaks() -> bool:
+    """Whether this process is alone, or the first rank of its host."""
+    return "RANK" not in os.environ or os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _dry_run(flags: Flags) -> int:
-    if os.environ.get("LOCAL_RANK", "0") == "0":
+    if _speaks():
         from gradslab.trainer.pretrain import dry_run
 
         dry_run(flags)

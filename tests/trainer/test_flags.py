@@ -1,6 +1,8 @@
 import csv
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -30,6 +32,27 @@ def test_every_flag_of_the_public_scripts_is_known_in_its_class():
         "--wandb-save-dir --profile-with-stack --profile-with-memory",
     )
     assert dict(reclassed) == {**dict.fromkeys(built_anyway, "core"), "--data-impl": "refuse"}
+
+
+def test_the_flags_of_current_scripts_are_known_and_no_name_is_declared_twice():
+    names = (FIXTURES / "current_flags.txt").read_text().split()
+    assert len(names) > 100 and [name for name in names if name not in BY_NAME] == []
+    assert len(BY_NAME) == sum(len(flag.names) for flag in TRAINER_FLAGS)
+
+
+def test_no_accepted_flag_without_effect_goes_unmentioned():
+    idle = [flag.name for flag in TRAINER_FLAGS if flag.kind == "hint" or flag.beside]
+    said = " ".join(flag_notices(parse(idle))).replace(".", " ").split()
+    assert len(idle) > 400 and set(idle) <= set(said)
+
+
+def test_help_is_printed_without_torch():
+    program = (
+        "import atexit, sys; from gradslab import cli;"
+        " atexit.register(lambda: print('torch' in sys.modules)); cli.main(['pretrain', '--help'])"
+    )
+    shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT).stdout
+    assert "--data-args-path" in shown and "--use-flash-attn" not in shown and shown.endswith("False\n")
 
 
 def test_every_core_setting_is_read_somewhere():
@@ -63,6 +86,8 @@ def test_the_flags_page_is_current():
         ("--optimizer fused_adam", "optimizer", "adam"),
         ("--override-lr-scheduler", "override_schedule", True),
         ("--checkpoint-activations", "recompute_granularity", "full"),
+        ("--lr-wsd-decay-style 1-sqrt", "lr_wsd_decay_style", "minus_sqrt"),
+        ("--check-weight-hash-across-dp-replicas-interval 10", "replica_check_interval", 10),
         ("--local_rank=3", "local_rank", 3),
         ("--train-iters 5 --train-iters 1e3", "train_iters", 1000),
     ],
@@ -119,6 +144,12 @@ def test_neutral_values_pass_and_hints_make_one_notice():
         ("--node_rank 0", "--node_rank is torchrun's"),
         ("--encoding gbk", "belongs to gradslab preprocess"),
         (shlex.quote(__file__), "Put --data-path before it"),
+        ("--moe-grouped-gemm", "is for mixtures of experts"),
+        ("--optimizer muon --muon-momentum 0.95", "use one of adam, sgd"),
+        ("--data-parallel-sharding-strategy optim_grads_params", "weights stay whole"),
+        ("--handler-name AlpacaStyleInstructionHandler", "stream of documents"),
+        ("--enable-hf2mg-convert", "reads the folder of --load"),
+        ("--enable-hf2mg-convert --load nothing", "To continue a saved run, remove the flag"),
         ("--batch-size 4", "Use --micro-batch-size"),
     ],
 )

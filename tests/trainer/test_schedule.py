@@ -1,7 +1,9 @@
 import json
+import random
 
 import pytest
 
+from gradslab.trainer.config.schedule import BatchSizes
 from tests.trainer.harness import FIXTURES, resolved
 
 GOLDEN = json.loads((FIXTURES / "lr.json").read_text())
@@ -58,3 +60,23 @@ def test_ramp_up():
 def test_sizes_by_token_thresholds():
     line = "--step-batch-size-schedule '0:2 0.5K:3 1K:8' --seq-length 100 --train-samples 21"
     assert sizes_of_run(line) == [2, 2, 2, 3, 3, 8, 8]
+
+
+def test_sizes_by_token_thresholds_in_a_run_of_iterations():
+    line = "--step-batch-size-schedule '0:2, 5e2:3, 1k:0.008K' --seq-length 100 --train-iters 6"
+    notices = []
+    assert sizes_of_run(line) == [2, 2, 2, 3, 3, 8]
+    assert resolved("--micro-batch-size 1", line, notices=notices).schedule.decay_samples == 6 * 8
+    assert "final batch size of 8" in notices[0]
+
+
+def test_a_ramp_has_the_iterations_that_stepping_through_it_counts():
+    draw = random.Random(0).randint
+    for _ in range(300):
+        first, increment, length, samples = draw(1, 9), draw(1, 9), draw(1, 3000), draw(1, 5000)
+        sizes = BatchSizes(first + increment * draw(0, 7), ramp=(first, increment, length))
+        iterations = consumed = 0
+        while consumed + sizes.at(consumed) <= samples:
+            iterations, consumed = iterations + 1, consumed + sizes.at(consumed)
+        assert sizes.iterations(samples) == iterations
+    assert BatchSizes(2, ramp=(1, 1, 10**15)).iterations(10**15) == 10**15

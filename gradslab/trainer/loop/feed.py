@@ -60,7 +60,13 @@ class Feed:
         self._needed = (
             min(train, batch.train_tokens // config.data.seq_length) if batch.train_tokens else train
         )
-        sets = build_datasets(config.data, tokenizer, (train, valid, test), notify)
+        try:
+            sets = build_datasets(config.data, tokenizer, (train, valid, test), notify)
+        except MemoryError:
+            raise UsageError(
+                f"Memory ran out while ordering {train:,} training and {valid:,} validation samples. Shorten"
+                " the run, or lower --eval-iters."
+            ) from None
         self.sets = dict(zip(("train", "valid", "test"), sets, strict=True))
 
     def check_training_set(self) -> None:
