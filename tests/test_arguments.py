@@ -154,7 +154,7 @@ def test_a_tilde_that_the_shell_left_is_expanded_unless_it_names_a_file(tmp_path
         ("--num-layer", "--num-layers"),
         ("--sede", "--seed"),
         ("--globl-bach-size", "--global-batch-size"),
-        ("--post-layernorm", None),
+        ("--kv-layernorm-1p", None),
         ("--fp32", None),
         ("--adam-beta3", None),
         ("--max-lr", None),

@@ -17,6 +17,7 @@ from tests.trainer.harness import (
     CPU,
     FIXTURES,
     NO_DROPOUT,
+    ROOT,
     TINY,
     column,
     command,
@@ -131,6 +132,13 @@ def test_pai_takes_the_tokenizer_from_load_and_adds_rows(files):
     assert config.model.parameters - embedding == 494_032_768 - 151936 * 896
 
 
+def test_the_script_of_the_chinese_quick_start_is_accepted(files, capsys):
+    page = (ROOT / "docs/zh-quickstart.md").read_text(encoding="utf-8")
+    line = re.search(r"8 pretrain_gpt.py(.*?)```", page, re.S)[1].replace("\\\n", "")
+    assert command("pretrain --dry-run --device cpu", line.replace("$HF", str(files / "qwen3"))) == 0
+    assert "596,049,920 parameters" in capsys.readouterr().out
+
+
 def test_a_script_of_mindspeed_is_told_its_dialect(files):
     for dialect, told in (("", True), ("--dialect mindspeed-llm", False)):
         notices = []
@@ -140,6 +148,7 @@ def test_a_script_of_mindspeed_is_told_its_dialect(files):
 
 def test_mindspeed_starts_from_a_hugging_face_folder_and_raw_data(files, tmp_path, capsys):
     data = f"--data-path {files}/raw.jsonl --json-keys body --tokenizer-model {files}/hf --family llama"
+    data += " --make-vocab-size-divisible-by 1"  # an export has no padding, which takes part in the softmax
     train(f"{data} --save {tmp_path}/first --train-iters 2")
     assert command(f"export --load {tmp_path}/first --out {tmp_path}/model") == 0
     before = sorted((tmp_path / "model").iterdir())

@@ -28,11 +28,12 @@ def requested_samples(batch: BatchConfig, head: bool) -> tuple[int, int, int]:
 
 def _masked_id(config: TrainConfig, tokenizer: Tokenizer, notify: Callable[[str], None]) -> int | None:
     """The pad id, on which Megatron core takes no loss, and which its model reads as 0."""
-    pad = None if tokenizer.pad == tokenizer.eod or not config.dialect.head else tokenizer.pad
-    if pad is None and config.dialect.mindspeed and config.tokenizer.type == "PretrainedFromHF":
-        notify("As in MindSpeed-LLM, the end id counts as padding: it gets no loss, and is read as id 0.")
-        return tokenizer.eod
-    return pad
+    if config.dialect.mindspeed and config.tokenizer.type == "PretrainedFromHF":
+        pad = tokenizer.eod if tokenizer.named_pad is None else tokenizer.named_pad
+        if pad == tokenizer.eod:
+            notify("As in MindSpeed-LLM, the end id counts as padding: it gets no loss, and is read as id 0.")
+        return pad
+    return tokenizer.pad if config.dialect.head and tokenizer.pad != tokenizer.eod else None
 
 
 class Feed:

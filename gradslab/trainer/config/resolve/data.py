@@ -76,7 +76,7 @@ def _blends_by_set(flags: Flags) -> list[tuple[str, ...]]:
     return found
 
 
-def resolve_data(flags: Flags, notify: Notify = lambda notice: None) -> DataConfig:
+def resolve_data(flags: Flags, notify: Notify) -> DataConfig:
     if len(flags.json_keys) > 1:
         raise UsageError("A run trains on one field. Give --json-keys one name.")
     # MindSpeed-LLM prepares raw data as its preprocess_data.py does, where the end id is optional.
