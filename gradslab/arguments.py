@@ -88,6 +88,11 @@ def _examine(text: str) -> tuple[str, int | None]:
         return expanded, None
 
 
+def stream(text: str) -> str:
+    """A path that is read or written once, in order, and so may be a pipe."""
+    return _examine(text)[0]
+
+
 def path(text: str) -> str:
     """A file, a folder, or a name that need not exist."""
     expanded, mode = _examine(text)

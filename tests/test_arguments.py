@@ -109,6 +109,8 @@ def sweep(folder):
         sometimes = SOMETIMES_NUMBERS if numeric else SOMETIMES_PATHS
         if command in ("bench", "selftest"):  # what these accept takes minutes
             never, sometimes = never + SOMETIMES_NUMBERS * numeric, []
+        if name == "--json":  # which may be a pipe
+            never = [value for value in never if value != "fifo"]
         beside = next((more for more, names in COMPANIONS.items() if name in names.split()), "")
         base = f"{command} {BASES[command]} {beside if command == 'pretrain' else ''}"
         for value in never + sometimes:
