@@ -242,8 +242,12 @@ class _Loading:
             stored = partial(self._reads.whole, device=scratch_device(self._team.device, size))
             return {name: decode(saved.get(name, {}), stored) for name in reducers}
 
+        def load() -> None:
+            for name, state in states.items():
+                reducers[name].load_rank_state(state)
+
         states = self._read(ask)
-        self._team.run_on_all(lambda: [reducers[name].load_rank_state(states[name]) for name in reducers])
+        self._team.run_on_all(load)
 
     def _load_rng(self, wanted: bool) -> None:
         states, device = (self._rng or {}) if wanted else {}, self._team.device
