@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab.agreement import run_on_all_ranks
+from gradslab.ddp.coordinator import begin_call
 from gradslab.errors import CheckpointError
 from gradslab.groups import backend_name, group_device
 from gradslab.runtime import all_gather_json, resolve_group, wait_for_peers
@@ -31,6 +32,7 @@ class Team:
         self.rank, self.size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         self.device = _device_of(model)
         self._run = partial(run_on_all_ranks, catch=(Exception,), raise_as=CheckpointError, context=context)
+        begin_call(self.group, context, self.device)
 
     def gather(self, value: Any) -> list[Any]:
         return all_gather_json(value, self.group, self.device)
