@@ -10,6 +10,13 @@ from gradslab.tensors import memory_order
 MASTER = "master"
 """The state key of a 16-bit parameter's fp32 copy."""
 
+TORN = "torn"
+"""In `NamedState.shared` if an exception has ended a step halfway. Such a state must not be saved."""
+TORN_MESSAGE = (
+    "An exception ended optimizer.step() halfway, so some weights may be a step ahead of others. Go on from "
+    "the last checkpoint."
+)
+
 SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
 """torch's state of one number. Beside a scalar parameter, its shape does not tell it from a Shard."""
 

@@ -11,19 +11,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradslab.ddp import consistency, layout
+from gradslab.ddp import layout
 from gradslab.ddp.flat_store import FlatStore, ShardedStore
+from gradslab.ddp.norms import is_reliable
 from gradslab.ddp.params import ParamBuffer
-from gradslab.ddp.protocol import Gradients, OwnedRun, Replayable
+from gradslab.ddp.protocol import Gradients, OwnedRun, Replayable, Request
 from gradslab.ddp.reducer import BucketReducer
-from gradslab.ddp.status import ABSTAIN, Operation, RankStatus, SyncPoint
-from gradslab.ddp.store import REDUCED, Bucket
-from gradslab.errors import UsageError
+from gradslab.ddp.status import Operation, RankStatus, SyncPoint
+from gradslab.ddp.store import LOCAL, REDUCED, Bucket
+from gradslab.errors import ReplicaError, UsageError
 from gradslab.shards import Extent
 from gradslab.tensors import round_up
 from gradslab.weak import weakly
 
 _AT_ONCE = -1
+_EDITED_IN_JOIN = (
+    "optimizer.state was edited after some ranks had joined, and those cannot repeat the edit. Make it "
+    "outside the Join context, on every rank."
+)
 
 
 class ReducedGradients(Gradients):
@@ -35,15 +40,17 @@ class ReducedGradients(Gradients):
         reducer: BucketReducer,
         optimizers: "weakref.WeakValueDictionary[int, Replayable]",
         check_attached: Callable[[], None],
-        inside_no_sync: Callable[[], bool] = lambda: False,
+        inside_no_sync: Callable[[], bool],
     ) -> None:
         store = reducer.store
         super().__init__(dict(zip(store.names, store.parameters, strict=True)), reducer.device)
         self.rank, self._ranks = reducer.control.rank, reducer.control.size
-        self._module, self._reducer = module, reducer
+        self._module, self._reducer, self.lock = module, reducer, reducer.lock
         self._optimizers, self._check_attached = optimizers, check_attached
         self._inside_no_sync = inside_no_sync
-        self._scores = self.one.view(1)
+        self._scores, self._unscaled = self.one.view(1), store.unscaled
+        self._local = False
+        """Whether the running call is this rank's alone."""
 
     def register(self, optimizer: Replayable, skips_nonfinite: bool) -> int:
         if skips_nonfinite:
@@ -51,54 +58,93 @@ class ReducedGradients(Gradients):
         self._optimizers[serial := self._reducer.control.next_serial()] = optimizer
         return serial
 
-    def finish(self, optimizer: int, operation: Operation, flag: bool, call: Callable[[], Any]) -> bool:
-        """Over shared weights, this is also the barrier before they are written."""
-        reducer, params = self._reducer, self._reducer.params
+    def alone(self) -> bool:
+        return not self.sharded and self._ranks > 1 and self._inside_no_sync()
+
+    def _check_usable(self) -> None:
         self._check_attached()
-        reducer.check_usable()
-        if reducer.store.sharded != self.sharded:
+        self._reducer.check_usable()
+        if self._reducer.store.sharded != self.sharded:
             raise UsageError(
                 "Another DistributedOptimizer has sharded this model's gradients. Pass the same `shard` to "
                 "all its optimizers: False, if one of them is not elementwise."
             )
         self.synchronize()
+
+    def finish(self, request: Request, operation: Operation, flag: bool) -> bool:
+        """Over shared weights, this is also the barrier before they are written."""
+        reducer, optimizer = self._reducer, self._optimizers[request.optimizer]
+        self._check_usable()
+        self._local = self.alone() and operation is not Operation.gather_gradients
+        if self._local or self._ranks == 1:
+            super().finish(request, operation, flag)
+        if self._local:
+            if operation is Operation.step:
+                reducer.replicas.note_local_step(optimizer)
+            return flag
+        problem = request.problem or self._find_problem(operation)
+        compares = problem is None and (self.sharded or reducer.replicas.enabled)
+        if compares and (operation is Operation.step or request.arguments):
+            reducer.replicas.note_call(optimizer, request.arguments or None)
         status = RankStatus(
-            point=SyncPoint.OPTIMIZER,
-            operation=operation,
-            optimizer=optimizer,
-            weights_edited=params.edited() if params and operation is Operation.step else ABSTAIN,
-            value=flag,
+            point=SyncPoint.OPTIMIZER, operation=operation, optimizer=request.optimizer, value=flag
         )
         # A rank with fewer backward passes than the others takes part in theirs from here.
-        while (summary := reducer.finalize(status)).low.point < SyncPoint.JOINED:
+        while (summary := reducer.finalize(status, problem)).low.point < SyncPoint.JOINED:
             pass
-        if summary.differ("weights_edited") and not summary.differ("point"):
-            consistency.check_same_weights(reducer.control, self._module)
-        if join := reducer.join:
-            join.announce({"optimizer": optimizer, "operation": operation} | call())
-        if params is not None:
-            params.extend(reducer.store.buckets)
+        self._announce(request, {"operation": operation})
+        if reducer.params is not None:
+            reducer.params.extend(reducer.store.buckets)
         return bool(summary.high.value)
+
+    def _find_problem(self, operation: Operation) -> str | None:
+        if not (self.sharded and operation <= Operation.clip_grad_norm_ and self._inside_no_sync()):
+            return None
+        self._reducer.store.observe()
+        if LOCAL not in self._reducer.store.states:
+            return None
+        return (
+            f"Inside no_sync(), optimizer.{operation.name}() uses this rank's own gradients, and a sharded "
+            "optimizer has only a part of the state. Call it outside no_sync(); for local steps, pass "
+            "shard=False."
+        )
+
+    def _announce(self, request: Request, more: dict[str, Any]) -> None:
+        if join := self._reducer.join:
+            refusal = {"refusal": _EDITED_IN_JOIN} if request.state_edited else {}
+            active = join.announce({"optimizer": request.optimizer} | more | refusal | request.as_json())
+            if refusal and len(active) < self._ranks:
+                raise ReplicaError(_EDITED_IN_JOIN)
+
+    def begin_edit(self, request: Request | None) -> None:
+        self._check_attached()
+        super().begin_edit(request)
 
     def norm(
         self, indices: Collection[int], runs: Sequence[OwnedRun], order: float, again: bool
     ) -> torch.Tensor:
         reducer, own = self._reducer, super().norm(indices, runs, order, again)
-        if (channel := reducer.channel) is None:
+        if (channel := reducer.channel) is None or self._local:
             return own
         # Whole gradients are the same everywhere. Their maximum makes sure that all ranks decide alike.
         order = order if self.sharded else math.inf
         if own.is_cpu:
-            power = 1 if order == math.inf else order
-            _, high, total = reducer.exchange(SyncPoint.NORM, (own**power).item())
-            return torch.full_like(
-                own, high.value if power != order and total.value >= 0 else total.value
-            ) ** (1 / power)
+            norm = self._combined(own, order)
+            lost = order < math.inf and (norm == math.inf or norm < 1e-280 ** (1 / order))  # in the powers
+            if lost and 0 < (peak := self._combined(own, math.inf)) < math.inf:
+                norm = peak * self._combined(own / peak, order)
+            return norm
         row = torch.stack([own, reducer.queue.nonfinite.own_score(own)])
         rows = row.new_empty(self._ranks, 2)
         reducer.control.wait(lambda: channel.all_gather(rows.view(-1), row).wait())
         self._scores = rows[:, 1]
         return torch.linalg.vector_norm(rows[:, 0], order)
+
+    def _combined(self, own: torch.Tensor, order: float) -> torch.Tensor:
+        power = 1 if order == math.inf else order
+        _, high, total = self._reducer.exchange(SyncPoint.NORM, (own**power).item())
+        value = high.value if power != order and total.value >= 0 else total.value
+        return torch.full_like(own, value) ** (1 / power)
 
     def _multiply(self, indices: Collection[int], factor: torch.Tensor) -> None:
         store = self._reducer.store
@@ -116,6 +162,8 @@ class ReducedGradients(Gradients):
         return indices, self._reducer.queue.nonfinite.reductions, self._reducer.store.fingerprint()
 
     def nonfinite_scores(self) -> torch.Tensor:
+        if self._local:
+            return (torch.arange(self._ranks, device=self.one.device) == self.rank).to(self.one.dtype)
         if not self.one.is_cpu or self._ranks == 1:
             return self._scores
         self._reducer.before_gradients_change()
@@ -174,6 +222,18 @@ class ShardedGradients(ReducedGradients):
         gather = "gathered during forward" if self.params.overlaps else "gathered after each step"
         return f"sharded over {self._ranks} ranks, weights {'stored once' if self.params.shared else gather}"
 
+    def begin_edit(self, request: Request | None) -> None:
+        self._check_usable()
+        super().begin_edit(request)
+        if request is not None:
+            self._announce(request, {})
+        self._reducer.exchange(SyncPoint.UPDATE)  # no rank is reading the weights after this
+        self.params.extend(self._store.buckets)
+        self.params.edited()
+
+    def note_shard_taken(self) -> None:
+        self._reducer.replicas.note_shard_taken()
+
     def extent(self, index: int) -> Extent:
         whole, bucket = super().extent(index), self._store.bucket_of[index]
         if bucket is None:
@@ -222,7 +282,9 @@ class ShardedGradients(ReducedGradients):
         """The collective may have measured the shards as it summed them."""
         squares = [self._reducer.shard_squares.get(bucket) for bucket in self._store.buckets]
         if order == 2 and None not in squares and not self._store.edited() and self._holds_all(indices):
-            return torch.full_like(self.one, sum(filter(None, squares)) ** 0.5)
+            norm = sum(filter(None, squares)) ** 0.5
+            if is_reliable(norm, order):
+                return torch.full_like(self.one, norm)
         return super()._local_norm(indices, runs, order)
 
     def total(self, count: int) -> int:
@@ -236,13 +298,13 @@ class ShardedGradients(ReducedGradients):
             reducer.control.wait(work.wait)
         store.show_whole()
 
-    def update_weights(self, indices: Collection[int], update: Callable[[int], None]) -> None:
+    def update_weights(self, changed: Callable[[int], bool], update: Callable[[int], None]) -> None:
         self.params.begin_update()
         update(_AT_ONCE)
         # Each bucket is on its way while the next is updated.
         for bucket in self._in_forward_order():
             update(bucket.index)
-            if any(index in indices and self.parameters[index].grad is not None for index in bucket.members):
+            if any(map(changed, bucket.members)):
                 self.params.gather(bucket)
         self.params.end_update()
 
@@ -253,13 +315,21 @@ class ShardedGradients(ReducedGradients):
         self._store.updated()
         super().end_step(skipped, growth)
 
+    def check_receiver(self, rank: object) -> None:
+        asked = self.gather_json(repr(rank))
+        if len(set(asked)) > 1 or rank not in range(self._ranks):
+            raise UsageError(
+                f"The state cannot be gathered to {' and '.join(dict.fromkeys(asked))}. Name the same rank, "
+                f"from 0 to {self._ranks - 1}, on all."
+            )
+
     def gather_json(self, value: Any) -> list[Any]:
         self.synchronize()
         self._reducer.exchange(SyncPoint.GATHER)
         return self._reducer.control.gather_json(value)
 
     def gather_whole(
-        self, parts: Mapping[int, torch.Tensor], wanted: Collection[int], dtype: torch.dtype
+        self, parts: Mapping[int, torch.Tensor], wanted: Collection[int], dtype: torch.dtype, keep: bool
     ) -> dict[int, torch.Tensor]:
         """CPU tensors in the `wanted` parameters' shapes, from each rank's parts, a bucket at a time."""
         store = self._store
@@ -271,5 +341,7 @@ class ShardedGradients(ReducedGradients):
                 flat[store.owned(index)] = parts[index]
             self._reducer.control.wait(self._reducer.queue.collective.all_gather(flat).wait)
             places = zip(bucket.members, store.places(bucket, flat), strict=True)
-            whole |= {index: place.to("cpu", copy=True) for index, place in places if index in wanted}
+            whole |= {
+                index: place.to("cpu", copy=True) for index, place in places if keep and index in wanted
+            }
         return whole

@@ -4,8 +4,10 @@
 does. Parameters are known by their index, and every number is a 0-dim tensor on their device.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,11 +16,29 @@ from torch import nn
 from gradslab import _torch
 from gradslab.ddp.norms import norm_of
 from gradslab.ddp.status import Operation
-from gradslab.ddp.store import fingerprint, have_gradients
+from gradslab.ddp.store import Unscaled, fingerprint, have_gradients
+from gradslab.errors import UsageError
 from gradslab.shards import Extent
+from gradslab.tensors import dense_strides
+
+
+class Request(NamedTuple):
+    """An optimizer's call, which all ranks make together."""
+
+    optimizer: int
+    arguments: Mapping[str, Any]
+    """Numbers that must be the same on all ranks."""
+    as_json: Callable[[], dict[str, Any]]
+    """For ranks that have joined."""
+    problem: str | None
+    """Why this rank refuses it, if it does."""
+    state_edited: bool
 
 
 class Replayable(Protocol):
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
+
     def replay(self, call: dict[str, Any]) -> None:
         """On a rank that has joined, repeat what the others have announced."""
 
@@ -73,6 +93,10 @@ class Gradients:
         self.one = torch.ones((), dtype=torch.float64 if double else torch.float32, device=device)
         """Of the type that norms and factors have."""
         self._measured: tuple[Any, torch.Tensor] | None = None
+        """On a CPU, a norm tells a step whether the gradients are finite."""
+        self._unscaled = Unscaled(self.parameters)
+        self.lock: AbstractContextManager[Any] = nullcontext()
+        """Held during a call, so that a backward on another thread waits."""
 
     def describe(self) -> str:
         return "not sharded"
@@ -81,12 +105,26 @@ class Gradients:
         """Returns the optimizer's number."""
         return 0
 
-    def finish(self, optimizer: int, operation: Operation, flag: bool, call: Callable[[], Any]) -> bool:
+    def alone(self) -> bool:
+        """Whether calls act on this rank's own gradients, as they do inside no_sync()."""
+        return False
+
+    def finish(self, request: Request, operation: Operation, flag: bool) -> bool:
         """Begin a collective call by finishing any reduction that is due.
 
-        Returns whether `flag` is set on any rank. `call` describes it as JSON, for ranks that have joined.
+        Returns whether `flag` is set on any rank.
         """
+        if request.problem is not None:
+            raise UsageError(request.problem)
         return flag
+
+    def begin_edit(self, request: Request | None) -> None:
+        """Before `update_weights` outside a step. A rank that has joined makes no request."""
+        if request is not None and request.problem is not None:
+            raise UsageError(request.problem)
+
+    def note_shard_taken(self) -> None:
+        """So that the ranks can warn if only some save theirs."""
 
     def present(self) -> bytes:
         return have_gradients(self.parameters)
@@ -120,10 +158,16 @@ class Gradients:
         self, indices: Collection[int], runs: Sequence[OwnedRun], order: float, again: bool
     ) -> torch.Tensor:
         """Over all ranks. Without `again` an earlier one may serve, which misses an edit through `.data`."""
+        if not self.one.is_cpu:
+            return self._local_norm(indices, runs, order)
         key = self._key(indices)
         if again or self._measured is None or self._measured[0] != key:
             self._measured = key, self._local_norm(indices, runs, order)
         return self._measured[1]
+
+    def finite(self, indices: Collection[int], runs: Sequence[OwnedRun]) -> torch.Tensor:
+        """On all ranks. On a device, only the largest value is sure not to overflow."""
+        return self.norm(indices, runs, 2 if self.one.is_cpu else math.inf, again=False) < math.inf
 
     def _local_norm(self, indices: Collection[int], runs: Sequence[OwnedRun], order: float) -> torch.Tensor:
         return norm_of([run.gradient for run in runs], order, self.one)
@@ -142,8 +186,8 @@ class Gradients:
     def gather(self) -> None:
         """Put the whole mean in `.grad`."""
 
-    def update_weights(self, indices: Collection[int], update: Callable[[int], None]) -> None:
-        """Call `update(stage)` for each stage in turn, and bring the new weights to all ranks."""
+    def update_weights(self, changed: Callable[[int], bool], update: Callable[[int], None]) -> None:
+        """Call `update(stage)` for each stage in turn, and bring the `changed` weights to all ranks."""
         update(0)
 
     def synchronize(self) -> None:
@@ -152,6 +196,25 @@ class Gradients:
     def end_step(self, skipped: torch.Tensor | None, growth: torch.Tensor | None) -> None:
         """The update has applied what was owed. The loss scale has changed by the factor `growth`."""
         self.cleared()
+
+    def note_unscaled(
+        self, indices: Collection[int], scale: torch.Tensor, growth: torch.Tensor | None
+    ) -> None:
+        """After `end_step`. The update has divided these by the loss scale, unless it worked on copies."""
+        self._unscaled.note((indices, scale, growth), self._key(()))
+
+    def rescale(self) -> None:
+        """Give gradients that were kept after a step the present loss scale, before their next use."""
+        if (noted := self._unscaled.take(lambda: self._key(()))) is None:
+            return
+        indices, scale, growth = noted
+        held = {i: g for i in indices if (g := self.parameters[i].grad) is not None}
+        divided = frozenset(
+            i for i, g in held.items() if g.itemsize >= 4 and g.stride() == dense_strides(self.parameters[i])
+        )
+        for some, factor in ((divided, scale), (frozenset(held) - divided, growth)):
+            if some and factor is not None:
+                self.scale(some, factor.clone())
 
     def cleared(self) -> None:
         self._measured = None

@@ -9,6 +9,7 @@ import torch
 from gradslab import _torch
 from gradslab.ddp.store import GradState
 from gradslab.errors import UsageError
+from gradslab.tensors import operation_name
 
 _METADATA = frozenset(
     {
@@ -27,12 +28,6 @@ _METADATA = frozenset(
     | {"is_contiguous", "is_floating_point", "requires_grad_", "__len__", "__hash__"}
     | {"is_complex", "_has_compatible_shallow_copy_type"}
 )
-
-
-def operation_name(function: Any) -> str:
-    """The method's or attribute's name, for a function seen by `__torch_function__`."""
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
 class GradientStandIn(torch.Tensor):

@@ -7,7 +7,7 @@ sharded one does not, and it is converted back before anything is added to it.
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import repeat
@@ -66,6 +66,26 @@ def fingerprint(parameters: Iterable[nn.Parameter]) -> object:
     return [g if g is None else (id(g), _torch.write_count(g)) for g in map(_grad, parameters)]
 
 
+class Unscaled:
+    """Remembers that a step has divided gradients by the loss scale, in case they are used again."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._noted: tuple[Any, object, list[Any]] | None = None
+
+    def note(self, factors: Any, fingerprint: object) -> None:
+        gradients = [g if g is None else weakref.ref(g) for g in map(_grad, self._parameters)]
+        self._noted = factors, fingerprint, gradients
+
+    def take(self, fingerprint: Callable[[], object]) -> Any:
+        """What was noted, if the gradients are still the same."""
+        noted, self._noted = self._noted, None
+        if noted is None or noted[1] != fingerprint():
+            return None
+        pairs = zip(map(_grad, self._parameters), noted[2], strict=True)
+        return noted[0] if all(now is (then and then()) for now, then in pairs) else None
+
+
 class GradStore(ABC):
     """Parameters are known by their index. Users may clear or assign `.grad`, which `observe` finds."""
 
@@ -78,6 +98,7 @@ class GradStore(ABC):
         self.unbucketed = list(range(len(named)))
         """Parameters that have been frozen since wrapping."""
         self.states = bytearray(len(named))
+        self.unscaled = Unscaled(self.parameters)
         self._ranks, self._widen = ranks, widen
         self._shown: Any = [None] * len(named)
         """What `.grad` was when its state was set."""

@@ -1,8 +1,11 @@
 """The stock optimizer that does the arithmetic, on whatever tensors it is handed."""
 
+import copy
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 
 from gradslab import _torch
 from gradslab.errors import UsageError
+from gradslab.optim.membership import Groups, settings_of
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 _ELEMENTWISE = (
@@ -25,24 +29,35 @@ _ELEMENTWISE = (
     "Rprop",
     "ASGD",
 )
+_SET_FOR_A_STEP = "grad_scale", "found_inf"
 
 
-def settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+def _is_torchs(value: Any) -> bool:
+    return (getattr(value, "__module__", None) or "").startswith("torch.optim.")
 
 
 class InnerOptimizer:
+    """Its groups are filled for each call. The optimizer's own groups, which users edit, say with what."""
+
     def __init__(
-        self, factory: OptimizerFactory, defaults: dict[str, Any], device: torch.device, fuse: bool
+        self,
+        factory: OptimizerFactory,
+        defaults: dict[str, Any],
+        device: torch.device,
+        fuse: bool,
+        groups: Groups | None = None,
     ) -> None:
+        """Some classes take note of their `groups` when they are built."""
         if not callable(factory) or isinstance(factory, torch.optim.Optimizer):
             raise UsageError(
                 "Pass the optimizer's class, as in DistributedOptimizer(model, torch.optim.AdamW, lr=1e-3)."
             )
-        self.name = getattr(factory, "__name__", repr(factory))
+        kind = factory.func if isinstance(factory, partial) else factory
+        self.name = getattr(kind, "__name__", type(kind).__name__)
         self._factory, self._defaults, self._device = factory, defaults, device
+        stand_ins = [settings_of(group) | {"params": [self._stand_in()]} for group in groups or ()]
         try:
-            self._optimizer = self._build([self._stand_in()])
+            self._optimizer = self.build(stand_ins or [self._stand_in()])
         except (TypeError, ValueError) as error:
             raise UsageError(f"{self.name} rejects its settings: {error}") from error
         closure = inspect.signature(self._optimizer.step).parameters.get("closure")
@@ -53,10 +68,23 @@ class InnerOptimizer:
             )
         if fuse and "fused" in self._optimizer.defaults and not {"fused", "foreach"} & set(defaults):
             self._try_fused()
-        self._scales, self._skips = self._try_kernel()
-        self._starts_with_state = bool(self._optimizer.state)
-        self.state = self._optimizer.state
-        self.state.clear()
+        self._scales, self._skips = self._try_kernel() if groups is None else (False, False)
+        self.first_settings = list(map(settings_of, self._optimizer.param_groups))
+        made = list(filter(torch.is_tensor, self.state))
+        self._starts_with_state = any([self.state.pop(tensor) for tensor in made])  # noqa: C419 - pops all
+        self.is_stock = _is_torchs(kind)
+        self.is_elementwise = self.is_stock and self.name in _ELEMENTWISE
+        """Known to be, whatever its settings."""
+        self.has_stock_step = _is_torchs(self._optimizer.step)
+        self.has_own_class = not _is_torchs(type(self._optimizer))
+
+    def like_for(self, groups: Groups, device: torch.device) -> "InnerOptimizer":
+        """Another of its kind, with no state."""
+        return InnerOptimizer(self._factory, self._defaults, device, fuse=False, groups=groups)
+
+    @property
+    def state(self) -> Any:
+        return self._optimizer.state
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -65,7 +93,7 @@ class InnerOptimizer:
     def _stand_in(self) -> torch.Tensor:
         return torch.zeros(2, 2, dtype=torch.float32, device=self._device)
 
-    def _build(self, params: list[Any], **more: Any) -> torch.optim.Optimizer:
+    def build(self, params: list[Any], **more: Any) -> torch.optim.Optimizer:
         return self._factory(params, **self._defaults, **more)
 
     def _try_fused(self) -> None:
@@ -75,11 +103,11 @@ class InnerOptimizer:
         trial = self._stand_in()
         trial.grad = self._stand_in()
         try:
-            self._build([trial], fused=True).step()
+            self.build([trial], fused=True).step()
         except (RuntimeError, TypeError):
             return  # this device, or these settings, have no fused kernel
         self._defaults = self._defaults | {"fused": True}
-        self._optimizer = self._build([self._stand_in()])
+        self._optimizer = self.build([self._stand_in()])
 
     def _try_kernel(self) -> tuple[bool, bool]:
         """Whether it honours `grad_scale`, and `found_inf`. Ascend's AdamW takes the first and ignores it."""
@@ -87,7 +115,7 @@ class InnerOptimizer:
         def after(factor: float | None, **attributes: float) -> torch.Tensor:
             """Weight and state after a step, and a second one with its gradient times `factor`."""
             weight = self._stand_in() + 1
-            optimizer = self._build([{"params": [weight], "lr": 0.5}])
+            optimizer = self.build([{"params": [weight], "lr": 0.5}])
             weight.grad = torch.full_like(weight, 0.25)
             optimizer.step()
             if factor is not None:
@@ -103,75 +131,104 @@ class InnerOptimizer:
             except (RuntimeError, AssertionError):
                 return False
 
-        if not (type(self._optimizer).__module__.startswith("torch.optim") and self.defaults.get("fused")):
+        if not (_is_torchs(type(self._optimizer)) and self.defaults.get("fused")):
             return False, False
         return honours(after(1), 4, grad_scale=4), honours(after(None), math.nan, found_inf=1)
 
-    def check_elementwise(self) -> None:
-        """An unknown optimizer is tried: a matrix must end the same whole as in flat parts."""
-        if self._factory in [getattr(torch.optim, name) for name in _ELEMENTWISE]:
-            return
+    def offers(self, name: str) -> bool:
+        """Whether this is a public attribute of its class's own."""
+        common = name.startswith("_") or name in (*_SET_FOR_A_STEP, "state", "defaults", "param_groups")
+        return not common and hasattr(self._optimizer, name)
+
+    def has_method(self, name: str) -> bool:
+        return inspect.ismethod(getattr(self._optimizer, name, None))
+
+    def get(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+    def set(self, name: str, value: Any) -> None:
+        setattr(self._optimizer, name, value)
+
+    def own_state(self) -> dict[str, Any]:
+        """What its `state_dict()` has beside its parameters' state and its groups."""
+        if self.is_stock:
+            return {}
+        held = {tensor: self.state.pop(tensor) for tensor in list(filter(torch.is_tensor, self.state))}
         try:
-            elementwise = torch.allclose(self._trial(whole=True), self._trial(whole=False), rtol=1e-3, atol=0)
-        except Exception:
-            elementwise = False
-        if not elementwise:
-            raise UsageError(
-                f"{self.name} is not elementwise: its update of one element depends on others, so it cannot "
-                "work on flat shards. Pass shard=False."
-            )
+            self._optimizer.param_groups[:] = [g | {"params": []} for g in self._optimizer.param_groups]
+            packed = dict(self._optimizer.state_dict(), param_groups=None)
+        finally:
+            self.state.update(held)
+        del packed["param_groups"]
+        return packed if len(packed) > 1 or packed.get("state") else {}
 
-    def _trial(self, whole: bool) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(0)
-        dtype = torch.float64 if self._device.type == "cpu" else torch.float32
+    def load_own_state(self, packed: dict[str, Any]) -> None:
+        held = {tensor: self.state[tensor] for tensor in filter(torch.is_tensor, self.state)}
+        self._optimizer.param_groups[:] = groups = [g | {"params": []} for g in self._optimizer.param_groups]
+        try:
+            self._optimizer.load_state_dict(copy.deepcopy(packed) | {"param_groups": groups})
+        finally:
+            self.state.update(held)
 
-        def draw() -> torch.Tensor:
-            values = (
-                torch.randn(64, 128, generator=generator, device="cpu")
-                * torch.logspace(-1, 1, 64, device="cpu")[:, None]
-            )
-            return values.to(self._device, dtype)
+    def placed(self, key: str, value: Any, group: dict[str, Any]) -> Any:
+        """A copy of loaded or assigned state, in the form that torch's optimizers expect."""
+        counts = key == "step" and self.has_stock_step
+        if counts and isinstance(value, int | float):
+            value = torch.tensor(value, device="cpu")
+        if not torch.is_tensor(value):
+            return value
+        on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
+        dtype = torch.float32 if counts and (group.get("fused") or not value.is_floating_point()) else None
+        return value.to("cpu" if on_host else self._device, dtype, copy=True)
 
-        def cut(matrix: torch.Tensor) -> Sequence[torch.Tensor]:
-            return [matrix] if whole else matrix.view(-1).split([1024, 7168])
+    def _has_momentum(self, tensor: torch.Tensor) -> bool:
+        return self.state.get(tensor, {}).get("momentum_buffer") is not None
 
-        weight = draw()
-        start, parts = weight.clone(), cut(weight)
-        optimizer = self._build(list(parts))
-        for _ in range(8):
-            for part, gradient in zip(parts, cut(draw()), strict=True):
-                part.grad = gradient
-                optimizer.step()
-                part.grad = None
-        return weight - start
-
-    def placed(self, key: str, value: torch.Tensor) -> torch.Tensor:
-        """A copy of loaded state on the device that torch's optimizers expect it on."""
-        defaults = self._optimizer.defaults
-        on_host = key in ("step", "mu_product") and not (defaults.get("fused") or defaults.get("capturable"))
-        return value.to("cpu" if on_host else self._device, copy=True)
-
-    def can_skip(self, groups: list[dict[str, Any]], tensors: Iterable[tuple[int, torch.Tensor]]) -> bool:
+    def can_skip(self, groups: Groups, tensors: Iterable[tuple[int, torch.Tensor]]) -> bool:
         """Whether a flag that only the device knows can skip a step of `tensors`, given with their groups."""
         if not (self._skips and all(group.get("fused") for group in groups)):
             return False
         # SGD's first step makes momentum buffers, and would leave them unwritten.
         return not isinstance(self._optimizer, torch.optim.SGD) or all(
-            self.state.get(tensor) or not groups[group]["momentum"] for group, tensor in tensors
+            self._has_momentum(tensor) or not groups[group]["momentum"] for group, tensor in tensors
         )
+
+    @contextmanager
+    def _holding(self, groups: Groups, tensors: list[list[torch.Tensor]]) -> Iterator[None]:
+        for group, members in zip(groups, tensors, strict=True) if self._starts_with_state else ():
+            if new := [tensor for tensor in members if not self.state.get(tensor)]:
+                made = self.build([settings_of(group) | {"params": new}]).state
+                self.state.update({tensor: made[tensor] for tensor in new})
+        # In place, since a class that wraps another optimizer shares the list with it.
+        self._optimizer.param_groups[:] = [
+            settings_of(group) | {"params": members} for group, members in zip(groups, tensors, strict=True)
+        ]
+        homes = [] if self.is_stock else [(t, t.detach()) for t in chain.from_iterable(tensors)]
+        yield
+        for tensor, home in homes:
+            if tensor.data_ptr() != home.data_ptr():  # as by `p.data = p.data - update`
+                tensor.data = home.copy_(tensor)
+
+    @property
+    def last_settings(self) -> Groups:
+        """The groups as the last call left them: some optimizers keep counters there."""
+        return list(map(settings_of, self._optimizer.param_groups))
+
+    def call(
+        self, name: str, args: Any, kwargs: Any, groups: Groups, tensors: list[list[torch.Tensor]]
+    ) -> Any:
+        with self._holding(groups, tensors):
+            return getattr(self._optimizer, name)(*args, **kwargs)
 
     def step(
         self,
-        groups: list[dict[str, Any]],
+        groups: Groups,
         tensors: list[list[torch.Tensor]],
-        factor: torch.Tensor | None,
-        skip: torch.Tensor | None,
+        factor: torch.Tensor | None = None,
+        skip: torch.Tensor | None = None,
     ) -> None:
         """Update each group's `tensors` from `factor` times their `.grad`, unless `skip` is 1."""
         optimizer = self._optimizer
-        for group, members in zip(groups, tensors, strict=True) if self._starts_with_state else ():
-            if new := [tensor for tensor in members if not self.state.get(tensor)]:
-                self.state.update(self._build([settings_of(group) | {"params": new}]).state)
         everything = list(chain.from_iterable(tensors))
         divides = self._scales and all(g.get("fused") for g in groups)
         divisor = None
@@ -183,14 +240,9 @@ class InnerOptimizer:
             _torch.multiply_each([tensor.grad for tensor in everything], factor)  # type: ignore[misc]
         vars(optimizer).update(grad_scale=divisor, found_inf=skip)
         batches = [tensors]
-        if isinstance(optimizer, torch.optim.SGD):  # its fused kernel needs all or none to have momentum
-            batches = [
-                [[t for t in ts if bool(self.state.get(t)) == old] for ts in tensors] for old in (True, False)
-            ]
-        for batch in (batch for batch in batches if any(batch)):
-            optimizer.param_groups = [
-                settings_of(g) | {"params": ts} for g, ts in zip(groups, batch, strict=True)
-            ]
-            optimizer.step()
-            for group, used in zip(groups, optimizer.param_groups, strict=True):
-                group.update(settings_of(used))  # some optimizers keep counters there
+        if isinstance(optimizer, torch.optim.SGD) and len(set(map(self._has_momentum, everything))) > 1:
+            # Its fused kernel needs all or none to have momentum.
+            batches = [[[t for t in ts if self._has_momentum(t) == old] for ts in tensors] for old in (1, 0)]
+        for batch in batches:
+            with self._holding(groups, batch):
+                optimizer.step()

@@ -44,6 +44,7 @@ class Scaler:
     def __init__(self, rule: float | LossScale | None, one: torch.Tensor) -> None:
         self._rule = rule if isinstance(rule, LossScale) else None
         self.enabled = rule is not None
+        self.dynamic = self._rule is not None
         self._initial = float(rule.initial if isinstance(rule, LossScale) else rule or 1.0)
         self.scale = one * self._initial
         self.applied = self._initial == 1 and self._rule is None
@@ -84,6 +85,12 @@ class Scaler:
         if self._rule is None:
             return {}
         return {key: value.item() for key, value in self._tensors().items()}
+
+    def check(self, state: dict[str, Any]) -> None:
+        if self._rule is not None and "loss_scale" in state:
+            numbers = all(isinstance(state.get(key), int | float) for key in self._tensors())
+            if not (numbers and 0 < state["loss_scale"] < math.inf):
+                raise UsageError(f"The saved loss scale needs numbers for {', '.join(self._tensors())}.")
 
     def load(self, state: dict[str, Any]) -> None:
         for key, value in self._tensors().items() if self._rule is not None and "loss_scale" in state else ():

@@ -1,9 +1,10 @@
 """The tensors that this rank's inner optimizer updates, and their state by parameter."""
 
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from gradslab.ddp.layout import ALIGNMENT
 from gradslab.ddp.protocol import Gradients, OwnedRun
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.masters import Master, Remainder
+from gradslab.optim.membership import Groups, Membership
 from gradslab.shards import MASTER, Shard
 from gradslab.tensors import flatten, memory_order, round_up, shaped_like
 
@@ -21,6 +23,20 @@ State = dict[str, Any]
 
 DEVICE_BATCH = 1 << 25
 """Elements. On an accelerator a larger batch needs fewer launches, and more temporary memory."""
+
+
+class _Elsewhere:
+    """A few scratch elements that stand for parameters of which this rank owns nothing.
+
+    They are updated like the rest, so every rank has every parameter's step count and state keys.
+    """
+
+    stage = 0
+
+    def __init__(self, indices: list[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.members = dict.fromkeys(indices, slice(0, 0))
+        self.weight = self.seen = torch.zeros(ALIGNMENT, dtype=dtype, device=device)
+        self.gradient = torch.zeros_like(self.weight)
 
 
 @dataclass(eq=False)
@@ -42,6 +58,8 @@ class Batch:
     segments: list[ParamSegment]
     numel: int = 0
     master: Master | None = None
+    owned: bool = True
+    """False for scratch elements."""
 
     def weights(self) -> torch.Tensor:
         """Flat, with each segment at its `start`."""
@@ -52,20 +70,17 @@ class Batch:
         return flats[0] if len(flats) == 1 else torch.cat(flats)
 
     @contextmanager
-    def opened(self, active: list[ParamSegment]) -> Iterator[None]:
-        """Give the handles their values and gradients, and write the result to the weights."""
-        weights, gradients = [each.run.weight for each in active], [each.run.gradient for each in active]
+    def opened(self, active: list[ParamSegment], with_gradients: bool) -> Iterator[None]:
+        """Give the handles their values, and write the result to the weights."""
+        weights = [each.run.weight for each in active]
         values = weights
         if self.master is not None:
             flat = self.master.value(self.weights())
             values = [shaped_like(flat[each.start :], w) for each, w in zip(active, weights, strict=True)]
-        # Fused kernels pair elements by address.
-        odd = [k for k, (g, v) in enumerate(zip(gradients, values, strict=True)) if not _alike(g, v)]
-        copies = {k: torch.empty_like(values[k]) for k in odd}
-        _torch.copy_each(list(copies.values()), [gradients[k] for k in odd])
-        for k, each in enumerate(active):
-            each.handle.data = values[k]
-            each.handle.grad = copies.get(k, gradients[k])
+        gradients = _like([each.run.gradient for each in active], values) if with_gradients else repeat(None)
+        for each, value, gradient in zip(active, values, gradients, strict=False):
+            each.handle.data = value
+            each.handle.grad = gradient
         try:
             yield
         finally:
@@ -75,85 +90,153 @@ class Batch:
         if self.master is not None:
             self.master.store(flat)
             _torch.copy_each(weights, values)
-        torch.autograd.graph.increment_version(weights)
+        if with_gradients:
+            torch.autograd.graph.increment_version(weights)
 
 
-def _alike(gradient: torch.Tensor, value: torch.Tensor) -> bool:
-    return gradient.dtype == value.dtype and gradient.stride() == value.stride()
+Active = dict[Batch, list[ParamSegment]]
+
+
+def _like(gradients: list[torch.Tensor], values: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Fused kernels pair elements by address."""
+    pairs = enumerate(zip(gradients, values, strict=True))
+    copies = {k: torch.empty_like(v) for k, (g, v) in pairs if g.dtype != v.dtype or g.stride() != v.stride()}
+    _torch.copy_each(list(copies.values()), [gradients[k] for k in copies])
+    return [copies.get(k, gradient) for k, gradient in enumerate(gradients)] if copies else gradients
+
+
+def _working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize < 4 else dtype
 
 
 class Segments:
     def __init__(
-        self, gradients: Gradients, inner: InnerOptimizer, group_of: Mapping[int, int], reuse_fp32_param: bool
+        self,
+        gradients: Gradients,
+        inner: InnerOptimizer,
+        membership: Membership,
+        groups: Callable[[], Groups],
+        reuse_fp32_param: bool,
     ) -> None:
-        """`group_of` has every parameter of the optimizer, and may grow."""
-        self._gradients, self._inner, self.group_of = gradients, inner, group_of
+        self._gradients, self._inner, self._membership, self._groups = gradients, inner, membership, groups
         self._reuse = reuse_fp32_param
+        self._group_of: dict[int, int] = {}
         self._batches: list[Batch] = []
-        self._placed: set[int] = set()
-        self._active: tuple[object, dict[Batch, list[ParamSegment]]] | None = None
+        self._homes: dict[int, tuple[Batch, ParamSegment]] = {}
+        self._handles: dict[int, torch.Tensor] = {}
+        """Unsharded, a parameter keeps its handle, under which a class may have filed something."""
+        self._active: tuple[bytes, Active] | None = None
         self._waiting: dict[int, State] = {}
-        """The state of parameters that have no segment yet."""
+        """The state of parameters that have no segment, as when they are in no group."""
 
-    def active(self) -> dict[Batch, list[ParamSegment]]:
-        """The segments of the parameters that have gradients."""
+    def follow_groups(self) -> None:
+        """A parameter takes its state along to another group, and keeps it while it is in none."""
+        self._membership.follow(self._groups())
+        if (now := self._membership.group_of) is not self._group_of:
+            moved = [index for index in self._homes if now.get(index) != self._group_of[index]]
+            self._group_of, self._active = now, None
+            self._place_again(self._dissolve(moved), may_read=False)
+
+    def active(self) -> Active:
+        """The segments of the parameters that have gradients. The same object for as long as that holds."""
         present = self._gradients.present()
-        if self._active is None or self._active[0] != (present, len(self.group_of)):
-            self._active = (present, len(self.group_of)), self._find_active(present)
+        if self._active is None or self._active[0] != present:
+            self._active = present, self._find_active(present)
         return self._active[1]
 
-    def _find_active(self, present: bytes) -> dict[Batch, list[ParamSegment]]:
+    def present(self) -> bytes:
+        """As `active` has just found it."""
+        return self._gradients.present() if self._active is None else self._active[0]
+
+    def _find_active(self, present: bytes) -> Active:
         def count(segment: ParamSegment) -> int:
             return sum(map(present.__getitem__, segment.run.members))
 
-        new = [index for index in self.group_of.keys() - self._placed if present[index]]
+        new = [index for index in self._group_of.keys() - self._homes.keys() if present[index]]
         # Where only some members have a gradient, their step counts differ from now on.
-        for batch in [b for b in self._batches if any(0 < count(s) < len(s.run.members) for s in b.segments)]:
-            self._waiting.update(states := self._state_of(batch))
-            self._batches.remove(batch)
-            new += states
-            for segment in batch.segments:
-                self._inner.state.pop(segment.handle, None)
-        if new:
-            self._place(sorted(new), present, may_read=False)
+        mixed = (s for batch in self._batches for s in batch.segments if 0 < count(s) < len(s.run.members))
+        new += self._dissolve([next(iter(segment.run.members)) for segment in mixed])
+        self._place(sorted(new), present, may_read=False)
         found = {batch: [s for s in batch.segments if count(s)] for batch in self._batches}
         return {batch: segments for batch, segments in found.items() if segments}
 
-    def _place(self, indices: list[int], present: bytes, may_read: bool = True) -> None:
+    def everything(self) -> Active:
+        """The segments of all parameters that are trained, with or without gradients."""
+        gradients = self._gradients
+        new = self._group_of.keys() - self._homes.keys()
+        self._place_again(
+            [i for i in new if gradients.sharded or gradients.parameters[i].requires_grad], False
+        )
+        return {batch: batch.segments for batch in self._batches}
+
+    def _dissolve(self, indices: Iterable[int]) -> list[int]:
+        """Take apart the batches that hold these parameters. Returns all their parameters, which now wait."""
+        batches = {self._homes[index][0] for index in indices if index in self._homes}
+        states = {index: state for batch in batches for index, state in self._state_of(batch).items()}
+        for index in states:
+            self._inner.state.pop(self._homes.pop(index)[1].handle, None)
+        if batches:
+            self._batches = [batch for batch in self._batches if batch not in batches]
+        self._waiting.update(states)
+        return list(states)
+
+    def _place_again(self, indices: Iterable[int], may_read: bool) -> None:
+        wanted = (index for index in indices if index in self._group_of and self._gradients.can_update(index))
+        self._place(sorted(wanted), bytes(len(self._gradients.names)), may_read)
+
+    def _place(self, indices: list[int], present: bytes, may_read: bool) -> None:
+        if not indices:
+            return
         states = {index: self._waiting.pop(index, {}) for index in indices}
         likeness = {
-            i: (self.group_of[i], present[i], _scalars(state, may_read)) for i, state in states.items()
+            i: (self._group_of[i], present[i], _scalars(state, may_read)) for i, state in states.items()
         }
         filling: dict[torch.dtype, Batch] = {}
-        first_new = len(self._batches)
+        first_new, self._active = len(self._batches), None
         for run in self._gradients.runs(likeness):
             weight = run.seen
             batch = filling.get(weight.dtype)
             if batch is None or weight.is_cpu or batch.numel >= DEVICE_BATCH:
                 self._batches.append(batch := Batch([]))
                 filling[weight.dtype] = batch
-            group = self.group_of[next(iter(run.members))]
-            batch.segments.append(ParamSegment(run, group, weight.new_empty(0), batch.numel))
-            batch.numel += round_up(weight.numel(), ALIGNMENT)
+            self._add(batch, run)
+        elsewhere: dict[tuple[torch.dtype, str], list[int]] = {}
+        for index in (index for index in indices if index not in self._homes):
+            dtype = _working_type(self._gradients.parameters[index].dtype)
+            elsewhere.setdefault((dtype, repr(likeness[index])), []).append(index)
+        for (dtype, _), alike in elsewhere.items():
+            self._batches.append(batch := Batch([], owned=False))
+            self._add(batch, _Elsewhere(alike, dtype, self._gradients.one.device))
         for batch in self._batches[first_new:]:
             self._fill(batch, states)
-        self._placed.update(indices)
+
+    def _add(self, batch: Batch, run: OwnedRun) -> None:
+        index, weight = next(iter(run.members)), run.seen
+        handle = weight.new_empty(0, dtype=_working_type(weight.dtype))
+        if not self._inner.is_stock:
+            handle.requires_grad_(handle.is_floating_point() or handle.is_complex())
+            if not self._gradients.sharded:
+                handle = self._handles.setdefault(index, handle)
+                vars(handle).update(plain_attributes(self._gradients.parameters[index]))
+        batch.segments.append(segment := ParamSegment(run, self._group_of[index], handle, batch.numel))
+        batch.numel += round_up(weight.numel(), ALIGNMENT)
+        self._homes.update(dict.fromkeys(run.members, (batch, segment)))
 
     def _fill(self, batch: Batch, states: dict[int, State]) -> None:
         def join(segment: ParamSegment, key: str, flat: torch.Tensor) -> torch.Tensor:
-            for index, place in segment.run.members.items():
+            for index, place in segment.run.members.items() if batch.owned else ():
                 if (shard := states[index].get(key)) is not None:
                     offset = self._gradients.extent(index).offset - shard.extent.offset
                     flat[place] = shard.data[offset : offset + place.stop - place.start]
             return flat
 
         dtype = batch.segments[0].run.seen.dtype
-        working = torch.float32 if dtype.itemsize < 4 else dtype
-        if working != dtype:
+        if (working := _working_type(dtype)) != dtype:
             value = batch.weights().to(working)
             for segment in batch.segments:
                 join(segment, MASTER, value[segment.start :])
             batch.master = (Remainder if self._reuse and dtype == torch.bfloat16 else Master)(value)
+        groups = self._groups()
         for segment in batch.segments:
             weight, state = segment.run.seen, {}
             for key, value in states[next(iter(segment.run.members))].items():
@@ -163,12 +246,12 @@ class Segments:
                         join(segment, key, weight.new_zeros(weight.numel(), dtype=kind)), weight
                     )
                 elif key != MASTER:
-                    state[key] = self._inner.placed(key, value) if torch.is_tensor(value) else value
+                    state[key] = self._inner.placed(key, value, groups[segment.group])
             if state:
                 self._inner.state[segment.handle] = state
 
-    def _state_of(self, batch: Batch) -> dict[int, State]:
-        masters, states = None if batch.master is None else batch.master.value(batch.weights()), {}
+    def _state_of(self, batch: Batch, wanted: Collection[int] | None = None) -> dict[int, State]:
+        masters, states = None if batch.master is None else batch.master.read(batch.weights()), {}
         for segment in batch.segments:
             weight, held = segment.run.seen, dict(self._inner.state.get(segment.handle, {}))
             flats = {
@@ -179,27 +262,62 @@ class Segments:
             if masters is not None:
                 held[MASTER] = flats[MASTER] = masters[segment.start :]
             for index, place in segment.run.members.items():
+                if wanted is not None and index not in wanted:
+                    continue
                 extent = self._gradients.extent(index)
                 states[index] = {
                     k: Shard(flats[k][place], extent) if k in flats else v for k, v in held.items()
                 }
+                if not batch.owned and self._gradients.parameters[index].itemsize < 4:
+                    states[index][MASTER] = Shard(weight[place], extent)
         return states
 
-    def state(self) -> dict[int, State]:
-        """By parameter. Tensors may alias the live state."""
-        return self._waiting | {
-            i: state for batch in self._batches for i, state in self._state_of(batch).items()
-        }
+    @torch.no_grad()
+    def state(self, wanted: Collection[int] | None = None) -> dict[int, State]:
+        """By parameter, of all or of those `wanted`. Tensors may alias the live state."""
+        batches, states = self._batches, dict(self._waiting)
+        if wanted is not None:
+            batches = list({self._homes[index][0] for index in wanted if index in self._homes})
+            states = {index: states[index] for index in wanted if index in states}
+        return states | {i: state for b in batches for i, state in self._state_of(b, wanted).items()}
+
+    def segment_of(self, index: int) -> ParamSegment | None:
+        return self._homes[index][1] if index in self._homes else None
+
+    def inner_state(self, segment: ParamSegment | None) -> dict[str, Any]:
+        return {} if segment is None else self._inner.state.get(segment.handle, {})
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def replace(self, states: dict[int, State], keep_masters: bool) -> None:
+        """Each Shard must cover this rank's extent. Nothing keeps a reference to the given tensors."""
+        affected = {*self._dissolve(states), *states}
+        for index, state in states.items():
+            master = self._waiting.pop(index, {}).get(MASTER) if keep_masters else None
+            if master is not None or state:
+                self._waiting[index] = ({} if master is None else {MASTER: master}) | state
+        self._active = None
+        self._place_again(affected & self._waiting.keys(), may_read=True)
+        for index in states.keys() & self._waiting.keys():
+            self._waiting[index] = {key: _own(value) for key, value in self._waiting[index].items()}
 
     def load(self, states: dict[int, State]) -> None:
-        """Each Shard must cover this rank's extent. Nothing keeps a reference to the given tensors."""
-        self._inner.state.clear()
-        self._batches, self._placed, self._active = [], set(), None
-        self._waiting = {index: state for index, state in states.items() if state}
-        self._place(
-            sorted(filter(self._gradients.can_update, self._waiting)), bytes(len(self._gradients.names))
-        )
-        self._waiting = copy.deepcopy(self._waiting)
+        """As `replace`, for all parameters."""
+        for _, segment in self._homes.values():
+            self._inner.state.pop(segment.handle, None)
+        self._batches, self._homes, self._waiting = [], {}, {}
+        self.replace(states, keep_masters=False)
+
+
+def _own(value: Any) -> Any:
+    if isinstance(value, Shard):
+        return Shard(value.data.clone(), value.extent)
+    return value.clone() if torch.is_tensor(value) else value
+
+
+def plain_attributes(parameter: torch.Tensor) -> dict[str, Any]:
+    """Such as `no_weight_decay`, which some optimizers look for."""
+    return {key: value for key, value in vars(parameter).items() if isinstance(value, int | float | str)}
 
 
 def _scalars(state: State, may_read: bool) -> list[tuple[str, Any]]:
@@ -208,6 +326,8 @@ def _scalars(state: State, may_read: bool) -> list[tuple[str, Any]]:
     def kind(value: Any) -> Any:
         if torch.is_tensor(value):
             return value.tolist() if may_read or value.is_cpu else id(value)
-        return None if isinstance(value, Shard) else value
+        return (
+            (Shard, value.data.is_floating_point() or value.data.dtype) if isinstance(value, Shard) else value
+        )
 
-    return [(key, kind(value)) for key, value in sorted(state.items()) if key != MASTER]
+    return [(key, kind(value)) for key, value in sorted(state.items(), key=itemgetter(0)) if key != MASTER]

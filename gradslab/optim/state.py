@@ -1,5 +1,7 @@
 """Converts between state by parameter and torch's `state_dict` form."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -14,32 +16,21 @@ from gradslab.tensors import dtype_name, flatten, shaped_like
 FORMAT_VERSION = 1
 
 
-class StateView(dict[Any, Any]):
-    """`optimizer.state` is assembled on demand, so an assignment to it would be lost."""
-
-    def __missing__(self, key: Any) -> Any:
-        if torch.is_tensor(key):
-            return StateView()
-        raise KeyError(key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if self.get(key) is not value:
-            self._refuse()
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise UsageError(
-            "optimizer.state is a view. Change it with load_state_dict(), or assign {} to reset it."
-        )
-
-    __delitem__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
-
-
 def covers(held: Extent, wanted: Extent) -> bool:
     inside = held.offset <= wanted.offset and wanted.offset + wanted.length <= held.offset + held.length
     return held.shape == wanted.shape and (inside or not wanted.length)
+
+
+def narrowed(state: State, wanted: Extent) -> State:
+    """From Shards that cover `wanted`."""
+
+    def cut(shard: Shard) -> Shard:
+        start = max(wanted.offset - shard.extent.offset, 0)
+        return Shard(
+            shard.data[start : start + wanted.length], replace(wanted, dim_order=shard.extent.dim_order)
+        )
+
+    return {key: cut(v) if isinstance(v, Shard) and v.extent != wanted else v for key, v in state.items()}
 
 
 def to_tensors(state: State, parameter: torch.Tensor) -> dict[str, Any]:
@@ -66,13 +57,12 @@ def from_tensors(saved: dict[str, Any], parameter: torch.Tensor, extent: Extent)
 
 def pack(
     groups: list[dict[str, Any]],
-    index_of: dict[int, int],
+    members: list[list[int]],
     states: dict[int, dict[str, Any]],
     extents: dict[int, Extent],
     shared: dict[str, Any],
 ) -> dict[str, Any]:
-    """A `state_dict`, which numbers parameters by their place in `groups`. `index_of` takes their ids."""
-    members = [[index_of[id(parameter)] for parameter in group["params"]] for group in groups]
+    """A `state_dict`, which numbers parameters by their place in `groups`."""
     key_of = {index: key for key, index in enumerate(chain.from_iterable(members))}
     held = {key_of[index]: [extent.offset, extent.length] for index, extent in extents.items()}
     return {
@@ -89,6 +79,13 @@ def unpack(
     state_dict: dict[str, Any],
 ) -> tuple[list[tuple[dict[str, Any], list[int] | None]], dict[str, Any]]:
     """Each parameter's state, with its offset and length if it is a shard; and the values that all share."""
+    groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+    if not (
+        isinstance(groups, list | tuple)
+        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+        and isinstance(state_dict.get("state"), Mapping)
+    ):
+        raise UsageError("This is no optimizer's state_dict, which has 'state' and 'param_groups'.")
     shared = state_dict.get("gradslab", {})
     if shared.get("version", 0) > FORMAT_VERSION:
         raise UsageError("This optimizer state was saved by a newer gradslab. Upgrade to load it.")
@@ -96,11 +93,16 @@ def unpack(
     return [(state_dict["state"].get(key, {}), shared.get("extents", {}).get(key)) for key in keys], shared
 
 
-def check_fits(name: str, state: State, wanted: Extent, sharded: bool) -> None:
+def check_fits(name: str, state: State, wanted: Extent, elementwise: bool) -> None:
     for key, value in state.items():
+        tensor = value.data if isinstance(value, Shard) else value
+        if isinstance(value, Shard) and (
+            tensor.layout != torch.strided or tensor.shape != (value.extent.length,)
+        ):
+            raise UsageError(f"The saved {key} of {name} is not a dense tensor of the size that it states.")
         if isinstance(value, Shard) and not covers(value.extent, wanted):
             raise other_shard_error(name)
-        if sharded and torch.is_tensor(value) and value.dim():
+        if elementwise and torch.is_tensor(value) and value.dim():
             raise UsageError(
                 f"The saved {key} of {name} has shape {tuple(value.shape)}, and the parameter "
                 f"{wanted.shape}. Load a state that was saved from the same model."
@@ -115,8 +117,10 @@ def other_shard_error(name: str) -> UsageError:
     )
 
 
-def gather_states(gradients: ShardedGradients, states: dict[int, State]) -> dict[int, dict[str, Any]]:
-    """Whole state tensors on every rank's CPU. Called by all ranks together."""
+def gather_states(
+    gradients: ShardedGradients, states: dict[int, State], keep: bool
+) -> dict[int, dict[str, Any]]:
+    """Whole state tensors, on the CPU of each rank that will `keep` them. Called by all ranks together."""
 
     def describe(value: Any) -> dict[str, Any]:
         tensor = value.data if isinstance(value, Shard) else value
@@ -125,7 +129,8 @@ def gather_states(gradients: ShardedGradients, states: dict[int, State]) -> dict
         scalar = {} if isinstance(value, Shard) else {"scalar": tensor.item()}
         return scalar | {"dtype": dtype_name(tensor.dtype)}
 
-    rows = gradients.gather_json([(i, {k: describe(v) for k, v in s.items()}) for i, s in states.items()])
+    held = (i for i in states if gradients.extent(i).length or not gradients.parameters[i].numel())
+    rows = gradients.gather_json([(i, {k: describe(v) for k, v in states[i].items()}) for i in held])
     whole: dict[int, dict[str, Any]] = {}
     wanted: dict[tuple[str, str], set[int]] = {}
     for index, kinds in {index: kinds for row in rows for index, kinds in row}.items():
@@ -139,7 +144,8 @@ def gather_states(gradients: ShardedGradients, states: dict[int, State]) -> dict
             elif "dtype" in kind:
                 wanted.setdefault((key, kind["dtype"]), set()).add(index)
     for (key, dtype), indices in wanted.items():
-        parts = {index: states[index][key].data for index in indices if index in states}
-        for index, tensor in gradients.gather_whole(parts, indices, getattr(torch, dtype)).items():
+        mine = (index for index in indices if gradients.extent(index).length)
+        parts = {i: narrowed({key: states[i][key]}, gradients.extent(i))[key].data for i in mine}
+        for index, tensor in gradients.gather_whole(parts, indices, getattr(torch, dtype), keep).items():
             whole[index][key] = tensor
     return whole

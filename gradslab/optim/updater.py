@@ -6,62 +6,101 @@ a CPU, or for a kernel that cannot skip, does the host read one.
 
 import math
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradslab import _torch
 from gradslab.ddp.optimizer_json import apply_settings, plain_settings
-from gradslab.ddp.protocol import Gradients, OwnedRun
+from gradslab.ddp.protocol import Gradients, OwnedRun, Request
 from gradslab.ddp.status import Operation
 from gradslab.device import is_capturing
-from gradslab.errors import UsageError
+from gradslab.errors import ReplicaError, UsageError
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.loss_scale import Scaler
 from gradslab.optim.masters import Remainder
+from gradslab.optim.membership import Groups, Membership
 from gradslab.optim.outcome import LateOutcome, StepOutcome
-from gradslab.optim.segments import Batch, ParamSegment, Segments
+from gradslab.optim.proof import Proof
+from gradslab.optim.segments import Active, Batch, Segments
+from gradslab.optim.view import StateView
 
-Active = dict[Batch, list[ParamSegment]]
 Number = float | torch.Tensor
+Action = Callable[[Groups, list[list[torch.Tensor]]], Any]
+"""A call of the inner optimizer, on each group's tensors."""
+
+_ARGUMENTS = {Operation.clip_grad_norm_: ("max_norm", "norm_type"), Operation.scale_gradients: ("factor",)}
 
 
 def _runs(active: Active) -> list[OwnedRun]:
-    return [segment.run for segments in active.values() for segment in segments]
+    return [segment.run for batch, segments in active.items() if batch.owned for segment in segments]
 
 
 class Updater:
     def __init__(
         self,
         gradients: Gradients,
+        membership: Membership,
         segments: Segments,
+        view: StateView,
+        proof: Proof,
         inner: InnerOptimizer,
         scaler: Scaler,
-        groups: Callable[[], list[dict[str, Any]]],
+        groups: Callable[[], Groups],
+        note_change: Callable[[], None],
         skip_nonfinite: bool,
     ) -> None:
-        self._gradients, self._segments, self._inner, self._scaler = gradients, segments, inner, scaler
+        self._gradients, self._membership, self._segments, self._view = gradients, membership, segments, view
+        self._proof, self._inner, self._scaler, self._note_change = proof, inner, scaler, note_change
         self._groups, self._skips = groups, skip_nonfinite or scaler.enabled
         self.outcome = StepOutcome()
         self._unread: deque[LateOutcome] = deque()
         """A skipped step is logged once the device has got that far."""
         self._serial = gradients.register(self, self._skips)
 
+    @property
+    def param_groups(self) -> Groups:
+        return self._groups()
+
+    @property
+    def state(self) -> Any:
+        return self._view.table()
+
+    @contextmanager
+    def _request(self, arguments: dict[str, Any], call: Callable[[], dict[str, Any]]) -> Iterator[Request]:
+        """Takes over the user's edits. One that is refused is refused on all ranks."""
+
+        def as_json() -> dict[str, Any]:
+            settings = list(map(plain_settings, self._groups()))
+            return call() | {"groups": settings, "members": self._membership.members}
+
+        with self._gradients.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            problem, edited = None, False
+            try:
+                self._segments.follow_groups()
+                edited = stack.enter_context(self._view.taken_over())
+            except UsageError as error:
+                problem = str(error)
+            if edited:
+                self._note_change()
+            yield Request(self._serial, arguments, as_json, problem, edited)
+
     @_torch.never_compiled
     def call(self, operation: Operation, *arguments: Number) -> Any:
-        def as_json() -> dict[str, Any]:
-            return {
-                "arguments": list(map(float, arguments)),
-                "groups": list(map(plain_settings, self._groups())),
-            }
-
-        if is_capturing(self._gradients.one.device):
-            self._check_capturable(operation)
-        with torch.no_grad():
-            scaled = self._gradients.finish(self._serial, operation, self._scaler.applied, as_json)
-            if scaled:
+        named = dict(zip(_ARGUMENTS.get(operation, ()), arguments, strict=True))
+        with self._request(named, lambda: {"arguments": list(map(float, arguments))}) as request:
+            if is_capturing(self._gradients.one.device):
+                self._check_capturable(operation)
+            if operation is Operation.step and self._scaler.dynamic and self._gradients.alone():
+                raise UsageError(
+                    "A step inside no_sync() is this rank's alone, so the ranks' loss scales would part. "
+                    "Step outside no_sync(), or give loss_scale a fixed number."
+                )
+            self._gradients.rescale()
+            if self._gradients.finish(request, operation, self._scaler.applied):
                 self._scaler.note_applied()
             elif operation <= Operation.clip_grad_norm_ and any(self._gradients.present()):
                 raise UsageError(
@@ -70,11 +109,36 @@ class Updater:
                 )
             return self._run(operation, arguments)
 
+    @_torch.never_compiled
+    def call_method(self, name: str, args: Any, kwargs: Any) -> Any:
+        """One of the inner optimizer's own. It sees the weights and their state, and may change both."""
+        with self._request({}, lambda: {"method": [name, args, kwargs]}) as request:
+            if request.problem is None:
+                self._proof.check_method(self._groups(), name, args, kwargs)
+            self._gradients.begin_edit(request)
+            return self._run_method(name, args, kwargs)
+
+    def _run_method(self, name: str, args: Any, kwargs: Any) -> Any:
+        action = partial(self._inner.call, name, args, kwargs)
+        return self._update(self._segments.everything(), action, self._indices.__contains__, stepping=False)
+
     def replay(self, call: dict[str, Any]) -> None:
-        for group, settings in zip(self._groups(), call["groups"], strict=True):
+        if "refusal" in call:
+            raise ReplicaError(call["refusal"])
+        groups, parameters = self._groups(), self._membership.parameters
+        if call["members"] != self._membership.members:
+            groups[len(call["members"]) :] = []
+            groups += [{} for _ in call["members"][len(groups) :]]
+            for group, members in zip(groups, call["members"], strict=True):
+                group["params"] = [parameters[index] for index in members]
+        for group, settings in zip(groups, call["groups"], strict=True):
             apply_settings(group, settings)
-        with torch.no_grad():
-            self._run(Operation(call["operation"]), call["arguments"])
+        with self._request({}, dict):
+            if "method" in call:
+                self._gradients.begin_edit(None)
+                self._run_method(*call["method"])
+            else:
+                self._run(Operation(call["operation"]), call["arguments"])
 
     def _run(self, operation: Operation, arguments: Any) -> Any:
         method: Any = (self._step, self._clip, self._scale, self._count_zeros, self._gradients.gather)[
@@ -84,20 +148,19 @@ class Updater:
 
     @property
     def _indices(self) -> frozenset[int]:
-        return frozenset(self._segments.group_of)
-
-    def _norm(self, active: Active, order: float, again: bool) -> torch.Tensor:
-        return self._gradients.norm(self._indices, _runs(active), order, again)
+        return self._membership.indices
 
     def _clip(self, max_norm: Number, order: float) -> torch.Tensor:
-        norm = self._norm(self._segments.active(), order, again=True)
+        norm = self._gradients.norm(self._indices, _runs(self._segments.active()), order, again=True)
         if self._scaler.enabled:
             norm = norm / self._scaler.scale
         if torch.is_tensor(max_norm) or max_norm < math.inf:
             factor = (max_norm / (norm + 1e-6)).clamp_(max=1)
-            # The gradients of a step that will be skipped stay as they are.
+            # The gradients of a step that will be skipped stay as they are. On a device, an infinite norm
+            # may only have overflowed, and then the factor is 0, as in torch.
+            usable = norm < math.inf if norm.is_cpu else norm <= math.inf
             self._gradients.scale(
-                self._indices, factor.where(norm < math.inf, self._gradients.one) if self._skips else factor
+                self._indices, factor.where(usable, self._gradients.one) if self._skips else factor
             )
         return norm
 
@@ -111,7 +174,17 @@ class Updater:
 
     def _step(self) -> None:
         gradients, indices, active = self._gradients, self._indices, self._segments.active()
-        skipped = ~(self._norm(active, 2, again=False) < math.inf) if self._skips else None
+        present = self._segments.present()
+        if not is_capturing(gradients.one.device):
+            self._proof.check_step(self._groups(), self._segments, active, present)
+
+        def changed(index: int) -> bool:
+            return bool(present[index]) and index in indices
+
+        def update(skip: torch.Tensor | None) -> None:
+            self._update(active, partial(self._inner.step, factor=factor, skip=skip), changed, stepping=True)
+
+        skipped = ~gradients.finite(indices, _runs(active)) if self._skips else None
         factor = gradients.owed(indices)
         if self._scaler.enabled:
             factor = (gradients.one if factor is None else factor) / self._scaler.scale
@@ -120,39 +193,52 @@ class Updater:
             growth = self._scaler.update(skipped)
             self._report(skipped)
         if skipped is not None and not skipped.is_cpu and self._can_skip_on_device(active):
-            self._update(active, factor, skipped.float())
+            update(skipped.float())
         elif not self.outcome.skipped:
-            self._update(active, factor, None)
-        elif not gradients.one.is_cpu:
-            self._update({}, None, None)  # a rank that has not read the flag gathers the weights
+            update(None)
+        elif not gradients.one.is_cpu:  # a rank that has not read the flag gathers the weights
+            gradients.update_weights(changed, lambda stage: None)
         gradients.end_step(skipped, growth)
+        if self._scaler.enabled:
+            gradients.note_unscaled(indices, self._scaler.scale, growth)
 
     def _can_skip_on_device(self, active: Active) -> bool:
         return self._inner.can_skip(
             self._groups(), ((s.group, s.handle) for each in active.values() for s in each)
         )
 
-    def _update(self, active: Active, factor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
+    def _update(self, active: Active, action: Action, changed: Callable[[int], bool], stepping: bool) -> Any:
+        """However many calls that takes, and at least one, the groups' own counters advance once."""
+        groups, results = self._groups(), []
+        scratch = [batch for batch in active if not batch.owned]
         by_stage: dict[int, list[Batch]] = {}
-        for batch, segments in active.items():
-            by_stage.setdefault(segments[0].run.stage, []).append(batch)
+        for batch in (batch for batch in active if batch.owned):
+            by_stage.setdefault(active[batch][0].run.stage, []).append(batch)
+        # A remainder's fp32 value exists only during its own call, if the class allows several.
+        divisible = self._gradients.sharded or self._inner.is_stock
+
+        def run(batches: list[Batch]) -> None:
+            tensors: list[list[torch.Tensor]] = [[] for _ in groups]
+            with ExitStack() as stack:
+                for batch in batches if results else batches + scratch:
+                    stack.enter_context(batch.opened(active[batch], stepping))
+                    for segment in active[batch]:
+                        tensors[segment.group].append(segment.handle)
+                results.append(action(groups, tensors))
 
         def update(stage: int) -> None:
             batches = by_stage.get(stage, [])
-            # A remainder's fp32 value exists only during its own step.
-            alone = [[batch] for batch in batches if isinstance(batch.master, Remainder)]
-            rest = [batch for batch in batches if not isinstance(batch.master, Remainder)]
-            for together in filter(None, [rest, *alone]):
-                groups = self._groups()
-                tensors: list[list[torch.Tensor]] = [[] for _ in groups]
-                with ExitStack() as stack:
-                    for batch in together:
-                        stack.enter_context(batch.opened(active[batch]))
-                        for segment in active[batch]:
-                            tensors[segment.group].append(segment.handle)
-                    self._inner.step(groups, tensors, factor, skip)
+            alone = dict.fromkeys(b for b in batches if divisible and isinstance(b.master, Remainder))
+            for together in filter(None, [[b for b in batches if b not in alone], *([b] for b in alone)]):
+                run(together)
 
-        self._gradients.update_weights(self._indices, update)
+        self._note_change()
+        self._gradients.update_weights(changed, update)
+        if not results:
+            run([])
+        for group, settings in zip(groups, self._inner.last_settings, strict=True):
+            group.update(settings)
+        return results[0]
 
     def _report(self, skipped: torch.Tensor) -> None:
         gradients = self._gradients

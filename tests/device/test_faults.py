@@ -301,7 +301,7 @@ def check_capture():
         with pytest.raises(UsageError, match=says), simdev.capture():
             optimizer.step()
     if dist.get_world_size() > 1:
-        model, optimizer = warmed_up(capturable=True)
+        model, optimizer = warmed_up(capturable=True, overlap_param_gather=True)
         with pytest.raises(UsageError, match=r"optimizer\.synchronize"), simdev.capture():
             step(model, optimizer)
         optimizer.synchronize()

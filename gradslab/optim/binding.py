@@ -1,0 +1,51 @@
+"""Builds an optimizer's parts for one model, as that is wrapped at the moment."""
+
+from collections.abc import Callable
+
+from gradslab.ddp.protocol import Gradients
+from gradslab.optim.inner import InnerOptimizer
+from gradslab.optim.loss_scale import Scaler
+from gradslab.optim.membership import Groups, Membership
+from gradslab.optim.proof import Proof
+from gradslab.optim.saving import Saving
+from gradslab.optim.segments import Segments
+from gradslab.optim.updater import Updater
+from gradslab.optim.view import StateView
+
+
+class Binding:
+    def __init__(
+        self,
+        gradients: Gradients,
+        membership: Membership,
+        proof: Proof,
+        inner: InnerOptimizer,
+        scaler: Scaler,
+        groups: Callable[[], Groups],
+        reuse_fp32_param: bool,
+        skip_nonfinite: bool,
+    ) -> None:
+        self.gradients, self.membership = gradients, membership
+        self.segments = segments = Segments(gradients, inner, membership, groups, reuse_fp32_param)
+        segments.follow_groups()
+        self.view = view = StateView(segments, gradients, membership, inner)
+        self.saving = Saving(gradients, membership, segments, view, inner, scaler)
+        self.updater = Updater(
+            gradients,
+            membership,
+            segments,
+            view,
+            proof,
+            inner,
+            scaler,
+            groups,
+            self.saving.note_change,
+            skip_nonfinite,
+        )
+
+    def take_over(self, old: "Binding") -> None:
+        """The state of an unsharded one, whose model has been wrapped since."""
+        index_of, parameters = self.membership.index_of, old.membership.parameters
+        states = {index_of.get(id(parameters[i])): state for i, state in old.saving.states().items()}
+        old.segments.load({})
+        self.segments.load({index: state for index, state in states.items() if index is not None})

@@ -1,0 +1,230 @@
+"""The optimizer's state on its way out and in: as a `state_dict`, or by name for a checkpoint."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradslab import _torch
+from gradslab.ddp.gradients import ShardedGradients
+from gradslab.ddp.protocol import Gradients
+from gradslab.errors import ReplicaError, UsageError
+from gradslab.optim import state as conversions
+from gradslab.optim.inner import InnerOptimizer
+from gradslab.optim.loss_scale import Scaler
+from gradslab.optim.membership import Groups, Membership, settings_of
+from gradslab.optim.part import local
+from gradslab.optim.segments import Segments, State
+from gradslab.optim.view import StateView
+from gradslab.shards import TORN, TORN_MESSAGE, NamedState, Shard
+
+_KERNEL_CHOICES = "fused", "foreach", "capturable"
+_KEYS = "state", "param_groups", "gradslab"
+Unpacked = tuple[dict[int, State], Groups, dict[str, Any]]
+"""State by parameter, the groups, and what all parameters share."""
+
+
+class Saving:
+    """`face` is the optimizer that users hold, with their groups and hooks."""
+
+    def __init__(
+        self,
+        gradients: Gradients,
+        membership: Membership,
+        segments: Segments,
+        view: StateView,
+        inner: InnerOptimizer,
+        scaler: Scaler,
+    ) -> None:
+        self._gradients, self._membership, self._segments, self._view = gradients, membership, segments, view
+        self._inner, self._scaler = inner, scaler
+        self._consolidated: tuple[int, dict[int, dict[str, Any]]] | None = None
+        """The rank that has the whole state, and there that state."""
+        self._torn = False
+
+    def note_change(self) -> None:
+        self._consolidated = None
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, ReplicaError):  # refusals come before the update, on all ranks
+            raise
+        except BaseException:
+            self._torn = True
+            raise
+        self._torn = False
+
+    @contextmanager
+    def _settled(self) -> Iterator[None]:
+        self._segments.follow_groups()
+        with self._view.taken_over() as edited:
+            if edited:
+                self.note_change()
+            yield
+
+    def states(self) -> dict[int, State]:
+        """Also of parameters that are in no group."""
+        with self._settled():
+            return self._segments.state()
+
+    def _own(self, states: dict[int, State]) -> dict[int, State]:
+        trained = self._membership.indices & states.keys()
+        return {i: conversions.narrowed(states[i], self._gradients.extent(i)) for i in sorted(trained)}
+
+    def _shared(self) -> dict[str, Any]:
+        own = self._inner.own_state()
+        return self._scaler.state() | ({"inner": own} if own else {})
+
+    def _pack_own(self, states: dict[int, State], groups: Groups, shared: dict[str, Any]) -> dict[str, Any]:
+        gradients, members = self._gradients, self._membership.members
+        tensors = {}
+        for index, state in self._own(states).items():
+            if gradients.sharded:  # neighbours share one step count
+                state = {
+                    key: value.clone() if torch.is_tensor(value) else value for key, value in state.items()
+                }
+            tensors[index] = conversions.to_tensors(state, gradients.parameters[index])
+        extents = {i: gradients.extent(i) for each in members for i in each if gradients.sharded}
+        return conversions.pack(groups, members, tensors, extents, shared)
+
+    def _gathered(self, keep: bool) -> dict[int, dict[str, Any]]:
+        states = {index: state for index, state in self.states().items() if index in self._membership.indices}
+        with torch.no_grad():
+            return conversions.gather_states(self._gradients, states, keep)  # type: ignore[arg-type]
+
+    def consolidate(self, to: int) -> None:
+        if isinstance(self._gradients, ShardedGradients):
+            self._gradients.check_receiver(to)
+            self._consolidated = to, self._gathered(keep=to == self._gradients.rank)
+
+    def state_dict(self, face: torch.optim.Optimizer, whole: bool, warns: bool = True) -> dict[str, Any]:
+        before, after = _torch.state_dict_hooks(face, loading=False)
+        for hook in before:
+            hook(face)
+        if self._torn and warns:
+            warnings.warn(TORN_MESSAGE, stacklevel=3)
+        with self._settled():
+            to, states = self._consolidated or (None, {})
+        if self._gradients.sharded and (whole or (warns and to == self._gradients.rank)):
+            states = self._gathered(keep=True) if whole else {i: dict(state) for i, state in states.items()}
+            packed = conversions.pack(face.param_groups, self._membership.members, states, {}, self._shared())
+        else:
+            packed = self._pack_own(self.states(), face.param_groups, self._shared())
+            if warns and to is None:
+                self._gradients.note_shard_taken()
+        return _through(after, face, packed)
+
+    def named_state(self, face: torch.optim.Optimizer) -> NamedState:
+        if any(_torch.state_dict_hooks(face, loading=False)):
+            packed = self.state_dict(face, whole=False, warns=False)
+            states, groups, shared = self._unpack(packed)
+            added = {key: value for key, value in packed.items() if key not in _KEYS}
+            shared = {key: value for key, value in shared.items() if key not in ("version", "extents")}
+            shared |= {"stock": added} if added else {}
+        else:
+            states, groups, shared = self._own(self.states()), face.param_groups, self._shared()
+        names, shared = self._membership.names, shared | ({TORN: True} if self._torn else {})
+        groups = [
+            settings_of(group) | {"params": [names[index] for index in members]}
+            for group, members in zip(groups, self._membership.members, strict=True)
+        ]
+        return NamedState({names[index]: state for index, state in states.items() if state}, groups, shared)
+
+    def _unpack(self, state_dict: dict[str, Any]) -> Unpacked:
+        saved, shared = conversions.unpack(state_dict)
+        self._check_groups(state_dict["param_groups"])
+        order, states = [index for members in self._membership.members for index in members], {}
+        for index, (values, extent) in zip(order, saved, strict=True):
+            wanted, parameter = self._gradients.extent(index), self._gradients.parameters[index]
+            offset, length = extent or (0, parameter.numel())
+            held = replace(wanted, offset=offset, length=length)
+            if not conversions.covers(held, wanted):
+                raise conversions.other_shard_error(self._membership.names[index])
+            if not isinstance(values, Mapping) or any(
+                t.is_meta or t.is_sparse for t in _torch.tensors_in(values)
+            ):
+                raise UsageError(
+                    f"The saved state of {self._membership.names[index]} is no dict of dense values."
+                )
+            states[index] = conversions.from_tensors(
+                {k: local(v) for k, v in values.items()}, parameter, held
+            )
+        return states, state_dict["param_groups"], shared
+
+    def _by_index(self, state: NamedState) -> Unpacked:
+        self._segments.follow_groups()
+        index_of = {self._membership.names[index]: index for index in self._membership.indices}
+        states = {index_of[name]: values for name, values in state.parameters.items() if name in index_of}
+        return states, state.groups, state.shared
+
+    def _check_groups(self, groups: Groups) -> None:
+        saved, own = [len(group["params"]) for group in groups], list(map(len, self._membership.members))
+        if saved != own:
+            raise UsageError(
+                f"The saved parameter groups have sizes {saved}, and this optimizer's {own}. "
+                "Build the optimizer with the same groups."
+            )
+
+    def _check(self, states: dict[int, State], groups: Groups, shared: dict[str, Any]) -> None:
+        self._check_groups(groups)
+        elementwise = self._gradients.sharded or self._inner.is_elementwise
+        for index, values in states.items():
+            conversions.check_fits(
+                self._membership.names[index], values, self._gradients.extent(index), elementwise
+            )
+        self._scaler.check(shared)
+
+    def check_named_state(self, state: NamedState) -> None:
+        self._check(*self._by_index(state))
+
+    def load_named_state(self, face: torch.optim.Optimizer, state: NamedState) -> None:
+        unpacked = self._by_index(state)
+        if any(_torch.state_dict_hooks(face, loading=True)):
+            self._check(*unpacked)
+            self.load_state_dict(face, state.shared.get("stock", {}) | self._pack_own(*unpacked))
+        else:
+            self.load(face.param_groups, *unpacked)
+
+    def load_state_dict(self, face: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+        before, after = _torch.state_dict_hooks(face, loading=True)
+        state_dict = _through(before, face, copy.copy(state_dict))
+        self._segments.follow_groups()
+        self.load(face.param_groups, *self._unpack(state_dict))
+        for hook in after:
+            hook(face)
+
+    def load(self, live: Groups, states: dict[int, State], groups: Groups, shared: dict[str, Any]) -> None:
+        """All that can be refused comes first."""
+        self._check(states, groups, shared)
+        settings = copy.deepcopy(list(map(settings_of, groups)))
+        states = {
+            index: {key: _own(value) for key, value in state.items()} for index, state in states.items()
+        }
+        self._gradients.synchronize()
+        if "inner" in shared:
+            self._inner.load_own_state(shared["inner"])
+        self.note_change()
+        self._view.forget()
+        for group, saved in zip(live, settings, strict=True):
+            group.update(saved | {key: group[key] for key in _KERNEL_CHOICES if key in group})
+        self._segments.load(states)
+        self._scaler.load(shared)
+        self._torn = bool(shared.get(TORN))
+
+
+def _own(value: Any) -> Any:
+    """Tensors are copied as they are placed."""
+    return value if isinstance(value, Shard | torch.Tensor) else copy.deepcopy(value)
+
+
+def _through(hooks: list[Any], face: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    for hook in hooks:
+        if (result := hook(face, state_dict)) is not None:
+            state_dict = result
+    return state_dict
