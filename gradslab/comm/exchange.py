@@ -140,7 +140,7 @@ class Exchange:
         call = describe_call(frame_of(request.waiter)) if request.waiter else "a training step"
         form, stops = request.format, (interrupts.can_stop, interrupts.stopped_by_ctrl_c)
         own = Position(call, form.meets, form.in_step and request.waiter is not None, *stops)
-        rows = self._combine(_POSITIONS, json.dumps(own).encode(), request.seconds)
+        rows = self._combine(_POSITIONS, json.dumps(own).encode(), request.seconds) or b""
         if is_interruption(positions := [Position(*row) for row in json.loads(b"[%b]" % rows)]):
             raise Interrupted
         self._failure = ReplicaError(out_of_step([each.call for each in positions]))

@@ -69,7 +69,8 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if signal.getsignal(number) is self:
+        in_charge = signal.getsignal(number) is self
+        if in_charge:
             interrupts.handle(self.handler, number, frame)
         else:  # a later handler chains to this one
             self.handler(number, frame)
