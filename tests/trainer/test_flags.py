@@ -10,7 +10,7 @@ from gradslab import UsageError
 from gradslab.trainer.config.flags import manual, parse
 from gradslab.trainer.config.flags.notices import flag_notices
 from gradslab.trainer.config.flags.parser import CORE, TRAINER_FLAGS
-from tests.trainer.harness import FIXTURES, ROOT, words
+from tests.trainer.harness import FIXTURES, ROOT, command, words
 
 BY_NAME = {name: flag for flag in TRAINER_FLAGS for name in flag.names}
 
@@ -44,6 +44,12 @@ def test_no_accepted_flag_without_effect_goes_unmentioned():
     idle = [flag.name for flag in TRAINER_FLAGS if flag.kind == "hint" or flag.beside]
     said = " ".join(flag_notices(parse(idle))).replace(".", " ").split()
     assert len(idle) > 400 and set(idle) <= set(said)
+
+
+def test_samples_refuses_only_what_would_change_the_samples(capsys):
+    assert command("samples --mock-data --first 1 --train-iters 1 --deepspeed --fp8-format hybrid") == 0
+    assert command("samples --mock-data --no-shuffle") == 2
+    assert "--no-shuffle is not supported" in capsys.readouterr().err
 
 
 def test_help_is_printed_without_torch():

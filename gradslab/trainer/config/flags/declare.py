@@ -4,25 +4,7 @@ from argparse import ArgumentTypeError
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gradslab.arguments import Parse, amount, count, fraction, index, path, positive, seed, share
-
-__all__ = [
-    "Flag",
-    "OneOf",
-    "amount",
-    "count",
-    "fraction",
-    "hint",
-    "index",
-    "option",
-    "path",
-    "positive",
-    "refuse",
-    "seed",
-    "share",
-    "switch",
-    "switch_off",
-]
+from gradslab.arguments import Parse
 
 
 @dataclass(frozen=True)

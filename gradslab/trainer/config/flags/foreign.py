@@ -82,7 +82,7 @@ _TRAINING = [
     refuse("--attention-mask-type", "Remove it; --reset-attention-mask keeps documents apart.", "causal"),
 ]
 
-_DATA = [
+DATA = [
     refuse("--data-impl --dataset-impl", "Preprocess the corpus again, and remove it.", "mmap", "infer"),
     refuse("--dataset", _DOCUMENTS, "MMAP"),
     refuse("--train-mode", _DOCUMENTS, "pretrain"),
@@ -152,4 +152,4 @@ _RUNNING = [
     refuse("--model-parallel-size", "Use --tensor-model-parallel-size, with --data-parallel-only."),
 ]
 
-REFUSED = [*_PARALLELISM, *_PRECISION, *_TRAINING, *_DATA, *_RUNNING]
+REFUSED = [*_PARALLELISM, *_PRECISION, *_TRAINING, *DATA, *_RUNNING]

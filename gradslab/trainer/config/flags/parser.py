@@ -32,6 +32,7 @@ CORE = [flag for section in SECTIONS.values() for flag in section]
 HINTS = [*hints.HINTS, *model_foreign.HINTS]
 REFUSED = [*foreign.REFUSED, *model_foreign.REFUSED]
 TRAINER_FLAGS = [*CORE, *HINTS, *REFUSED]
+_REFUSED_BY_COMMAND = {"pretrain": REFUSED, "samples": foreign.DATA}
 
 
 class _Record(argparse.Action):
@@ -98,7 +99,7 @@ def parse_command(
     found, leftovers = parser.parse_known_args(argv, argparse.Namespace(given={}, spellings={}, problems=[]))
     flags = Flags(found.given, {flag.key: flag.default for flag in known}, found.spellings)
     problems = found.problems + explain_unknown(leftovers, (name for flag in known for name in flag.names))
-    problems += _refusals(flags) if command == "pretrain" else []
+    problems += _refusals(flags, _REFUSED_BY_COMMAND.get(command, []))
     if len(problems) > 1:
         raise UsageError(f"{len(problems)} flags need an edit:\n" + "\n".join(f"  {p}" for p in problems))
     if problems:
@@ -125,10 +126,10 @@ def _asks_for_something(flag: Flag, flags: Flags) -> bool:
     return " ".join(flags.given[flag.key]) not in flag.neutral
 
 
-def _refusals(flags: Flags) -> list[str]:
+def _refusals(flags: Flags, refused: Sequence[Flag]) -> list[str]:
     return [
         f"{' '.join([flags.spellings[flag.key], *flags.given[flag.key]])} is not supported. {flag.help}"
-        for flag in REFUSED
+        for flag in refused
         if _asks_for_something(flag, flags)
     ]
 
