@@ -14,8 +14,8 @@ from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import some
 from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
-from gradslab.errors import UsageError
-from gradslab.shards import MASTER, SCALAR_KEYS, Extent, NamedState, Shard
+from gradslab.errors import ReplicaError, UsageError
+from gradslab.shards import MASTER, SCALAR_KEYS, TORN, TORN_MESSAGE, Extent, NamedState, Shard
 from gradslab.tensors import flatten, unflatten
 
 _KERNEL_CHOICES = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -112,6 +112,10 @@ class OptimizerState:
 
     def signature(self) -> list[str]:
         return list(self._saved_as.values())
+
+    def check_savable(self) -> None:
+        if self._state.shared.get(TORN):
+            raise ReplicaError(f"{TORN_MESSAGE} Nothing was saved.")
 
     def held_whole(self) -> int:
         """A bit for each parameter whose entire state this rank holds."""

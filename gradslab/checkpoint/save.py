@@ -183,6 +183,8 @@ class _Saving:
             optimizer.synchronize()
         self._model = ModelState(model)
         self._optimizer = None if optimizer is None else OptimizerState(optimizer, self._model.names_by_id)
+        if self._optimizer is not None:
+            self._optimizer.check_savable()
         self._replicas = Replicas(self._team, self._model, self._optimizer)
         return {
             "iteration": self._iteration,

@@ -90,9 +90,9 @@ def refuse_drift(directory):
     def stock(model):
         return torch.optim.AdamW(model.parameters())
 
-    def lower_the_scale(optimizer):
+    def set_shared(optimizer, **values):
         state = optimizer.named_state()
-        state.shared["loss_scale"] = 2.0
+        state.shared.update(values)
         optimizer.load_named_state(state)
 
     def first_state(optimizer):
@@ -110,7 +110,8 @@ def refuse_drift(directory):
         (stock, lambda _, optimizer: first_state(optimizer)["exp_avg"].mul_(2), r"state of 0\.weight"),
         (stock, lambda _, optimizer: first_state(optimizer).clear(), r"state of 0\.weight"),
         (sharded, lambda _, optimizer: optimizer.param_groups[0].update(lr=1.0), "optimizer group 0"),
-        (sharded, lambda _, optimizer: lower_the_scale(optimizer), "loss scale"),
+        (sharded, lambda _, optimizer: set_shared(optimizer, loss_scale=2.0), "loss scale"),
+        (sharded, lambda _, optimizer: set_shared(optimizer, torn=True), "halfway"),
         (sharded, lambda _, optimizer: count_on(optimizer), "step count"),
     ):
         optimizer = make(model := trunk(0, width=410))
