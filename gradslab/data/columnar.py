@@ -12,6 +12,7 @@ from gradslab.optional import require
 
 BATCH_BYTES = 1 << 20
 BATCH_ROWS = 256
+END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -30,7 +31,9 @@ def read_columnar(path: Path, kind: str, options: ReadOptions) -> Rows:
 
 def _parquet(path: Path, raw: BufferedReader, options: ReadOptions) -> Iterator[Any]:
     parquet = require("pyarrow.parquet", "Reading Parquet", "pyarrow")
-    file = parquet.ParquetFile(raw, buffer_size=BATCH_BYTES, pre_buffer=False)
+    file = parquet.ParquetFile(
+        raw, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
     check_columns(path, file.schema_arrow.names, options)
     for group in range(file.num_row_groups):
         stored = file.metadata.row_group(group)
@@ -44,6 +47,10 @@ def _arrow(path: Path, raw: BufferedReader, options: ReadOptions) -> Iterator[An
         reader = ipc.open_file(raw)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
+        raw.seek(max(0, path.stat().st_size - len(END_OF_STREAM)))
+        if raw.read() != END_OF_STREAM:  # pyarrow takes a stream that stops after any batch for a whole one
+            raise EOFError("it does not end as an Arrow stream does")
+        raw.seek(0)
         batches = reader = ipc.open_stream(raw)
     check_columns(path, reader.schema.names, options)
     for batch in batches:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gradslab.data.documents import Document
-from gradslab.data.tokenizer import Ids, Tokenizer
+from gradslab.data.tokenizer import ByteTokenizer, Ids, Tokenizer
 from gradslab.data.workers import ordered_map
 from gradslab.data.writer import dtype_for
 from gradslab.errors import UsageError
@@ -148,7 +148,8 @@ def _encode_batches(
     batches: Iterator[list[Piece]], tokenizer: Tokenizer, workers: int
 ) -> Generator[tuple[list[Piece], Encoded], None, None]:
     first = list(islice(batches, 2))
-    if workers == 1 or len(first) < 2:
+    # Bytes are made faster than they are sent to a worker.
+    if workers == 1 or len(first) < 2 or isinstance(tokenizer, ByteTokenizer):
         yield from ((batch, _encode_batch(tokenizer, batch)) for batch in chain(first, batches))
     else:
         yield from ordered_map(partial(_encode_in_worker, tokenizer), chain(first, batches), workers)

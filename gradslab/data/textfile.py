@@ -39,8 +39,12 @@ def open_input(path: Path) -> Iterator[io.BufferedReader]:
             if raw.peek().startswith(b"version https://git-lfs"):
                 raise UsageError(f"{path} is a Git LFS pointer. Fetch the data with: git lfs pull")
             yield raw
-    except (UsageError, MemoryError):
+    except UsageError:
         raise
+    except MemoryError:
+        raise UsageError(
+            f"{path} is damaged, or has a part that is too large for this host's memory."
+        ) from None
     except Exception as error:  # the libraries' errors share no base
         if isinstance(error, OSError) and error.errno:
             raise UsageError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -141,17 +142,21 @@ def test_flags_without_effect_get_one_notice(tmp_path, capsys):
 
 @pytest.mark.parametrize("victim", ["terminated", "killed", "worker killed"])
 def test_a_stopped_run_leaves_no_dataset_and_no_process(tmp_path, victim):
-    source = write_jsonl(tmp_path / "a.jsonl", [PROSE] * 5)
+    source = write_jsonl(tmp_path / "a.jsonl", ["1 2 3 " * 10_000] * 5)
+    (tmp_path / "tmp").mkdir()
+    environment = {**os.environ, "TMPDIR": str(tmp_path / "tmp")}
     command = [
         SCRIPT,
         "--output-prefix",
         tmp_path / "out" / "my",
-        "--workers",
-        "2",
+        "--workers=2",
+        "--vocab-size=10",
         "--input",
         *[source] * 5000,
     ]
-    with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, *command], stderr=subprocess.PIPE, text=True, env=environment
+    ) as process:
         try:
             deadline = time.monotonic() + 60
             while not any(path.stat().st_size > 1 << 20 for path in tmp_path.glob("out/.*")):
@@ -167,5 +172,6 @@ def test_a_stopped_run_leaves_no_dataset_and_no_process(tmp_path, victim):
             process.kill()
     assert process.returncode == {"terminated": 130, "killed": -9, "worker killed": 1}[victim]
     assert "Traceback" not in errors
+    assert list((tmp_path / "tmp").iterdir()) == []
     left = [path.name for path in (tmp_path / "out").iterdir()]
     assert all(name.endswith(".partial") for name in left) if victim == "killed" else left == []

@@ -9,6 +9,7 @@ import pytest
 from gradslab.data import DataConfig, TokenizerConfig, build_datasets, build_tokenizer, provenance
 from gradslab.errors import UsageError
 from tests.data.support import GOLDEN, PROSE, flags_of, preprocess, write_corpus, write_jsonl
+from tests.trainer.harness import command, pretrain
 
 STORED = Path(__file__).parents[1] / "stored" / "dataset_1" / "bytes_text_document"
 KINDS = ["bytes", "gpt2", "llama", "unigram", "symbols"]
@@ -68,6 +69,15 @@ def test_every_member_of_a_blend_and_every_set_is_checked(prefixes, tokenizer_co
             notices_of(config, 1, prefixes["gpt2"], 1, prefixes["bytes"])
         with pytest.raises(UsageError, match="ByteTokenizer"):
             notices_of(config, train_data_path=(prefixes["gpt2"],), test_data_path=(prefixes["bytes"],))
+
+
+def test_an_imported_model_refuses_data_of_another_tokenizer(prefixes, tokenizer_configs, tmp_path, capsys):
+    short = "--train-iters 1 --split 1"
+    assert pretrain(short, f"--save {tmp_path}/run", *flags_of(tokenizer_configs["gpt2"])) == 0
+    assert command(f"export --load {tmp_path}/run --out {tmp_path}/hf") == 0
+    assert pretrain(short, f"--init-from-hf {tmp_path}/hf --data-path", prefixes["gpt2"]) == 0
+    assert pretrain(short, f"--init-from-hf {tmp_path}/hf --data-path", prefixes["bytes"]) == 2
+    assert "was tokenized by ByteTokenizer" in capsys.readouterr().err
 
 
 def test_bare_ids_fit_any_tokenizer_but_not_another_end_id(prefixes, tmp_path):

@@ -130,7 +130,7 @@ def test_columnar_files(tmp_path, name):
         with pytest.raises(UsageError, match=message):
             preprocess(write_table(path, **columns))
     whole = write_table(path, text=cells).read_bytes()
-    for length in (0, 20, len(whole) // 2, len(whole) - 12):
+    for length in (0, 20, len(whole) // 2, len(whole) - 8):
         path.write_bytes(whole[:length])
         with pytest.raises(UsageError, match="truncated or damaged"):
             preprocess(path)
