@@ -26,13 +26,18 @@ def _with_descendants(schedulers: Iterable[LRScheduler]) -> Iterator[LRScheduler
         yield from _with_descendants(_children(scheduler))
 
 
+def _live() -> list[Any]:
+    kinds = LRScheduler, torch.amp.GradScaler
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
 class Companions:
     def __init__(self, all_groups: Sequence[list[dict[str, Any]]]) -> None:
         """`all_groups` are the optimizers' `param_groups`, in the same order on all ranks."""
-        gc.collect()
-        found = [
-            each for each in gc.get_objects() if issubclass(type(each), LRScheduler | torch.amp.GradScaler)
-        ]
+        if len(found := _live()) > 1:  # some may be garbage, and on this rank only
+            del found
+            gc.collect()
+            found = _live()
         scalers = [each for each in found if isinstance(each, torch.amp.GradScaler) and each.is_enabled()]
         self._members: list[Any] = scalers if len(scalers) == 1 else []  # of several, which is whose?
         for groups in all_groups:

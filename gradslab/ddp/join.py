@@ -50,6 +50,11 @@ def _steps_when_joined(optimizer: object) -> bool:
     return isinstance(optimizer, Joinable) and _torch.join_settings(optimizer)[0]
 
 
+def _updates(call: dict[str, Any]) -> bool:
+    """Whether joined ranks are about to compute new weights from theirs."""
+    return call.get("operation") == Operation.step or "method" in call
+
+
 class ModelJoinHook(JoinHook):
     """A model's part in one Join context. No bucket leaves early there, so all ranks launch in one order."""
 
@@ -90,10 +95,9 @@ class ModelJoinHook(JoinHook):
         reducer, context = self._reducer, self._context
         stock = (optimizer for hook in self._hooks.values() for optimizer in hook.stock_optimizers)
         holds_back = "release" not in call and any(map(_steps_when_joined, stock))
-        edited = reducer.replicas.edits.edited if call.get("operation") == Operation.step else []
-        self._listen(call | {"model": reducer.serial, "hold_back": holds_back, "edited": edited})
-        if edited and len(context.active) < self._control.size:
-            self._share_edits(edited)
+        self._listen(call | {"model": reducer.serial, "hold_back": holds_back})
+        if _updates(call) and len(context.active) < self._control.size:
+            self._copy_weights(context.active)
         return context.active
 
     def _listen(self, call: dict[str, Any] | None) -> dict[str, Any]:
@@ -130,17 +134,23 @@ class ModelJoinHook(JoinHook):
             return
         if reducer.params is not None:
             reducer.params.synchronize()
-            self._share_edits(call["edited"])
+        if _updates(call):
+            self._copy_weights(active)
+        if reducer.params is not None:
             reducer.params.extend(reducer.store.buckets)
         self._optimizers[call["optimizer"]].replay(call)
 
     @torch.no_grad()
-    def _share_edits(self, edited: list[int]) -> None:
-        """A rank that has joined still owns a shard of the weights that the loop has edited."""
-        reducer = self._reducer
-        self._channel.broadcast([reducer.store.parameters[i] for i in edited], self._context.active[0])
-        if reducer.params is not None:
-            reducer.params.edited()
+    def _copy_weights(self, sources: list[int]) -> None:
+        """Give all ranks the weights on which `sources` agree, whatever in the loop has changed them."""
+        parameters = list(self._module.parameters())
+        sums = zip(parameters, *self._control.gather_json(checksums(parameters)), strict=True)
+        stale = [p for p, *each in sums if len(set(each)) > 1 == len({each[rank] for rank in sources})]
+        self._channel.broadcast(stale, sources[0])
+        if self._control.rank not in sources:
+            torch.autograd.graph.increment_version(stale)
+        if self._reducer.params is not None:
+            self._reducer.params.edited()
 
     @property
     def joined(self) -> bool:
@@ -148,7 +158,7 @@ class ModelJoinHook(JoinHook):
 
     @torch.no_grad()
     def before_stock_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """An optimizer that steps on joined ranks too needs the loop's clipping and learning rate there."""
+        """An optimizer that steps on joined ranks too needs the loop's edits, clipping and rate there."""
         context = self._context
         if not isinstance(optimizer, Joinable) or len(context.active) == self._control.size:
             return
@@ -157,6 +167,7 @@ class ModelJoinHook(JoinHook):
             self.announce({"error": f"{name} needs every rank. Write Join([model, optimizer])."})
         if context.held_back:
             self.announce({"release": True})
+        self._copy_weights(context.active)
         store = self._reducer.store
         whole = {index: p.grad for index, p in enumerate(store.parameters) if p.grad is not None}
         mine = {
@@ -228,17 +239,11 @@ class ModelJoinHook(JoinHook):
             else:
                 self._receive_earlier(calls[source], source)
             self._reducer.note_step(calls[source]["stepped"])
-            self._copy_weights(source)
+            self._copy_weights([source])
+            self._channel.broadcast(self._reducer.shared_buffers(), source)
             self._copy_stock_state(source)
             self._copy_schedules(source)
         self._reducer.replicas.after_join()
-
-    def _copy_weights(self, source: int) -> None:
-        """Whatever has updated them, be it a stock optimizer or the loop itself."""
-        parameters = list(self._module.parameters())
-        sums = self._control.gather_json(checksums(parameters))
-        stale = [p for p, *each in zip(parameters, *sums, strict=True) if len(set(each)) > 1]
-        self._channel.broadcast([*stale, *self._reducer.shared_buffers()], source)
 
     def _loop_optimizers(self) -> list[torch.optim.Optimizer]:
         """The stock optimizers, without those that are part of another and hold one rank's share."""
@@ -246,7 +251,7 @@ class ModelJoinHook(JoinHook):
         return [optimizer for optimizer in self.stock_optimizers if optimizer not in parts]
 
     def _copy_schedules(self, source: int) -> None:
-        optimizers = self._loop_optimizers()
+        optimizers = [*(each for _, each in sorted(self._optimizers.items())), *self._loop_optimizers()]
         all_groups = [optimizer.param_groups for optimizer in optimizers]
         companions, settings = (
             Companions(all_groups),

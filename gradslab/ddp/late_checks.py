@@ -114,27 +114,27 @@ class EditCheck:
         self._control, self._names, self._parameters = control, names, parameters
         self._write_counts: list[int] | None = None
         """As the last update left them. Kept only once the program has edited a weight."""
-        self.edited: list[int] = []
+        self._edited: list[int] = []
         self._taken: list[tuple[list[int], LateChecksums]] = []
         self._unread: deque[list[tuple[list[int], LateChecksums]]] = deque()
 
     def find(self, edited: bool) -> int:
         """A checksum of which weights were edited; 0 for none."""
-        self.edited = []
+        self._edited = []
         if edited:
             counts = map(_torch.write_count, self._parameters)
             written = compress(count(), map(ne, counts, self._write_counts or ()))
-            self.edited = list(written) or list(range(len(self._parameters)))
-        return zlib.crc32(array("i", self.edited)) + edited
+            self._edited = list(written) or list(range(len(self._parameters)))
+        return zlib.crc32(array("i", self._edited)) + edited
 
     def after_update(self) -> None:
-        if self.edited or self._write_counts:
+        if self._edited or self._write_counts:
             self._write_counts = list(map(_torch.write_count, self._parameters))
 
     def before_update(self, summary: Summary, on_cpu: bool, joined: bool) -> str | None:
         """Some rank has edited a weight."""
         same = not summary.differ("weights_edited")
-        indices = self.edited if same else list(range(len(self._parameters)))
+        indices = self._edited if same else list(range(len(self._parameters)))
         tensors = [self._parameters[index] for index in indices]
         if on_cpu or not same:
             return self._explain(None if joined else list(zip(indices, checksums(tensors), strict=True)))

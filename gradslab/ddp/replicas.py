@@ -190,11 +190,13 @@ class ReplicaWatch:
         if reducing:
             self._since_check = self._since_check % (self._interval or 1) + 1
             self._reductions, self._steps = self._reductions + 1, self._steps + stepped
-            self._settings_differ = summary.differ("next_settings") and not self.settings.divided
+            self._settings_differ = summary.differ("next_settings")
             # With no optimizer's step to confirm it at, a suspicion is confirmed at the next reduction.
             self._since_step = 0 if stepped else self._since_step + 1
             by_hand = not self.optimizer_seen or self._since_step > _LONGEST_STEP
             checks = was_suspect and self._weights is _Weights.SUSPECT and (stepped or by_hand)
+        elif step and self.settings.divided:  # the ranks may not have equally many more steps to take
+            self._settings_differ = False
         self.optimizer_seen |= step or stepped
         return checks and not (self._is_local or is_capturing(self._device))
 
@@ -233,8 +235,7 @@ class ReplicaWatch:
         tensors = list(_torch.tensors_in([list(state.values()) for state in states if state]))
         mine = None if any(state is None for state in states) else sum(checksums(tensors))
         sums, unheard = zip(*self._control.gather_json([mine, self._local_here]), strict=True)
-        if any(unheard):
-            self._begin_local_spell()
         if set(sums) == {mine} - {None}:  # no momentum will part them again
-            self._weights, self._sample = _Weights.EQUAL, None
+            self._local_spells += any(unheard)
+            self._weights, self._local_here, self._sample = _Weights.EQUAL, False, None
         return None

@@ -82,6 +82,10 @@ def check_accelerate(folder):
     torch.testing.assert_close(
         safetensors.torch.load_file(folder / "accelerate/model.safetensors"), module.state_dict()
     )
+    optimizer.param_groups[0]["lr"] = 0.1 * accelerator.process_index
+    with pytest.raises(gradslab.ReplicaError, match="differ in lr"):
+        accelerator.backward(loss_of(model(x)))
+        optimizer.step()
 
 
 def test_transformers_and_accelerate(tmp_path):
