@@ -84,6 +84,7 @@ class BackendCollective(TwoPhaseCollective):
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         channel = self._channel
+        channel.gathers.count()
         shards = tensor.tensor_split(channel.size)
         self.bytes_sent += shards[channel.rank].nbytes * (channel.size - 1)
         if tensor.numel() % (2 * channel.size) == 0:

@@ -43,7 +43,7 @@ class Channel:
                 "this rank's device before wrapping it, or start the group with gradslab.init()."
             )
         self.is_gloo = self.backend == "gloo"
-        self._control = control
+        self._control, self.gathers = control, control.gathers
         self._serial: int | None = None
         self._group: Any = GlooGroup(control, timeout) if self.is_gloo else self._take_group(timeout)
 

@@ -35,7 +35,7 @@ T = TypeVar("T")
 ROW_LENGTH = 32
 _ROW = struct.Struct(f"{ROW_LENGTH}d")
 _CONNECT_TIMEOUT = timedelta(seconds=30)
-_LINE = "control"
+_LINE, _GATHERS = "control", "gathers"
 
 
 class Reduced(NamedTuple):
@@ -69,6 +69,28 @@ def _unpack_row(length: int, message: bytes) -> Reduced:
 _ROWS, _JSON = Format(1, _merge_rows, in_step=True), Format(2, b",".join)
 
 
+class Gathers:
+    """Counts the all-gathers of a group's collectives, which ranks start at the same points of a step.
+
+    A rank that an exception has taken out of its step starts no more, and the others would wait for them.
+    """
+
+    def __init__(self) -> None:
+        self.begun = 0
+        self._sockets: weakref.WeakSet[LocalSockets] = weakref.WeakSet()
+
+    def count(self) -> None:
+        self.begun += 1
+
+    def add(self, sockets: LocalSockets) -> LocalSockets:
+        self._sockets.add(sockets)
+        return sockets
+
+    def abort(self) -> None:
+        for sockets in list(self._sockets):
+            sockets.abort()
+
+
 class Control:
     """One for each process group, shared by its models. It runs on the CPU, so devices never wait for it."""
 
@@ -82,11 +104,15 @@ class Control:
         """Accelerator groups left by dropped models. Destroying one needs all ranks, so they are reused."""
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
+        self.gathers = Gathers()
         self._pid = os.getpid()
+        self._withdrew = False
+        """Whether a signal has ended this rank's exchange, and the others still wait to hear of it."""
         self._exchange: Exchange | None = None
         if self.size > 1:
             self._exchange = self._connect()
             self.add_line(_LINE, self._exchange)
+            self.add_line(_GATHERS, self.gathers)
             # Unlike weakref.finalize, this runs as a multiprocessing child ends, and never in a forked copy.
             multiprocessing.util.Finalize(self, self._exchange.close, exitpriority=1)
 
@@ -152,9 +178,9 @@ class Control:
 
     def new_sockets(self, timeout: timedelta) -> LocalSockets:
         members = next(host for host in self.hosts if self.rank in host)
-        return LocalSockets(self.gather_json, self.rank, members, timeout.total_seconds())
+        return self.gathers.add(LocalSockets(self.gather_json, self.rank, members, timeout.total_seconds()))
 
-    def wait(self, call: Callable[[], T], line: str | None = None) -> T:
+    def wait(self, call: Callable[[], T], line: str = _GATHERS) -> T:
         """Run a call that blocks on other ranks. After one failure, every later call fails at once."""
         if (refusal := self._refusal()) is not None:
             raise refusal
@@ -186,6 +212,9 @@ class Control:
         """
         if self._exchange is None:
             return True
+        if self._withdrew and interrupted_ok:
+            self._withdrew = False
+            return False
         form = Format(_JSON.kind + 1 + zlib.crc32(call.encode()), b"".join, meets=interrupted_ok)
         try:
             self.wait(partial(self._exchange.run, form, b"", bytes, self.timeout.total_seconds()), _LINE)
@@ -198,8 +227,10 @@ class Control:
         row, unpack = _pack_row(values), partial(_unpack_row, len(values))
         if self._exchange is None:
             return unpack(row)
+        self._withdrew = False
         with suppress(Interrupted):
             return self.wait(partial(self._exchange.run, _ROWS, row, unpack, timeout.total_seconds()), _LINE)
+        self._withdrew = True
         interrupts.stop_now()
 
     def post_row(self, values: Sequence[float], timeout: timedelta) -> Future[Reduced]:
@@ -208,6 +239,7 @@ class Control:
         `wait(future.result)` lets the health monitor see the wait, and name the cause of a failure.
         """
         row, unpack = _pack_row(values), partial(_unpack_row, len(values))
+        self._withdrew = False
         if (refusal := self._refusal()) is None and self._exchange is not None:
             return self._exchange.post(_ROWS, row, unpack, timeout.total_seconds())
         future: Future[Reduced] = Future()

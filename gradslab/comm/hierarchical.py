@@ -19,7 +19,7 @@ class HierarchicalCollective(TwoPhaseCollective):
     name = "hierarchical"
 
     def __init__(self, control: Control, channel: Channel, codec: Codec | None, timeout: timedelta) -> None:
-        self._hosts, self._rank = control.hosts, control.rank
+        self._hosts, self._rank, self._gathers = control.hosts, control.rank, control.gathers
         self._memory = HostMemory(control, timeout)
         self._sockets = self._memory.sockets
         leaders = [host[0] for host in control.hosts]
@@ -84,6 +84,7 @@ class HierarchicalCollective(TwoPhaseCollective):
                 self._ring.gather(self._by_host([copies[0] for copies in shards]), tag=0)
             self._fetch(shards)
 
+        self._gathers.count()
         return self._worker.submit(lambda: self._memory.between_barriers(tensor, gather), before_exit=True)
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ class RingCollective(TwoPhaseCollective):
     name = "ring"
 
     def __init__(self, channel: Channel, codec: Codec | None = None) -> None:
-        self._ranks = channel.size
+        self._ranks, self._gathers = channel.size, channel.gathers
         self._ring = RingAlgorithms(channel, range(channel.size), codec)
         self._runner: Worker | SideStream
         if channel.device.type == "cpu":
@@ -65,6 +65,7 @@ class RingCollective(TwoPhaseCollective):
         return self._reduce(tensor, scale, residual, gather, sparse=tensor.is_cpu)
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
+        self._gathers.count()
         tag, parts = next(self._tags), self._parts(tensor)
         return self._start(lambda: self._ring.gather(parts, tag), tensor, before_exit=True)
 

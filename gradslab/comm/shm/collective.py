@@ -159,6 +159,7 @@ class ShmCollective(TwoPhaseCollective):
                     copies[self._rank].copy_(copies[owner])
 
         self._count(tensor, 1)
+        self._control.gathers.count()
         return self._submit(tensor, fetch, gathers=True)
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ import struct
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +146,12 @@ class LocalSockets:
             lambda link: socket.recv_fds(link, 1, 1, socket.MSG_CMSG_CLOEXEC)[1],
         )
         return [received.get(member, [descriptor])[0] for member in self.members]
+
+    def abort(self) -> None:
+        """Wakes whoever waits on them, here and on the other members."""
+        for link in self.links.values():
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for link in self.links.values():
