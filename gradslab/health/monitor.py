@@ -63,8 +63,8 @@ class Monitor:
         """
         watcher = self._watcher
         if watcher.verdict is None and not self.closed and _describe(error) not in self._explained:
-            self._explained = [_describe(error)]
             self._await_verdict(error)
+            self._explained = [_describe(error)]
         if watcher.verdict is None:
             return None
         watcher.decided.wait(2)
