@@ -91,7 +91,8 @@ def wait_for_peers(group: dist.ProcessGroup | None, call: Callable[[], T], line:
     if group is not None and group.size() > 1:
         if is_inherited(group):
             raise fork_error()
-        watch = watch_for(group)
+        if (watch := watch_for(group)).mistake is not None:
+            raise ReplicaError(watch.mistake)
     monitor = monitor_for(group) or monitor_for(None)
     try:
         with monitor.waiting() if monitor else nullcontext(), watch.waiting(line) if watch else nullcontext():

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
 from numbers import Real
 
 from gradslab.errors import UsageError
@@ -47,7 +46,8 @@ class Deadline:
         self._left_s, self._end_wait, self._checked_at = seconds, end_wait, time.monotonic()
 
     def __enter__(self) -> "Deadline":
-        _start_timer(os.getpid())
+        if (pid := os.getpid()) not in _timers:
+            _start_timer(pid)
         _running.add(self)
         return self
 
@@ -66,6 +66,8 @@ class Deadline:
 
 
 _running: set[Deadline] = set()
+_timers: dict[int, threading.Thread] = {}
+"""By process: a fork copies no thread."""
 
 
 def _keep_time() -> None:
@@ -73,9 +75,10 @@ def _keep_time() -> None:
         time.sleep(min([_SLICE_S, *map(Deadline.check, _running.copy())]))
 
 
-@cache
 def _start_timer(pid: int) -> None:
-    threading.Thread(target=_keep_time, name="gradslab-deadlines", daemon=True).start()
+    timer = threading.Thread(target=_keep_time, name="gradslab-deadlines", daemon=True)
+    if _timers.setdefault(pid, timer) is timer:
+        timer.start()
 
 
 if hasattr(os, "register_at_fork"):
