@@ -39,12 +39,13 @@ class Companions:
             gc.collect()
             found = _live()
         scalers = [each for each in found if isinstance(each, torch.amp.GradScaler) and each.is_enabled()]
-        self._members: list[Any] = scalers if len(scalers) == 1 else []  # of several, which is whose?
+        self._members: list[Any] = []
+        self._members += scalers if len(scalers) == 1 else ()  # of several, which is whose?
         for groups in all_groups:
             own = [s for s in found if getattr(getattr(s, "optimizer", None), "param_groups", None) is groups]
             nested = {id(child) for scheduler in own for child in _children(scheduler)}
             roots = (scheduler for scheduler in own if id(scheduler) not in nested)
-            self._members += _with_descendants(sorted(roots, key=lambda each: type(each).__name__))
+            self._members.extend(_with_descendants(sorted(roots, key=lambda each: type(each).__name__)))
 
     def describe(self) -> list[tuple[str, dict[str, Any]]]:
         """Each one's class and numbers, as JSON."""

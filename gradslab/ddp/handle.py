@@ -176,7 +176,7 @@ class Reducer(Joinable):
         self._hooks = BackwardHooks(
             module, reducer, lambda: self._sync is _Sync.ON and options.sync == "backward"
         )
-        self._undo = [self._hooks.remove]
+        self._undo: list[Callable[[], object]] = [self._hooks.remove]
         if options.fuse_grad_accumulation and options.use_contiguous_buffers:
             self._undo.append(fuse(module, store.parameters, self._hooks))
         if control.size > 1 and options.overlap_grad_reduce and options.sync == "backward":

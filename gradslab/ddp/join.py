@@ -17,6 +17,7 @@ from gradslab.comm.channel import Channel
 from gradslab.comm.control import Control
 from gradslab.ddp.checksums import checksums
 from gradslab.ddp.companions import Companions
+from gradslab.ddp.late_checks import HasGroups
 from gradslab.ddp.optimizer_json import apply_settings, describe_optimizer, plain_settings, rebuild_state
 from gradslab.ddp.protocol import Replayable
 from gradslab.ddp.reducer import BucketReducer
@@ -251,7 +252,8 @@ class ModelJoinHook(JoinHook):
         return [optimizer for optimizer in self.stock_optimizers if optimizer not in parts]
 
     def _copy_schedules(self, source: int) -> None:
-        optimizers = [*(each for _, each in sorted(self._optimizers.items())), *self._loop_optimizers()]
+        optimizers: list[HasGroups] = [self._optimizers[serial] for serial in sorted(self._optimizers)]
+        optimizers += self._loop_optimizers()
         all_groups = [optimizer.param_groups for optimizer in optimizers]
         companions, settings = (
             Companions(all_groups),

@@ -56,7 +56,8 @@ def groups(module):
     return [{"params": matrices}, {"params": rest, "weight_decay": 0}]
 
 
-def steady_counts(model, optimizer):
+def steady_counts(model, optimizer, warm_up=3):
+    """The replica checks fall on steps 1, 2, 3, 5 and 9, and then on one in 256."""
     ids = torch.arange(rank(), rank() + 4)[None].to("sim")
 
     def step():
@@ -69,7 +70,7 @@ def steady_counts(model, optimizer):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
 
-    for _ in range(2):
+    for _ in range(warm_up):
         step()
     with simdev.lagging(), simdev.count() as counts:
         step()
@@ -94,6 +95,12 @@ def check_budget(precision):
         assert counts.exchanges.total() == (ranks() > 1), counts.exchanges
         assert counts.operations.total() <= allowed, counts.operations.most_common(12)
         assert not optimizer.last_step.skipped
+        checked = steady_counts(model, optimizer, warm_up=0)
+        assert not checked.waits
+        assert checked.exchanges.total() == (ranks() > 1), checked.exchanges
+        assert checked.operations.total() <= counts.operations.total() + 6, (
+            checked.operations - counts.operations
+        )
         ratios.append(round(1.1 * counts.operations.total() / allowed, 2))
     return ratios
 
