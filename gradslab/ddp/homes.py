@@ -25,7 +25,7 @@ class Homes:
         self._parameters, self._names = parameters, names
         self._places: dict[int, torch.Tensor] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
-        """Of those that are at home. Each has just its size, so saving and copying see an ordinary tensor."""
+        """Those in use at each place. They have just its size, so saving sees an ordinary tensor."""
         self._addresses: dict[int, int] = {}
         self.away: set[int] = set()
         """Those whose data is a tensor that the user holds. Each update is copied in and out."""
@@ -56,24 +56,35 @@ class Homes:
         """Before an update. Returns whether any place was written."""
         if not (indices := self.away.union(moved)):
             return False
+        for index in moved:
+            if self._storages.pop(index, None) is not None:
+                warnings.warn(
+                    f"The tensor that was the data of {self._names[index]} lies in the sharded weights, and "
+                    "this step overwrites it. To keep it, keep a clone(), or use torch 2.13 or later.",
+                    stacklevel=2,
+                )
         _torch.copy_each([self._places[i] for i in indices], [self._parameters[i].data for i in indices])
         self._settle(indices)
         return True
+
+    def show_data(self) -> None:
+        """Between updates: copy 16-bit data to its place, where masters are compared with it."""
+        wanted = self.away.union(self.moved()).difference(self._storages)
+        narrow = [index for index in wanted if self._places[index].itemsize < 4]
+        _torch.copy_each([self._places[i] for i in narrow], [self._parameters[i].data for i in narrow])
 
     def copy_out(self) -> None:
         """Once the updated weights are in."""
         _torch.copy_each([self._parameters[i].data for i in self.away], [self._places[i] for i in self.away])
 
     def _vacate(self, index: int) -> None:
-        storage = self._storages.pop(index, None)
-        if storage is None or storage.data_ptr() != self._places[index].data_ptr():
-            return
-        if _torch.storage_users(storage) and not _torch.move_to_own_memory(storage):
-            warnings.warn(
-                f"The tensor that was the data of {self._names[index]} lies in the sharded weights, and this "
-                "step overwrites it. To keep it, keep a clone(), or use torch 2.13 or later.",
-                stacklevel=2,
-            )
+        storage = self._storages.get(index)
+        if storage is not None and (
+            storage.data_ptr() != self._places[index].data_ptr()
+            or not _torch.storage_users(storage)
+            or _torch.move_to_own_memory(storage)
+        ):
+            del self._storages[index]
 
     def _settle(self, indices: Collection[int]) -> None:
         """Bring home those whose data nobody else can see."""

@@ -171,6 +171,11 @@ class ParamBuffer:
     def synchronize(self) -> None:
         self.gathers.synchronize()
 
+    def refresh(self) -> None:
+        """Make `seen` show what this rank's 16-bit parameters hold now. Needs no other rank's call."""
+        self.synchronize()
+        self._homes.show_data()
+
     def release(self, copy: bool) -> None:
         """With `copy`, each parameter gets a storage of its own again."""
         self.gathers.close()
