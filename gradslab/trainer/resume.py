@@ -172,7 +172,10 @@ def find_origin(
                 " --save."
             )
     else:
-        checkpoint = open_stored(flags.load, flags.ckpt_step, world, notify) if flags.load else None
+        optimizer = flags.load_optim and not (flags.finetune or flags.skip_train)
+        checkpoint = (
+            open_stored(flags.load, flags.ckpt_step, world, notify, optimizer) if flags.load else None
+        )
     if checkpoint is None:
         if flags.load and not flags.exit_on_missing_checkpoint:
             _check_fresh_start(flags)

@@ -60,7 +60,11 @@ def _locate(directory: str, iteration: int | None) -> tuple[str, bool, list[str]
 
 
 def open_stored(
-    directory: str, iteration: int | None, world: World | None, notify: Callable[[str], None]
+    directory: str,
+    iteration: int | None,
+    world: World | None,
+    notify: Callable[[str], None],
+    optimizer: bool = False,
 ) -> Stored | None:
     """Collective. The verified checkpoint, without its tensors; None if the folder has none."""
     folder, megatron, notices = from_first_rank(world, lambda: _locate(directory, iteration))
@@ -74,7 +78,7 @@ def open_stored(
     theirs = MegatronCheckpoint(Path(folder).absolute())
     if iteration not in (None, theirs.iteration) and Path(folder) == Path(directory).expanduser():
         raise UsageError(f"{directory} is iteration {theirs.iteration}, not {iteration}. Remove --ckpt-step.")
-    theirs.verify(*((world.rank, world.size) if world else (0, 1)))
+    theirs.verify(world.rank if world else 0, world.size if world else 1, optimizer)
     return theirs
 
 

@@ -18,11 +18,10 @@ from gradslab.trainer.record import Progress
 Arguments = dict[str, Any]
 
 _RENAMED = {"bias_gelu_fusion": "gelu_fusion", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
-_NOT_BUILT = (
-    "add_rmsnorm_offset apply_residual_connection_post_layernorm attn_logit_softcapping geglu"
-    " input_embeds_norm no_rope_freq output_logit_softcapping qk_l2_norm query_pre_attn_scalar quick_geglu"
-    " scale_depth use_mup"
-)
+_NOT_BUILT = """
+    activation_func_clamp_value add_rmsnorm_offset apply_residual_connection_post_layernorm
+    attn_logit_softcapping geglu gelu_tanh input_embeds_norm interleave_sliding_window no_rope_freq
+    output_logit_softcapping qk_l2_norm query_pre_attn_scalar quick_geglu scale_depth scale_emb use_mup"""
 """Settings that change the model and leave no trace in its tensors."""
 _SCHEDULE = {
     "lr": ("max_lr", "start_lr"),
@@ -63,12 +62,12 @@ def _model_settings(arguments: Arguments, path: Path) -> dict[str, Any]:
         if (key := name[2:].replace("-", "_")) not in arguments:
             continue
         value = arguments[key]
-        if not value and (flag.parse is None or not isinstance(value, float)):
-            settings.setdefault(
-                flag.key, not flag.sets if isinstance(flag.sets, bool) and not flag.parse else flag.default
-            )
-        elif flag.parse is None:
+        if flag.parse is None and value:
             settings[flag.key] = flag.sets
+        elif flag.parse is None:  # another switch may have set the same key
+            settings.setdefault(flag.key, not flag.sets if isinstance(flag.sets, bool) else flag.default)
+        elif not value and not isinstance(value, float):
+            settings.setdefault(flag.key, flag.default)
         elif isinstance(value, int | float | str | list | tuple):
             text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
             try:

@@ -93,6 +93,8 @@ def locate(buckets: Sequence[Bucket], landmarks: Sequence[Landmark]) -> Located:
                 break
             origin, position = start if (start - origin) % _ALIGNMENT else origin, stop
             found[name] = {STATE_KEYS[key]: flat.part(start, stop) for key, flat in bucket.items()}
+        if not position:
+            break
     return found
 
 

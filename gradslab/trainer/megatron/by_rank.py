@@ -80,8 +80,9 @@ class RankFiles:
     def read(self, name: str) -> torch.Tensor:
         return names.join(name, [weights[name] for weights in self._weights], self.shapes)
 
-    def archives(self) -> list[tuple[Path, Callable[[], memoryview]]]:
-        files = (r.folder / name for s in self._pipelines for r in s for name in (_MODEL_FILE, _BUFFER_FILE))
+    def archives(self, optimizer: bool) -> list[tuple[Path, Callable[[], memoryview]]]:
+        wanted = (_MODEL_FILE, _BUFFER_FILE) if optimizer else (_MODEL_FILE,)
+        files = (rank.folder / name for stages in self._pipelines for rank in stages for name in wanted)
         return [(file, partial(map_file, file)) for file in files if file.exists()]
 
     def optimizer(self, wanted: names.Shapes) -> SavedOptimizer:

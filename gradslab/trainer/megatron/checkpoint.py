@@ -51,9 +51,9 @@ class MegatronCheckpoint:
             return False
         return same_values(self._files.read(names.OUTPUT), self._files.read(names.EMBEDDING))
 
-    def verify(self, rank: int, ranks: int) -> None:
-        """Checks this rank's share of the checksums."""
-        for file, data in self._files.archives()[rank::ranks]:
+    def verify(self, rank: int, ranks: int, optimizer: bool) -> None:
+        """Checks this rank's share of the checksums. What only the `optimizer` needs may be left out."""
+        for file, data in self._files.archives(optimizer)[rank::ranks]:
             with reading(file):
                 verify_archive(data())
 

@@ -61,7 +61,8 @@ class _Store:
                 (chunk.fields["offsets"], chunk.fields["sizes"]) for chunk in entry.fields["chunks"]
             )
             self._chunks[key] = [_Chunk(*box, places[stored, box[0]]) for box in boxes if math.prod(box[1])]
-        self._places = sorted(set(places.values()))
+        self._places = {place: "optimizer." in key for (key, _), place in places.items()}
+        """Whether each is the optimizer's."""
         self._files: dict[str, memoryview] = {}
         for place in self._places:
             with reading(path / place.file):
@@ -78,8 +79,9 @@ class _Store:
         with reading(self._path / place.file):
             return load_archive(self._bytes(place))
 
-    def archives(self) -> list[tuple[Path, Callable[[], memoryview]]]:
-        return [(self._path / place.file, partial(self._bytes, place)) for place in self._places]
+    def archives(self, optimizer: bool) -> list[tuple[Path, Callable[[], memoryview]]]:
+        places = sorted(place for place, optional in self._places.items() if optimizer or not optional)
+        return [(self._path / place.file, partial(self._bytes, place)) for place in places]
 
     def object(self, key: str) -> Any:
         return self._load(self.objects[key])[0]
