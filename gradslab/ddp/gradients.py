@@ -227,7 +227,9 @@ class ShardedGradients(ReducedGradients):
         super().begin_edit(request)
         if request is not None:
             self._announce(request, {})
-        self._reducer.exchange(SyncPoint.UPDATE)  # no rank is reading the weights after this
+        # No rank is reading the weights after this. Slices of edits that differ must not be spliced.
+        if self._reducer.exchange(SyncPoint.UPDATE, self.params.edited()).high.value:
+            self._reducer.check_replicas(weights=True)
         self.params.extend(self._store.buckets)
         self.params.edited()
 

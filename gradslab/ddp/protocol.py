@@ -203,9 +203,13 @@ class Gradients:
         """After `end_step`. The update has divided these by the loss scale, unless it worked on copies."""
         self._unscaled.note((indices, scale, growth), self._key(()))
 
+    def take_unscaled(self) -> Any:
+        """The arguments of `note_unscaled`, unless the gradients have changed since."""
+        return self._unscaled.take(lambda: self._key(()))
+
     def rescale(self) -> None:
         """Give gradients that were kept after a step the present loss scale, before their next use."""
-        if (noted := self._unscaled.take(lambda: self._key(()))) is None:
+        if (noted := self.take_unscaled()) is None:
             return
         indices, scale, growth = noted
         held = {i: g for i in indices if (g := self.parameters[i].grad) is not None}
@@ -214,7 +218,8 @@ class Gradients:
         )
         for some, factor in ((divided, scale), (frozenset(held) - divided, growth)):
             if some and factor is not None:
-                self.scale(some, factor.clone())
+                with torch.no_grad():
+                    self.scale(some, factor.clone())
 
     def cleared(self) -> None:
         self._measured = None

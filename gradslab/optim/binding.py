@@ -39,7 +39,7 @@ class Binding:
             inner,
             scaler,
             groups,
-            self.saving.note_change,
+            self.saving,
             skip_nonfinite,
         )
 

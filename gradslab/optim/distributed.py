@@ -11,21 +11,19 @@ from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradslab.agreement import run_on_all_ranks
-from gradslab.ddp import consistency
 from gradslab.ddp.handle import Reducer, reducer_holding, reducer_of
-from gradslab.ddp.optimizer_json import plain_settings
 from gradslab.ddp.protocol import Gradients
 from gradslab.ddp.status import Operation
 from gradslab.ddp.structure import named_parameters
 from gradslab.ddp.wrappers import unwrap_model
-from gradslab.errors import ReplicaError, UsageError
+from gradslab.errors import UsageError
+from gradslab.optim.arguments import check_model, check_same_everywhere
 from gradslab.optim.binding import Binding
 from gradslab.optim.inner import InnerOptimizer, OptimizerFactory
 from gradslab.optim.loss_scale import LossScale, Scaler, check_rule
 from gradslab.optim.membership import Membership
 from gradslab.optim.outcome import StepOutcome
 from gradslab.optim.proof import Proof
-from gradslab.runtime import resolve_group
 from gradslab.shards import Extent, NamedState
 from gradslab.weak import weakly
 
@@ -75,12 +73,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
         def check() -> None:
             check_rule(loss_scale)
-            self._check_model(named, params, shard)
-            checked.extend(
-                self._build(
-                    named, named_parameters(module).values() if params is None else params, shard, defaults
-                )
-            )
+            check_model(reducer, named, params, shard)
+            chosen = named_parameters(module).values() if params is None else params
+            checked.extend(self._build(named, chosen, shard, defaults))
 
         if reducer is None:
             check()
@@ -89,7 +84,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             reducer.control.meet("DistributedOptimizer")
             run_on_all_ranks(reducer.control.gather_json, check)
             options = self._inner.name, shard, loss_scale, share_weights, skip_nonfinite
-            self._check_same_everywhere(reducer, checked[0], options)
+            check_same_everywhere(reducer, self.param_groups, checked[0], options)
             gradients = reducer.gradients_for_optimizer(shard, share_weights, overlap_param_gather)
         self._scaler = Scaler(loss_scale, gradients.one)
         self._binding = self._bind(gradients, *checked)
@@ -102,27 +97,6 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             if not isinstance(params := group["params"], list):
                 group["params"] = [params] if torch.is_tensor(params) else list(params)
         return self.param_groups
-
-    def _check_model(self, named: dict[str, nn.Parameter], params: Any, shard: bool) -> None:
-        if (reducer := self._reducer) is not None:
-            reducer.check_unchanged()
-        if not (params is None or isinstance(params, Iterable)) or torch.is_tensor(params):
-            raise UsageError(
-                f"params is a {type(params).__name__}. Give a list of parameters or groups, and the "
-                "optimizer's settings by keyword, as in lr=1e-3."
-            )
-        if not named:
-            raise UsageError("The model has no parameters to optimize.")
-        if shard and reducer is None and (group := resolve_group(None)) is not None and group.size() > 1:
-            raise UsageError(
-                "Sharding needs LocalDDP or attach(). Wrap the model first, or pass shard=False."
-            )
-        if shard and reducer is not None and not reducer.options.use_contiguous_buffers:
-            raise UsageError(
-                "Sharding needs contiguous buffers. Turn use_contiguous_buffers on, or pass shard=False."
-            )
-        if shard and any(parameter.is_complex() for parameter in named.values()):
-            raise UsageError("Complex parameters cannot be sharded. Pass shard=False.")
 
     def _build(
         self, named: dict[str, nn.Parameter], params: Any, shard: bool, defaults: dict[str, Any]
@@ -157,19 +131,6 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             self._reducer, self._binding = reducer, binding
         return self._binding
 
-    def _check_same_everywhere(self, reducer: Reducer, membership: Membership, options: Any) -> None:
-        lines = [f"(class, shard, loss_scale, share_weights, skip_nonfinite) = {options}"]
-        lines += [
-            f"group {number} has {plain_settings(group)}" for number, group in enumerate(self.param_groups)
-        ]
-        lines += [
-            f"{membership.names[i]} is in group {number}" for i, number in sorted(membership.group_of.items())
-        ]
-        if difference := consistency.first_difference(reducer.control, lines):
-            raise ReplicaError(
-                f"The ranks' optimizers differ ({difference}). Build the same one on every rank."
-            )
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
@@ -201,9 +162,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """Update the weights, or skip the step on every rank: see `last_step`."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        binding = self._current
-        with binding.saving.stepping():
-            binding.updater.call(Operation.step)
+        self._current.updater.call(Operation.step)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -242,12 +201,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._current.updater.call(Operation.gather_gradients)
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        self._rescale()
+        self._binding.gradients.rescale()
         return self._scaler.scaled(loss)
-
-    def _rescale(self) -> None:
-        with torch.no_grad():
-            self._binding.gradients.rescale()
 
     @property
     def loss_scale(self) -> float:
@@ -272,17 +227,17 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         binding.segments.follow_groups()
         return {binding.membership.names[i]: binding.gradients.extent(i) for i in binding.membership.group_of}
 
-    def named_state(self) -> NamedState:
+    def named_state(self, *, hooks: bool = True) -> NamedState:
         """This rank's state by parameter name, for checkpoints. Its tensors may alias the live state."""
-        return self._binding.saving.named_state(self)
+        return self._binding.saving.named_state(self, hooks)
 
     def check_named_state(self, state: NamedState) -> None:
         """Raise what `load_named_state` would. Reads no tensor's values, and changes nothing."""
         self._binding.saving.check_named_state(state)
 
-    def load_named_state(self, state: NamedState) -> None:
+    def load_named_state(self, state: NamedState, *, hooks: bool = True) -> None:
         """Takes shards that cover this rank's `extents()`."""
-        self._binding.saving.load_named_state(self, state)
+        self._binding.saving.load_named_state(self, state, hooks)
 
     @property
     def state(self) -> Any:

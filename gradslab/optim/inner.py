@@ -60,6 +60,11 @@ class InnerOptimizer:
             self._optimizer = self.build(stand_ins or [self._stand_in()])
         except (TypeError, ValueError) as error:
             raise UsageError(f"{self.name} rejects its settings: {error}") from error
+        if not hasattr(self._optimizer, "defaults"):
+            raise UsageError(
+                f"{self.name} makes a {type(self._optimizer).__name__}, which is no torch.optim.Optimizer. "
+                "Use it directly on model.parameters()."
+            )
         closure = inspect.signature(self._optimizer.step).parameters.get("closure")
         if closure is not None and closure.default is inspect.Parameter.empty:
             raise UsageError(
@@ -71,7 +76,7 @@ class InnerOptimizer:
         self._scales, self._skips = self._try_kernel() if groups is None else (False, False)
         self.first_settings = list(map(settings_of, self._optimizer.param_groups))
         made = list(filter(torch.is_tensor, self.state))
-        self._starts_with_state = any([self.state.pop(tensor) for tensor in made])  # noqa: C419 - pops all
+        self._starts_with_state = any(list(map(self.state.pop, made)))
         self.is_stock = _is_torchs(kind)
         self.is_elementwise = self.is_stock and self.name in _ELEMENTWISE
         """Known to be, whatever its settings."""

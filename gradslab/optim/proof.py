@@ -12,9 +12,10 @@ import torch
 
 from gradslab import _torch
 from gradslab.errors import UsageError
+from gradslab.optim.batches import Active
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.membership import Groups, Membership, settings_of
-from gradslab.optim.segments import Active, Segments, plain_attributes
+from gradslab.optim.segments import Segments, plain_attributes
 from gradslab.optim.trial import Sample, Trial, shrunk
 
 _SCALES = 1.0, 1e-6, 1.0, 0.03, 1.0, 1e3, 1e6

@@ -12,7 +12,7 @@ import torch
 from gradslab import _torch
 from gradslab.ddp.gradients import ShardedGradients
 from gradslab.ddp.protocol import Gradients
-from gradslab.errors import ReplicaError, UsageError
+from gradslab.errors import UsageError
 from gradslab.optim import state as conversions
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.loss_scale import Scaler
@@ -51,13 +51,9 @@ class Saving:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        try:
-            yield
-        except (UsageError, ReplicaError):  # refusals come before the update, on all ranks
-            raise
-        except BaseException:
-            self._torn = True
-            raise
+        """Around an update. An exception leaves the state marked as torn."""
+        self._torn = True
+        yield
         self._torn = False
 
     @contextmanager
@@ -120,8 +116,8 @@ class Saving:
                 self._gradients.note_shard_taken()
         return _through(after, face, packed)
 
-    def named_state(self, face: torch.optim.Optimizer) -> NamedState:
-        if any(_torch.state_dict_hooks(face, loading=False)):
+    def named_state(self, face: torch.optim.Optimizer, hooks: bool) -> NamedState:
+        if hooks and any(_torch.state_dict_hooks(face, loading=False)):
             packed = self.state_dict(face, whole=False, warns=False)
             states, groups, shared = self._unpack(packed)
             added = {key: value for key, value in packed.items() if key not in _KEYS}
@@ -183,9 +179,9 @@ class Saving:
     def check_named_state(self, state: NamedState) -> None:
         self._check(*self._by_index(state))
 
-    def load_named_state(self, face: torch.optim.Optimizer, state: NamedState) -> None:
+    def load_named_state(self, face: torch.optim.Optimizer, state: NamedState, hooks: bool) -> None:
         unpacked = self._by_index(state)
-        if any(_torch.state_dict_hooks(face, loading=True)):
+        if hooks and any(_torch.state_dict_hooks(face, loading=True)):
             self._check(*unpacked)
             self.load_state_dict(face, state.shared.get("stock", {}) | self._pack_own(*unpacked))
         else:

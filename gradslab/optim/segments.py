@@ -1,17 +1,14 @@
 """The tensors that this rank's inner optimizer updates, and their state by parameter."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import repeat
+from collections.abc import Callable, Collection, Iterable
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from gradslab import _torch
 from gradslab.ddp.layout import ALIGNMENT
 from gradslab.ddp.protocol import Gradients, OwnedRun
+from gradslab.optim.batches import Active, Batch, Elsewhere, ParamSegment, working_type
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.masters import Master, Remainder
 from gradslab.optim.membership import Groups, Membership
@@ -23,90 +20,6 @@ State = dict[str, Any]
 
 DEVICE_BATCH = 1 << 25
 """Elements. On an accelerator a larger batch needs fewer launches, and more temporary memory."""
-
-
-class _Elsewhere:
-    """A few scratch elements that stand for parameters of which this rank owns nothing.
-
-    They are updated like the rest, so every rank has every parameter's step count and state keys.
-    """
-
-    stage = 0
-
-    def __init__(self, indices: list[int], dtype: torch.dtype, device: torch.device) -> None:
-        self.members = dict.fromkeys(indices, slice(0, 0))
-        self.weight = self.seen = torch.zeros(ALIGNMENT, dtype=dtype, device=device)
-        self.gradient = torch.zeros_like(self.weight)
-
-
-@dataclass(eq=False)
-class ParamSegment:
-    """Elements that have one group and one step count."""
-
-    run: OwnedRun
-    group: int
-    handle: torch.Tensor
-    """The inner optimizer's parameter. It holds data only during a step."""
-    start: int = 0
-    """In its batch."""
-
-
-@dataclass(eq=False)
-class Batch:
-    """Segments of one type that are updated together. If that is 16 bits, their masters are one tensor."""
-
-    segments: list[ParamSegment]
-    numel: int = 0
-    master: Master | None = None
-    owned: bool = True
-    """False for scratch elements."""
-
-    def weights(self) -> torch.Tensor:
-        """Flat, with each segment at its `start`."""
-        flats = [flatten(seen := each.run.seen, memory_order(seen)) for each in self.segments]
-        if any(len(flat) % ALIGNMENT for flat in flats):
-            zeros = flats[0].new_zeros(ALIGNMENT)
-            flats = [part for flat in flats for part in (flat, zeros[: -len(flat) % ALIGNMENT])]
-        return flats[0] if len(flats) == 1 else torch.cat(flats)
-
-    @contextmanager
-    def opened(self, active: list[ParamSegment], with_gradients: bool) -> Iterator[None]:
-        """Give the handles their values, and write the result to the weights."""
-        weights = [each.run.weight for each in active]
-        values = weights
-        if self.master is not None:
-            flat = self.master.value(self.weights())
-            values = [shaped_like(flat[each.start :], w) for each, w in zip(active, weights, strict=True)]
-        gradients = _like([each.run.gradient for each in active], values) if with_gradients else repeat(None)
-        for each, value, gradient in zip(active, values, gradients, strict=False):
-            each.handle.data = value
-            each.handle.grad = gradient
-        try:
-            yield
-        finally:
-            empty = values[0].new_empty(0)
-            for each in active:
-                each.handle.grad, each.handle.data = None, empty
-        if self.master is not None:
-            self.master.store(flat)
-            _torch.copy_each(weights, values)
-        if with_gradients:
-            torch.autograd.graph.increment_version(weights)
-
-
-Active = dict[Batch, list[ParamSegment]]
-
-
-def _like(gradients: list[torch.Tensor], values: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Fused kernels pair elements by address."""
-    pairs = enumerate(zip(gradients, values, strict=True))
-    copies = {k: torch.empty_like(v) for k, (g, v) in pairs if g.dtype != v.dtype or g.stride() != v.stride()}
-    _torch.copy_each(list(copies.values()), [gradients[k] for k in copies])
-    return [copies.get(k, gradient) for k, gradient in enumerate(gradients)] if copies else gradients
-
-
-def _working_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.itemsize < 4 else dtype
 
 
 class Segments:
@@ -202,17 +115,17 @@ class Segments:
             self._add(batch, run)
         elsewhere: dict[tuple[torch.dtype, str], list[int]] = {}
         for index in (index for index in indices if index not in self._homes):
-            dtype = _working_type(self._gradients.parameters[index].dtype)
+            dtype = working_type(self._gradients.parameters[index].dtype)
             elsewhere.setdefault((dtype, repr(likeness[index])), []).append(index)
         for (dtype, _), alike in elsewhere.items():
             self._batches.append(batch := Batch([], owned=False))
-            self._add(batch, _Elsewhere(alike, dtype, self._gradients.one.device))
+            self._add(batch, Elsewhere(alike, dtype, self._gradients.one.device))
         for batch in self._batches[first_new:]:
             self._fill(batch, states)
 
     def _add(self, batch: Batch, run: OwnedRun) -> None:
         index, weight = next(iter(run.members)), run.seen
-        handle = weight.new_empty(0, dtype=_working_type(weight.dtype))
+        handle = weight.new_empty(0, dtype=working_type(weight.dtype))
         if not self._inner.is_stock:
             handle.requires_grad_(handle.is_floating_point() or handle.is_complex())
             if not self._gradients.sharded:
@@ -231,7 +144,7 @@ class Segments:
             return flat
 
         dtype = batch.segments[0].run.seen.dtype
-        if (working := _working_type(dtype)) != dtype:
+        if (working := working_type(dtype)) != dtype:
             value = batch.weights().to(working)
             for segment in batch.segments:
                 join(segment, MASTER, value[segment.start :])

@@ -19,13 +19,16 @@ from gradslab.ddp.protocol import Gradients, OwnedRun, Request
 from gradslab.ddp.status import Operation
 from gradslab.device import is_capturing
 from gradslab.errors import ReplicaError, UsageError
+from gradslab.optim.batches import Active, Batch
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.loss_scale import Scaler
 from gradslab.optim.masters import Remainder
 from gradslab.optim.membership import Groups, Membership
 from gradslab.optim.outcome import LateOutcome, StepOutcome
 from gradslab.optim.proof import Proof
-from gradslab.optim.segments import Active, Batch, Segments
+from gradslab.optim.saving import Saving
+from gradslab.optim.segments import Segments
+from gradslab.optim.state import to_tensors
 from gradslab.optim.view import StateView
 
 Number = float | torch.Tensor
@@ -50,11 +53,11 @@ class Updater:
         inner: InnerOptimizer,
         scaler: Scaler,
         groups: Callable[[], Groups],
-        note_change: Callable[[], None],
+        saving: Saving,
         skip_nonfinite: bool,
     ) -> None:
         self._gradients, self._membership, self._segments, self._view = gradients, membership, segments, view
-        self._proof, self._inner, self._scaler, self._note_change = proof, inner, scaler, note_change
+        self._proof, self._inner, self._scaler, self._saving = proof, inner, scaler, saving
         self._groups, self._skips = groups, skip_nonfinite or scaler.enabled
         self.outcome = StepOutcome()
         self._unread: deque[LateOutcome] = deque()
@@ -66,8 +69,12 @@ class Updater:
         return self._groups()
 
     @property
-    def state(self) -> Any:
-        return self._view.table()
+    def state(self) -> dict[int, dict[str, Any]]:
+        """For comparing the ranks after local steps."""
+        states = self._saving.states()
+        return {
+            index: to_tensors(states[index], self._membership.parameters[index]) for index in sorted(states)
+        }
 
     @contextmanager
     def _request(self, arguments: dict[str, Any], call: Callable[[], dict[str, Any]]) -> Iterator[Request]:
@@ -85,7 +92,7 @@ class Updater:
             except UsageError as error:
                 problem = str(error)
             if edited:
-                self._note_change()
+                self._saving.note_change()
             yield Request(self._serial, arguments, as_json, problem, edited)
 
     @_torch.never_compiled
@@ -99,6 +106,8 @@ class Updater:
                     "A step inside no_sync() is this rank's alone, so the ranks' loss scales would part. "
                     "Step outside no_sync(), or give loss_scale a fixed number."
                 )
+            # What a step has unscaled is read as it is.
+            kept = self._gradients.take_unscaled() if operation > Operation.scale_gradients else None
             self._gradients.rescale()
             if self._gradients.finish(request, operation, self._scaler.applied):
                 self._scaler.note_applied()
@@ -107,7 +116,10 @@ class Updater:
                     "loss_scale is set, but the loss was not scaled. "
                     "Call optimizer.scale_loss(loss).backward()."
                 )
-            return self._run(operation, arguments)
+            result = self._run(operation, arguments)
+            if kept is not None:
+                self._gradients.note_unscaled(*kept)
+            return result
 
     @_torch.never_compiled
     def call_method(self, name: str, args: Any, kwargs: Any) -> Any:
@@ -173,10 +185,14 @@ class Updater:
         return self._gradients.total(elements - int(sum(run.gradient.count_nonzero() for run in runs)))
 
     def _step(self) -> None:
-        gradients, indices, active = self._gradients, self._indices, self._segments.active()
-        present = self._segments.present()
-        if not is_capturing(gradients.one.device):
+        active, present = self._segments.active(), self._segments.present()
+        if not is_capturing(self._gradients.one.device):
             self._proof.check_step(self._groups(), self._segments, active, present)
+        with self._saving.stepping():
+            self._update_or_skip(active, present)
+
+    def _update_or_skip(self, active: Active, present: bytes) -> None:
+        gradients, indices = self._gradients, self._indices
 
         def changed(index: int) -> bool:
             return bool(present[index]) and index in indices
@@ -232,7 +248,7 @@ class Updater:
             for together in filter(None, [[b for b in batches if b not in alone], *([b] for b in alone)]):
                 run(together)
 
-        self._note_change()
+        self._saving.note_change()
         self._gradients.update_weights(changed, update)
         if not results:
             run([])

@@ -121,6 +121,12 @@ def check_methods():
     assert not any(hasattr(Pair(AdamW).ours, name) for name in ("train", "eval", "grad_scale"))
     with pytest.raises(UsageError, match=r"normalize\(\) .* not elementwise"):
         Pair(Averaging).ours.normalize()
+    if ranks() > 1:
+        pair = Pair(Averaging)
+        with torch.no_grad():
+            pair.mine[2].add_(rank())
+        with pytest.raises(ReplicaError, match=r"layers\.0\.weight"):
+            pair.ours.train()
 
 
 def check_proof():
@@ -254,15 +260,15 @@ def check_local_steps():
 
 
 def check_built_before_wrapping():
-    module, expected = Stack(), Stack()
+    module, expected, wrappers = Stack(), Stack(), []
     optimizer = DistributedOptimizer(module.layers[1:], AdamW, shard=False, lr=0.01)
     stock = AdamW(expected.layers[1:].parameters(), lr=0.01)
     for step in range(3):
         if step == 0:
             plain(module, 0, 0), plain(expected, 0, 0)
         else:
-            model = wrap(module, sync="manual") if step == 1 else model  # noqa: F821
-            plain(model, rank(), step)
+            wrappers += [wrap(module, sync="manual")] if step == 1 else []
+            plain(wrappers[0], rank(), step)
             set_mean_gradients(expected, lambda m, r, step=step: plain(m, r, step))
         optimizer.step(), stock.step()
         module.zero_grad(), expected.zero_grad()

@@ -1,7 +1,10 @@
 """What scripts do to an optimizer between its steps, done to DistributedOptimizer and to a stock one."""
 
 import copy
+import io
 import math
+import random
+import sys
 from collections import defaultdict
 
 import pytest
@@ -234,6 +237,8 @@ def check_flat_reads():
     assert max(float(t.abs().max()) for t in held) > 0
     flat, before = torch.tensor(held[WEIGHT].tolist()).to(device()), copy.deepcopy(pair.ours.state)
     held[WEIGHT].zero_().copy_(flat)
+    torch.save(pair.ours.state[pair.mine[WEIGHT]], file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=True)["exp_avg"], flat)
     assert all(torch.equal(t, old["exp_avg"]) for t, old in zip(held, before.values(), strict=True))
 
 
@@ -316,6 +321,7 @@ def check_gradients_keep_their_factors():
                 second.step(), stock_second.step()
                 second.clip_grad_norm_(0.5), nn.utils.clip_grad_norm_(pair.theirs[1:4], 0.5)
             pair.ours.step(), pair.stock.step()
+            pair.ours.gather_gradients()
             pair.backward()
             pair.ours.step(), pair.stock.step()
             want = nn.utils.clip_grad_norm_(pair.theirs, 1)
@@ -355,7 +361,22 @@ def check_edited_weights_lose_their_low_bits():
         pair.check()
 
 
+def calls_in_steps(count):
+    module = nn.ParameterList(nn.Parameter(torch.ones(4, device=device())) for _ in range(count))
+    model, parameters, calls = wrap(module, bucket_cap_mb=1), list(module), []
+    optimizer = DistributedOptimizer(model, AdamW)
+    for step in range(3):
+        torch.cat(random.Random(step).sample(parameters, count // 2 if step else count)).sum().backward()
+        sys.setprofile(lambda *event: calls.append(None))
+        optimizer.step()
+        assert all(optimizer.state[parameter] for parameter in parameters)
+        sys.setprofile(None)
+        optimizer.zero_grad()
+    return len(calls)
+
+
 def check_all():
+    assert device() != "cpu" or calls_in_steps(160) < 4.5 * calls_in_steps(40)
     check_edits()
     check_gradients_keep_their_factors()
     check_extreme_gradients()

@@ -1,0 +1,98 @@
+"""Runs of elements as the inner optimizer's parameters, opened for one of its calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import repeat
+
+import torch
+
+from gradslab import _torch
+from gradslab.ddp.layout import ALIGNMENT
+from gradslab.ddp.protocol import OwnedRun
+from gradslab.optim.masters import Master
+from gradslab.tensors import flatten, memory_order, shaped_like
+
+
+class Elsewhere:
+    """A few scratch elements that stand for parameters of which this rank owns nothing.
+
+    They are updated like the rest, so every rank has every parameter's step count and state keys.
+    """
+
+    stage = 0
+
+    def __init__(self, indices: list[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.members = dict.fromkeys(indices, slice(0, 0))
+        self.weight = self.seen = torch.zeros(ALIGNMENT, dtype=dtype, device=device)
+        self.gradient = torch.zeros_like(self.weight)
+
+
+@dataclass(eq=False)
+class ParamSegment:
+    """Elements that have one group and one step count."""
+
+    run: OwnedRun
+    group: int
+    handle: torch.Tensor
+    """The inner optimizer's parameter. It holds data only during a step."""
+    start: int = 0
+    """In its batch."""
+
+
+@dataclass(eq=False)
+class Batch:
+    """Segments of one type that are updated together. If that is 16 bits, their masters are one tensor."""
+
+    segments: list[ParamSegment]
+    numel: int = 0
+    master: Master | None = None
+    owned: bool = True
+    """False for scratch elements."""
+
+    def weights(self) -> torch.Tensor:
+        """Flat, with each segment at its `start`."""
+        flats = [flatten(seen := each.run.seen, memory_order(seen)) for each in self.segments]
+        if any(len(flat) % ALIGNMENT for flat in flats):
+            zeros = flats[0].new_zeros(ALIGNMENT)
+            flats = [part for flat in flats for part in (flat, zeros[: -len(flat) % ALIGNMENT])]
+        return flats[0] if len(flats) == 1 else torch.cat(flats)
+
+    @contextmanager
+    def opened(self, active: list[ParamSegment], with_gradients: bool) -> Iterator[None]:
+        """Give the handles their values, and write the result to the weights."""
+        weights = [each.run.weight for each in active]
+        values = weights
+        if self.master is not None:
+            flat = self.master.value(self.weights())
+            values = [shaped_like(flat[each.start :], w) for each, w in zip(active, weights, strict=True)]
+        gradients = _like([each.run.gradient for each in active], values) if with_gradients else repeat(None)
+        for each, value, gradient in zip(active, values, gradients, strict=False):
+            each.handle.data = value
+            each.handle.grad = gradient
+        try:
+            yield
+        finally:
+            empty = values[0].new_empty(0)
+            for each in active:
+                each.handle.grad, each.handle.data = None, empty
+        if self.master is not None:
+            self.master.store(flat)
+            _torch.copy_each(weights, values)
+        if with_gradients:
+            torch.autograd.graph.increment_version(weights)
+
+
+Active = dict[Batch, list[ParamSegment]]
+
+
+def _like(gradients: list[torch.Tensor], values: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Fused kernels pair elements by address."""
+    pairs = enumerate(zip(gradients, values, strict=True))
+    copies = {k: torch.empty_like(v) for k, (g, v) in pairs if g.dtype != v.dtype or g.stride() != v.stride()}
+    _torch.copy_each(list(copies.values()), [gradients[k] for k in copies])
+    return [copies.get(k, gradient) for k, gradient in enumerate(gradients)] if copies else gradients
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize < 4 else dtype
