@@ -86,6 +86,9 @@ class ReducedGradients(Gradients):
         compares = problem is None and (self.sharded or reducer.replicas.enabled)
         if compares and (operation is Operation.step or request.arguments):
             reducer.replicas.note_call(optimizer, request.arguments or None)
+        if compares and self.sharded and operation is Operation.step and request.state_changed:
+            # An edit on some ranks only would reach some of each parameter's elements.
+            reducer.replicas.note_call(optimizer, {"optimizer.state": "edited or loaded"})
         status = RankStatus(
             point=SyncPoint.OPTIMIZER, operation=operation, optimizer=request.optimizer, value=flag
         )

@@ -33,6 +33,9 @@ class Request(NamedTuple):
     problem: str | None
     """Why this rank refuses it, if it does."""
     state_edited: bool
+    """Since the last call."""
+    state_changed: bool
+    """Edited or loaded since the last step."""
 
 
 class Replayable(Protocol):

@@ -45,14 +45,19 @@ class Saving:
         self._consolidated: tuple[int, dict[int, dict[str, Any]]] | None = None
         """The rank that has the whole state, and there that state."""
         self._torn = False
+        self.edited = False
+        """Whether the program has edited the state, or loaded a `state_dict`, since the last step."""
 
     def note_change(self) -> None:
         self._consolidated = None
 
+    def note_edit(self) -> None:
+        self._consolidated, self.edited = None, True
+
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Around an update. An exception leaves the state marked as torn."""
-        self._torn = True
+        self._torn, self.edited = True, False
         yield
         self._torn = False
 
@@ -61,7 +66,7 @@ class Saving:
         self._segments.follow_groups()
         with self._view.taken_over() as edited:
             if edited:
-                self.note_change()
+                self.note_edit()
             yield
 
     def states(self) -> dict[int, State]:
@@ -192,6 +197,7 @@ class Saving:
         state_dict = _through(before, face, copy.copy(state_dict))
         self._segments.follow_groups()
         self.load(face.param_groups, *self._unpack(state_dict))
+        self.note_edit()
         for hook in after:
             hook(face)
 
@@ -205,7 +211,7 @@ class Saving:
         self._gradients.synchronize()
         if "inner" in shared:
             self._inner.load_own_state(shared["inner"])
-        self.note_change()
+        self._consolidated, self.edited = None, False
         self._view.forget()
         for group, saved in zip(live, settings, strict=True):
             group.update(saved | {key: group[key] for key in _KERNEL_CHOICES if key in group})

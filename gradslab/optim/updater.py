@@ -92,8 +92,8 @@ class Updater:
             except UsageError as error:
                 problem = str(error)
             if edited:
-                self._saving.note_change()
-            yield Request(self._serial, arguments, as_json, problem, edited)
+                self._saving.note_edit()
+            yield Request(self._serial, arguments, as_json, problem, edited, self._saving.edited)
 
     @_torch.never_compiled
     def call(self, operation: Operation, *arguments: Number) -> Any:

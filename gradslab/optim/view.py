@@ -6,7 +6,7 @@ a step nothing.
 
 import copy
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,12 +30,12 @@ class _Entry(dict[str, Any]):
     """One parameter's. Unlike a dict, it can be referred to weakly."""
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        return OrderedDict, (), None, None, iter(self.items())  # which `weights_only` loading allows
 
 
 class _Table(defaultdict[Any, Any]):
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 class _Shown(NamedTuple):

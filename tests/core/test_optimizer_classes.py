@@ -275,12 +275,19 @@ def check_built_before_wrapping():
     assert_same_weights(module, expected)
 
 
-def check_settings_that_differ():
-    pair = Pair(SGD)
-    pair.step()
-    pair.ours.param_groups[0]["lr"] *= 1 + rank()
-    with pytest.raises(ReplicaError, match="lr for"):
+def check_edits_on_one_rank():
+    for edit, says in (
+        (lambda o, saved: o.param_groups[0].update(lr=1), "lr for"),
+        (lambda o, saved: o.load_state_dict(saved), r"optimizer\.state for.*rank 0: 'edited or loaded'"),
+        (lambda o, saved: o.state[o.param_groups[0]["params"][2]]["exp_avg"].zero_(), r"optimizer\.state"),
+    ):
+        pair = Pair(AdamW)
+        saved = pair.ours.full_state_dict()
         pair.step()
+        if rank() == 0:
+            edit(pair.ours, saved)
+        with pytest.raises(ReplicaError, match=says):
+            pair.step()
 
 
 def check_interrupted_step():
@@ -308,7 +315,7 @@ def check_all(folder):
     if ranks() > 1:
         check_saving_from_one_rank()
         check_local_steps()
-        check_settings_that_differ()
+        check_edits_on_one_rank()
 
 
 @pytest.mark.parametrize(("size", "where"), [(1, "cpu"), (3, "cpu"), (2, "sim")])
