@@ -313,6 +313,9 @@ class ShardedGradients(ReducedGradients):
                 self.params.gather(bucket)
         self.params.end_update()
 
+    def refresh(self) -> None:
+        self.params.refresh()
+
     def synchronize(self) -> None:
         self.params.synchronize()
 

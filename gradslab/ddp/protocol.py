@@ -196,6 +196,9 @@ class Gradients:
     def synchronize(self) -> None:
         """Wait for the weights."""
 
+    def refresh(self) -> None:
+        """Outside a step, make the runs' `seen` follow any `parameter.data = ...`."""
+
     def end_step(self, skipped: torch.Tensor | None, growth: torch.Tensor | None) -> None:
         """The update has applied what was owed. The loss scale has changed by the factor `growth`."""
         self.cleared()

@@ -44,6 +44,11 @@ class Place:
     def whole(self) -> bool:
         return self.extent.length == math.prod(self.extent.shape)
 
+    @property
+    def some(self) -> bool:
+        """Whether it stands for fewer elements than the parameter has, rather than for all in any order."""
+        return math.prod(self.shape) != math.prod(self.extent.shape)
+
     def positions(self, device: torch.device) -> torch.Tensor:
         if self.selection is not None:
             return self.selection.to(device)
@@ -157,7 +162,7 @@ def _apply(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, An
         if rebinds and place.selection is not None:
             place.refuse("a part of it cannot be given other memory")
         return function(args[0], _assigned(part, args[1]) if rebinds else local(args[1]))
-    if name in _SHAPE and place.selection is not None and not part.derived:
+    if name in _SHAPE and place.some and not part.derived:
         return run(lambda _: place.selection)
     if name in _SHAPE or name in _HARMLESS or name.startswith("new_"):
         return run()
@@ -169,7 +174,7 @@ def _apply(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     if target is not None and not isinstance(target, StatePart):
         wants_all = tuple(target.shape) == place.shape and not part.derived
         is_weight = target.data_ptr() == place.parameter.data_ptr() and not part.derived
-        if is_weight or (wants_all and not place.whole) or (place.selection is not None and not part.derived):
+        if is_weight or (wants_all and not place.whole) or (place.some and not part.derived):
             place.refuse(f"`{name}` cannot write it to a whole tensor")
         run()
         return target
@@ -188,8 +193,8 @@ def _apply(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     reduces = stem in _REDUCES and not (len(args) > 1 and torch.is_tensor(args[1]))
     if _is_pointwise(stem) and not reduces and not (stem == "where" and len(args) == 1):
         return _pointwise(function, stem, part, args, kwargs, writes=target is not None)
-    if target is not None or place.selection is not None:
-        place.refuse(f"`{name}` cannot be applied to {'it' if place.selection is None else 'a part of it'}")
+    if target is not None or place.some:
+        place.refuse(f"`{name}` cannot be applied to {'a part of it' if place.some else 'it'}")
     along = args[1] if reduces and len(args) > 1 else kwargs.get("dim") if reduces or stem == "norm" else None
     if along is not None and len(place.shape) > 1:
         place.refuse(f"`{name}` cannot run along a dimension")

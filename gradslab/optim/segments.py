@@ -192,6 +192,8 @@ class Segments:
         if wanted is not None:
             batches = list({self._homes[index][0] for index in wanted if index in self._homes})
             states = {index: states[index] for index in wanted if index in states}
+        if any(batch.master for batch in batches):
+            self._gradients.refresh()
         return states | {i: state for b in batches for i, state in self._state_of(b, wanted).items()}
 
     def segment_of(self, index: int) -> ParamSegment | None:

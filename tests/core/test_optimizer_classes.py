@@ -13,7 +13,7 @@ import gradslab
 from gradslab import DistributedOptimizer, GradslabError, LossScale, ReplicaError, UsageError
 from gradslab.shards import TORN
 from tests.core.loops import plain
-from tests.core.support import Stack, assert_same_weights, rank, ranks, set_mean_gradients, wrap
+from tests.core.support import Stack, assert_same_weights, device, rank, ranks, set_mean_gradients, wrap
 from tests.core.test_optimizer_edits import SETUPS, Pair
 from tests.ranks import run_ranks
 
@@ -287,7 +287,8 @@ def check_edits_on_one_rank():
         if rank() == 0:
             edit(pair.ours, saved)
         with pytest.raises(ReplicaError, match=says):
-            pair.step()
+            for _ in range(1 if device() == "cpu" else 2):  # a step on a device does not wait for the others
+                pair.step()
 
 
 def check_interrupted_step():

@@ -230,7 +230,7 @@ def check_flat_reads():
     pair.step()
     held = [state["exp_avg"] for state in pair.ours.state.values()]
     assert [t.numel() for t in held] == [extent.length for extent in pair.ours.extents().values()]
-    total = sum(t.square().sum() for t in held)
+    total = torch.cat([t.flatten() for t in held]).square().sum()
     torch.distributed.all_reduce(total)
     want = sum(state["exp_avg"].square().sum() for state in pair.stock.state.values())
     torch.testing.assert_close(total, want)
@@ -353,6 +353,8 @@ def check_edited_weights_lose_their_low_bits():
         pair.step()
         for parameters in (pair.mine, pair.theirs):
             parameters[WEIGHT].data[2:4] = 3.0
+            parameters[4].data = torch.full_like(parameters[4], 2)
+        pair.check()
         held = pair.mine[BIAS].detach().clone()
         pair.mine[BIAS].data.zero_()
         assert pair.ours.state_dict()  # reading the masters meanwhile forgets nothing
