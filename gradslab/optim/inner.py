@@ -55,7 +55,7 @@ class InnerOptimizer:
         kind = factory.func if isinstance(factory, partial) else factory
         self.name = getattr(kind, "__name__", type(kind).__name__)
         self._factory, self._defaults, self._device = factory, defaults, device
-        stand_ins = [settings_of(group) | {"params": [self._stand_in()]} for group in groups or ()]
+        stand_ins: list[Any] = [settings_of(group) | {"params": [self._stand_in()]} for group in groups or ()]
         try:
             self._optimizer = self.build(stand_ins or [self._stand_in()])
         except (TypeError, ValueError) as error:
@@ -169,7 +169,8 @@ class InnerOptimizer:
 
     def load_own_state(self, packed: dict[str, Any]) -> None:
         held = {tensor: self.state[tensor] for tensor in filter(torch.is_tensor, self.state)}
-        self._optimizer.param_groups[:] = groups = [g | {"params": []} for g in self._optimizer.param_groups]
+        groups: Groups = [group | {"params": []} for group in self._optimizer.param_groups]
+        self._optimizer.param_groups[:] = groups
         try:
             self._optimizer.load_state_dict(copy.deepcopy(packed) | {"param_groups": groups})
         finally:

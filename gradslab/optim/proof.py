@@ -152,7 +152,7 @@ class Proof:
 
     def _rehearse(self, groups: Groups, segments: Segments, active: Active) -> None:
         """Settings and state that do not fit would raise in mid-update, at another point on each rank."""
-        kinds = {}
+        kinds: dict[Any, tuple[int, dict[str, Any]]] = {}
         for segment in (segment for each in active.values() for segment in each):
             state = segments.inner_state(segment)
             kind = segment.group, tuple(sorted((key, value is None) for key, value in state.items()))

@@ -88,8 +88,8 @@ class Trial:
         for group, settings in zip(self._plain.param_groups, self._copy(groups), strict=True):
             group.update(settings)
         for states, tensors in ((self._plain.state, self._wholes), (self._ours.state, self._parts)):
-            for group, values in zip(tensors, counters, strict=True):
-                for tensor in filter(states.get, group):
+            for members, values in zip(tensors, counters, strict=True):
+                for tensor in filter(states.get, members):
                     if values is None:
                         del states[tensor]
                     else:

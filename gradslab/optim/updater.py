@@ -225,7 +225,8 @@ class Updater:
 
     def _update(self, active: Active, action: Action, changed: Callable[[int], bool], stepping: bool) -> Any:
         """However many calls that takes, and at least one, the groups' own counters advance once."""
-        groups, results = self._groups(), []
+        groups = self._groups()
+        results: list[Any] = []
         scratch = [batch for batch in active if not batch.owned]
         by_stage: dict[int, list[Batch]] = {}
         for batch in (batch for batch in active if batch.owned):

@@ -332,6 +332,22 @@ def check_gradients_keep_their_factors():
             pair.check(f"{setup}, {scale}")
 
 
+def check_a_further_backward_on_one_rank():
+    for setup in SETUPS[:3]:
+        pair = Pair(SGD, loss_scale=8, **setup)
+        for stepped in (False, True):
+            pair.clear()
+            pair.backward()
+            pair.ours.clip_grad_norm_(2), nn.utils.clip_grad_norm_(pair.theirs, 2)
+            if stepped:
+                pair.ours.step(), pair.stock.step()
+            if rank() == 0:
+                pair.ours.scale_loss(pair.mine[WEIGHT].float().sum() * ranks()).backward()
+            pair.theirs[WEIGHT].grad += 1
+            pair.ours.step(), pair.stock.step()
+            pair.check(f"{setup}, {stepped}")
+
+
 def check_extreme_gradients():
     for shard in (True, False):
         for size in (2.0**100, 2.0**-90):
@@ -382,6 +398,8 @@ def check_all():
     check_edits()
     check_gradients_keep_their_factors()
     check_extreme_gradients()
+    if device() == "cpu":  # on a device, the others would not wait for it
+        check_a_further_backward_on_one_rank()
     check_edited_weights_lose_their_low_bits()
     if ranks() > 1:
         check_flat_reads()
