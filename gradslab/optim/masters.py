@@ -59,7 +59,8 @@ class Remainder(Master):
     def __init__(self, value: torch.Tensor) -> None:
         self._low = torch.empty_like(value, dtype=torch.int16)
         self._marks = value.new_empty(len(value) // 2, dtype=torch.uint8)
-        self._shifts = torch.arange(8, dtype=torch.uint8, device=value.device)
+        self._shifts = torch.arange(8, dtype=torch.int32, device=value.device)
+        self._largest = torch.full((), _HALF_STEP - 1, dtype=torch.int32, device=value.device)
         self._multipliers = torch.tensor(_MULTIPLIERS, device="cpu").to(value.device, non_blocking=True)
         self.store(value)
 
@@ -71,8 +72,8 @@ class Remainder(Master):
     def value(self, weight: torch.Tensor) -> torch.Tensor:
         master = torch.empty_like(self._low, dtype=torch.float32)
         for exact, narrow, low, marks in _chunks(master, weight, self._low, self._marks):
-            ties = (marks[:, :1] >> self._shifts).bitwise_and_(1)
-            exact.copy_(narrow).view(torch.int32).add_(low).add_(ties)
+            bits = torch.bitwise_right_shift(marks[:, :1], self._shifts, out=exact.view(torch.int32))
+            bits.bitwise_and_(1).add_(low).add_(narrow.view(torch.int16), alpha=2 * _HALF_STEP)
             now, then = self._checksums(narrow), marks[:, 1:]
             if not (now.is_cpu and torch.equal(now, then)):
                 torch.where((now == then).all(1, keepdim=True), exact, narrow, out=exact)
@@ -83,8 +84,7 @@ class Remainder(Master):
     def store(self, value: torch.Tensor) -> None:
         for exact, low, marks in _chunks(value, self._low, self._marks):
             rounded = exact.bfloat16()
-            distance = rounded.float().view(torch.int32)
-            torch.sub(exact.view(torch.int32), distance, out=distance)
+            distance = torch.sub(exact.view(torch.int32), rounded.view(torch.int16), alpha=2 * _HALF_STEP)
             ties = (distance == _HALF_STEP).view(torch.int64).mul_(_GATHERS_LOW_BITS).view(torch.uint8)[:, 7:]
             torch.cat([ties, self._checksums(rounded)], 1, out=marks)
-            low.copy_(distance.clamp_(-_HALF_STEP, _HALF_STEP - 1))
+            torch.minimum(distance, self._largest, out=low)
