@@ -1,5 +1,6 @@
 """Optimizer state by parameter name, the same for DistributedOptimizer and for torch's optimizers."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -205,13 +206,13 @@ class OptimizerState:
     def back_up(self, backup: Backup) -> None:
         optimizer, ours = self._optimizer, self._named is self._optimizer
         settings = [dict(group) for group in optimizer.param_groups]
-        live = self._state.parameters if ours else optimizer.state
-        old_states = _keep_states(backup, live, copy=ours)
-        named_groups, shared = self._state.groups, self._state.shared
+        live = optimizer.named_state(hooks=False) if ours else NamedState(optimizer.state, [])
+        old_states = _keep_states(backup, live.parameters, overwritten=ours)
+        groups, shared = live.groups, copy.deepcopy(live.shared)
 
         def restore() -> None:
             if ours:
-                optimizer.load_named_state(NamedState(old_states(), named_groups, shared))
+                optimizer.load_named_state(NamedState(old_states(), groups, shared), hooks=False)
             else:
                 optimizer.state.clear()
                 optimizer.state.update(old_states())
@@ -263,7 +264,9 @@ def _in_order(values: dict[Any, Any]) -> list[tuple[Any, Any]]:
     return sorted(values.items(), key=lambda item: str(item[0]))
 
 
-def _keep_states(backup: Backup, states: Mapping[Any, Any], copy: bool) -> Callable[[], dict[Any, Any]]:
+def _keep_states(
+    backup: Backup, states: Mapping[Any, Any], overwritten: bool
+) -> Callable[[], dict[Any, Any]]:
     """A function that gives these states by parameter back."""
     plain = {owner: dict(state) for owner, state in states.items()}
     places, tensors = [], []
@@ -273,7 +276,7 @@ def _keep_states(backup: Backup, states: Mapping[Any, Any], copy: bool) -> Calla
                 places.append((state, key, value.extent if isinstance(value, Shard) else None))
                 tensors.append(value.data if isinstance(value, Shard) else value)
                 state[key] = None
-    kept = backup.keep(tensors, copy)
+    kept = backup.keep(tensors, copy=overwritten)
 
     def old_states() -> dict[Any, Any]:
         for (state, key, extent), old in zip(places, kept, strict=True):

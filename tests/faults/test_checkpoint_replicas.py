@@ -213,6 +213,10 @@ def undo_failures(directory):
 
         return call
 
+    def refuse(optimizer):
+        if last:
+            raise OSError("every time")
+
     def reads(prefix):
         return failing(reading.read_runs, lambda _, runs: any(key.startswith(prefix) for key in runs))
 
@@ -247,6 +251,11 @@ def undo_failures(directory):
                     load_checkpoint(directory, model, optimizer)
             assert bool(spilled) == spills
             assert_identical(everything(model, optimizer), before)
+        hook = optimizer.register_load_state_dict_post_hook(refuse)
+        with pytest.raises(CheckpointError, match="Cannot load the checkpoint: every time"):
+            load_checkpoint(directory, model, optimizer)
+        hook.remove()
+        assert_identical(everything(model, optimizer), before)
         train(model, optimizer, range(1, 3))
         train(*twin, range(3))
         assert_identical(snapshot(model, optimizer), snapshot(*twin))
