@@ -226,9 +226,28 @@ def check_hand_written_update_and_buffers():
     model.check_replicas()
 
 
+def check_two_models_in_one_zero_optimizer():
+    """Then one model, with a rank that has no batch at all."""
+    for members, counts in ((2, [3, 1, 2]), (1, [2, 2, 0][-ranks() :])):
+        models = [wrap(Stack(seed=seed)) for seed in range(members)]
+        whole, expected = nn.Sequential(*models), nn.Sequential(*(Stack(seed=s) for s in range(members)))
+        optimizer = ZeroRedundancyOptimizer(whole.parameters(), SGD, lr=0.5, momentum=0.9)
+        with Join([*models, optimizer]):
+            for step in range(counts[rank()]):
+                optimizer.zero_grad()
+                backward(whole, rank(), step)
+                optimizer.step()
+        alone = SGD(expected.parameters(), lr=0.5, momentum=0.9)
+        for step in range(max(counts)):
+            set_mean_gradients(expected, lambda copy, r, s=step, c=counts: s < c[r] and backward(copy, r, s))
+            alone.step()
+        assert_same_weights(whole, expected)
+
+
 def check_what_joined_ranks_missed(folder):
     gc.freeze()  # or each Join would look through all that the fork server has imported
     check_hand_written_update_and_buffers()
+    check_two_models_in_one_zero_optimizer()
     check_whole_loops(folder)
 
 

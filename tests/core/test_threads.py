@@ -20,7 +20,7 @@ from tests.core.support import (
     set_mean_gradients,
     wrap,
 )
-from tests.ranks import run_ranks
+from tests.ranks import device, run_ranks
 
 
 class Paused:
@@ -55,7 +55,6 @@ def expected(*steps):
 
 
 def check_overlaps():
-    fusion.SMALLEST_FUSED = 1
     for options in ({"collective": "ring"}, {"collective": "shm"}, {"use_contiguous_buffers": False}):
         model = wrap(Stack(), **options)
         with model.no_sync(), Paused(model) as other:
@@ -103,12 +102,12 @@ def check_overlaps():
 def check_races():
     """Whole numbers, so that the order of the sums cannot matter. Each thread has its own no_sync()."""
     sys.setswitchinterval(1e-5)
-    model = wrap(nn.ModuleList(nn.Linear(64, 64) for _ in range(12)))
+    model = wrap(nn.ModuleList(nn.Linear(64, 64) for _ in range(12)).to(device()))
     optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0)
 
     def work(value):
         with model.no_sync():
-            sum(layer(torch.full((1, 64), value)).sum() for layer in model.module).backward()
+            sum(layer(layer.bias.new_full((1, 64), value)).sum() for layer in model.module).backward()
 
     with ThreadPoolExecutor(2) as pool:
         for _ in range(20):
@@ -124,10 +123,12 @@ def check_races():
 
 
 def check_threads():
-    check_overlaps()
+    fusion.SMALLEST_FUSED = 1
+    if device() == "cpu":  # a pause would stop a device's only autograd thread
+        check_overlaps()
     check_races()
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_two_threads_are_exact_or_refused(size):
-    run_ranks(size, check_threads)
+@pytest.mark.parametrize(("size", "kind"), [(1, "cpu"), (2, "cpu"), (2, "sim")])
+def test_two_threads_are_exact_or_refused(size, kind):
+    run_ranks(size, check_threads, device=kind)
