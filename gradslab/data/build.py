@@ -11,6 +11,7 @@ from gradslab.data.corpus import Corpus, MockCorpus, Part
 from gradslab.data.indexed import IndexedDataset
 from gradslab.data.samples import BlendSet, SampleSet, WindowSet
 from gradslab.data.sources import Sources
+from gradslab.data.textfile import READERS_VERSION, ReadOptions
 from gradslab.data.tokenizer import Tokenizer
 from gradslab.errors import UsageError
 
@@ -32,8 +33,9 @@ class DataConfig:
     seed: int
     mock: bool = False
     cache_path: str | None = None
-    text_key: str = "text"  # these two are for data that is not tokenized yet
+    text_key: str = "text"  # these three are for data that is not tokenized yet
     append_eod: bool = True
+    readers: int = READERS_VERSION
     rules: str = "head"  # whose rounding of splits and blends to follow
 
     @property
@@ -80,7 +82,10 @@ class _Builder:
         self.tokenizer = tokenizer
         self.notify = notify
         self.cache = Cache(config.cache_path, notify)
-        self.sources = Sources(tokenizer, self.cache, notify, config.text_key, config.append_eod)
+        options = ReadOptions(
+            (config.text_key,), version=config.readers, notify=notify, command="gradslab preprocess "
+        )
+        self.sources = Sources(tokenizer, self.cache, options, config.append_eod)
 
     def build(self, requested: tuple[int, int, int]) -> list[SampleSet | None]:
         if any(self.config.paths_by_set):

@@ -39,6 +39,9 @@ def suffix_of(path: Path) -> str:
 def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
     """A text file's blocks are read as they are used, so use each document before taking the next."""
     kind = FORMATS.get(suffix_of(path), "text") if options.format == "auto" else options.format
+    if kind == "csv" and options.version == 1:
+        options.notify(f"{path} is read as one document, as it was when this run began.")
+        kind = "text"
     if kind in ("parquet", "arrow"):
         return _documents(f"{path}, row", read_columnar(path, kind, options), options)
     blocks = read_text(path, options)
@@ -46,10 +49,10 @@ def read_documents(path: Path, options: ReadOptions) -> Iterator[Document]:
     if len(head) < HEAD_CHARACTERS:  # the last line's end comes as a block of its own
         head += next(blocks, "")
     if kind == "json" or (options.format == "auto" and STARTS_LIKE_JSON.match(head)):
-        return _documents(f"{path}, line", read_records(path, head, blocks), options)
+        return _documents(f"{path}, line", read_records(path, chain([head], blocks)), options)
     if kind in ("csv", "tsv"):
         return _documents(f"{path}, row", read_delimited(path, head, blocks, options), options)
-    if options.format == "auto":
+    if options.format == "auto" and options.version > 1:
         _check_plain(path, head, options)
     if len(options.keys) > 1:
         raise UsageError(f"{path} is plain text, which has no fields for several --json-keys.")
@@ -63,17 +66,12 @@ def _check_plain(path: Path, head: str, options: ReadOptions) -> None:
     lines, key = head[:HEAD_CHARACTERS].split("\n", 3)[:-1], options.keys[0]
     if len(lines) < 2:
         return
-    remedy = (
-        f"If it is a table, rename it to .tsv or .csv, or use {options.command}--input-format csv. If it is "
-        f"one document, use {options.command}--input-format text."
-    )
     cells = [cell.strip('"') for cell in re.split("[\t,;]", lines[0].casefold())]
-    if lines[0] == key or (len(cells) > 1 and key.casefold() in cells):
-        raise UsageError(
-            f'{path} starts like a header with the column "{key}", but is named as text. {remedy}'
+    if key.casefold() in cells or all("\t" in line.strip() for line in lines):
+        options.notify(
+            f"{path} is read as one document, though its lines start like a table's. If it is a table, "
+            f"rename it to .tsv or .csv, or use {options.command}--input-format csv."
         )
-    if all("\t" in line.strip() for line in lines):
-        options.notify(f"{path} is read as one document, though its lines start like a table's. {remedy}")
 
 
 def _without_final_blank_lines(blocks: Iterator[str]) -> Iterator[str]:

@@ -61,7 +61,10 @@ def _folder_files(folder: Path, options: ReadOptions, split: str) -> list[Path]:
         found = sorted(_walk(folder, ()))
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    files = _saved_shards(found) or _data_files(folder, found, options)
+    if options.version == 1:
+        files = _json_and_text(found)
+    else:
+        files = _saved_shards(found) or _data_files(folder, found, options)
     if not files:
         index = next((path for path in found if path.suffix == ".idx"), None)
         remedy = (
@@ -73,7 +76,7 @@ def _folder_files(folder: Path, options: ReadOptions, split: str) -> list[Path]:
         options.notify(
             f"{folder}: left out {len(others):,} of {len(found):,} files by name, such as {shown}."
         )
-    return _one_split(folder, files, split, options)
+    return files if options.version == 1 else _one_split(folder, files, split, options)
 
 
 def _size(path: Path) -> int:
@@ -94,6 +97,14 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
             raise UsageError(f"{path} is a link to a file that is missing. Restore or remove it.")
         elif suffix_of(path) in FORMATS:
             raise UsageError(f"{path} is not a regular file. Save the input to a file, or remove it.")
+
+
+def _json_and_text(found: list[Path]) -> list[Path]:
+    """What version 1 read, and so what a run that began with it goes on with."""
+    files = [path for path in found if FORMATS.get(suffix_of(path)) in ("json", "text")]
+    if any(FORMATS[suffix_of(path)] == "json" for path in files):
+        return [path for path in files if not path.name.lower().startswith(("readme", "license"))]
+    return files
 
 
 def _saved_shards(found: list[Path]) -> list[Path]:
@@ -162,8 +173,12 @@ def _one_split(folder: Path, files: list[Path], wanted: str, options: ReadOption
     if os.path.isfile(folder / "dataset_dict.json"):  # each folder is a split, whatever its name
         splits = [SPLIT_NAMES.get(path.parent.name, path.parent.name) for path in files]
     names = sorted({name for name in splits if name})
+    kinds = {FORMATS.get(suffix_of(path)) for path in files}
     # Among the names of articles, "train" and "test" are only words.
-    if len(names) < 2 or (None in splits and all(FORMATS.get(suffix_of(path)) == "text" for path in files)):
+    if len(names) < 2 or (None in splits and kinds == {"text"}):
+        return files
+    # So are those of dev_blog.jsonl and test_prep.jsonl, where nothing is named for training.
+    if not {wanted, "train"} & set(names) and kinds <= {"json", "text"}:
         return files
     if wanted not in names:
         raise UsageError(

@@ -1,4 +1,8 @@
-"""The records of JSON Lines, of a JSON array, or of indented objects one after another."""
+"""The records of JSON Lines, of a JSON array, or of indented objects one after another.
+
+Python's own parser reads each record, as in Megatron. The streaming parsers refuse the NaN that Python
+writes, and turn half a surrogate pair into a question mark.
+"""
 
 import json
 import re
@@ -9,37 +13,42 @@ from typing import Any
 
 from gradslab.data.textfile import MAX_RECORD_CHARACTERS
 from gradslab.errors import UsageError
-from gradslab.optional import require
 
-Records = Iterator[tuple[int, Any]]
 TWICE = object()  # the value of a key that is given twice: JSON does not say which one counts
-HALF_PAIR = re.compile(r"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])")
-DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+RECORD_START = re.compile(r"[^\s,\[\]]|\Z")
 
 
-def read_records(path: Path, head: str, rest: Iterable[str]) -> Records:
+def read_records(path: Path, blocks: Iterable[str]) -> Iterator[tuple[int, Any]]:
     """Each record, with the line on which it starts."""
-    if head.lstrip().startswith("["):  # an array may be one line of any length
-        yield from _streamed(path, _lines(path, chain([head], rest), '"'))
-        return
-    # Python's own parser takes the NaN that Python writes, and is what Megatron reads lines with.
     decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
-    lines = _lines(path, chain([head], rest), "\n")
-    for number, line in lines:
-        if text := line.strip():
+    held, line, arrays, unparsed = "", 1, 0, 0
+    for block in chain(blocks, [None]):
+        held, end = held + (block or ""), 0
+        if block is not None and len(held) <= min(2 * unparsed, MAX_RECORD_CHARACTERS):
+            continue  # parsing a long record again stays linear
+        while True:
+            start = RECORD_START.search(held, end).start()  # type: ignore[union-attr]
+            gap = held[end:start]
+            line, arrays = line + gap.count("\n"), arrays + gap.count("[") - gap.count("]")
             try:
-                value, end = decode(text)
-            except (ValueError, RecursionError):
-                end = 0
-            if end < len(text) or isinstance(value, list):  # not one record to a line
-                yield from _streamed(path, chain([(number, line)], lines))
-            else:
-                yield number, value
-
-
-class _Object(dict):
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value if self.get(key, value) == value else TWICE)
+                value, end = decode(held, start)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so only an error on the last line can be for want of more text.
+                if start == len(held) or (block is not None and held.find("\n", error.pos) < 0):
+                    break
+                raise _invalid(path, line, start, error) from None
+            except (RecursionError, ValueError):
+                raise UsageError(f"{path}, line {line}: nested too deeply, or too long a number.") from None
+            yield line, value
+            line += held.count("\n", start, end)
+        held, unparsed = held[start:], len(held) - start
+        if unparsed > MAX_RECORD_CHARACTERS:
+            raise UsageError(
+                f"{path}, line {line}: a record has more than {MAX_RECORD_CHARACTERS:,} characters. Cut it "
+                "into several, or save it as a plain text file."
+            )
+    if arrays:
+        raise UsageError(f"{path}, line {line - 1}: a JSON array lacks a bracket, so the file is cut short.")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict:
@@ -49,60 +58,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict:
     return record
 
 
-def _lines(path: Path, blocks: Iterable[str], cut_after: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines. One that spans blocks is cut only after `cut_after`."""
-    number, held = 1, ""
-    for block in blocks:
-        before, found, after = block.rpartition(cut_after)
-        if found:
-            lines, held = (held + before + found).split("\n"), ""
-            yield from enumerate(lines, number)
-            number += len(lines) - 1
-        held += after
-        _check_size(path, number, len(held))
-    yield from enumerate(held.split("\n"), number)
-
-
-def _streamed(path: Path, lines: Iterator[tuple[int, str]]) -> Records:
-    """ijson is fed line by line, so that a message can name the line."""
-    ijson = require("ijson", f"{path}, which does not hold one valid JSON record to a line,")
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
-    depth = size = start = previous = 0
-    fed = ""
-    try:
-        for number, line in lines:
-            if not line:
-                continue
-            fed, size, previous = line if number == previous else "\n" + line, size + len(line), number
-            if HALF_PAIR.search(line) and HALF_PAIR.search(line.replace("\\\\", "_")):
-                raise ValueError("half of a surrogate pair")  # ijson would make it a question mark
-            parser.send(fed.encode())
-            for event, value in events:
-                if depth == 0:
-                    if event.endswith("_array"):  # the array that holds the records
-                        continue
-                    builder, start, size = ijson.ObjectBuilder(_Object), number, 0
-                builder.event(event, value)
-                depth += DEPTH_CHANGE.get(event, 0)
-                if depth == 0:
-                    yield start, builder.value
-            events.clear()
-            _check_size(path, start, size if depth else 0)
-        parser.send(b"\n")
-        parser.close()
-    except (ijson.JSONError, ValueError, ArithmeticError) as error:
-        cause = "half of a surrogate pair" if isinstance(error, UnicodeError) else str(error).split("\n")[0]
-        raise UsageError(
-            f"{path}, line {start if depth else previous}: not valid JSON ({cause.rstrip('.')}) on line "
-            f"{previous}, in {fed.strip()[:60]!r}. Repair the record. If the file is plain text, use "
-            "gradslab preprocess --input-format text."
-        ) from None
-
-
-def _check_size(path: Path, line: int, characters: int) -> None:
-    if characters > MAX_RECORD_CHARACTERS:
-        raise UsageError(
-            f"{path}, line {line}: a record has more than {MAX_RECORD_CHARACTERS:,} characters. Cut it into "
-            "several, or save it as a plain text file."
-        )
+def _invalid(path: Path, line: int, start: int, error: json.JSONDecodeError) -> UsageError:
+    text, at = error.doc, error.pos
+    cause = "the line ends inside a string" if text[at : at + 1] == "\n" else error.msg.removesuffix(" at")
+    return UsageError(
+        f"{path}, line {line}: not valid JSON ({cause}) on line {line + text.count(chr(10), start, at)}, "
+        f"near {text[max(start, at - 30) : at + 30]!r}. Repair the record. If the file is plain text, use "
+        "gradslab preprocess --input-format text."
+    )

@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,26 +23,18 @@ from gradslab.data.writer import IndexedWriter, dtype_for
 from gradslab.errors import UsageError
 
 IN_MEMORY_BYTES = 4 << 20  # less text than this is tokenized at each start; more goes to the cache
-READERS_VERSION = 2  # raised when the same files come to give other tokens
 FILES_PER_CORPUS = 12  # its two, and the index files of its three sets
 
 
 class Sources:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        cache: Cache,
-        notify: Callable[[str], None],
-        text_key: str,
-        append_eod: bool,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, cache: Cache, options: ReadOptions, append_eod: bool) -> None:
         self._tokenizer = tokenizer
         self._cache = cache
-        self._notify = notify
-        self._options = ReadOptions((text_key,), notify=notify, command="gradslab preprocess ")
+        self._notify = options.notify
+        self._options = options
         self._append_eod = append_eod
         self._opened: dict[tuple[str, str], Corpus] = {}
-        self._check = TokenizerCheck(tokenizer, notify)
+        self._check = TokenizerCheck(tokenizer, options.notify)
 
     def open(
         self, items: tuple[str, ...], flag: str, split: str = "train"
@@ -107,7 +99,7 @@ class Sources:
     def _cached(self, name: str, files: list[Path]) -> Corpus:
         contents = [(file.suffixes, _file_hash(file)) for file in files]
         key = key_of(
-            READERS_VERSION, self._tokenizer.identity(), self._options.keys, self._append_eod, contents
+            self._options.version, self._tokenizer.identity(), self._options.keys, self._append_eod, contents
         )
         prefix = self._cache.folder / f"text-{key}"
         with suppress(UsageError):

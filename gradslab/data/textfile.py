@@ -13,6 +13,8 @@ from gradslab.optional import require
 
 BLOCK_CHARACTERS = 1 << 18
 MAX_RECORD_CHARACTERS = 1 << 27
+READERS_VERSION = 2
+"""Raised when the same paths come to give other tokens. Version 1 knew neither tables nor splits."""
 
 # Text holds no NUL, so one search finds both those and the bytes that do not decode.
 codecs.register_error("gradslab.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
@@ -25,6 +27,7 @@ class ReadOptions:
     format: str = "auto"
     skip_missing: bool = False  # a null or missing field counts as empty, instead of being an error
     literal_quotes: bool = False  # in CSV and TSV
+    version: int = READERS_VERSION
     progress: Callable[[int], object] = lambda count: None  # told of the bytes read
     notify: Callable[[str], None] = lambda message: None
     command: str = ""  # what messages put before a flag of the preprocessing command

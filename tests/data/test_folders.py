@@ -52,6 +52,7 @@ LAYOUTS = {
     "texts with an index": {"a.txt": "a", "b.txt": "b", "index.csv": "file,year\na.txt,1900\n"},
     "texts with a README": {"README.md": "a", "b.md": "b"},
     "articles": {"night train.txt": "a", "other.txt": "", "the test.txt": "b"},
+    "topics": {"dev_blog.jsonl": ["a\n"], "news.jsonl": [], "test_prep.jsonl": ["b\n"]},
     "saved": saved(["a\n"], ["b\n"]),
     "saved splits": {
         "dataset_dict.json": '{"splits": ["train", "holdout"]}',

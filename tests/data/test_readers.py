@@ -66,7 +66,10 @@ def test_other_layouts_of_json(read):
     assert read("a.json", "".join(json.dumps(each, indent=2) for each in objects)) == DOCUMENTS
     assert read("a.jsonl", "\n \n" + LINES.replace("}\n", "}  \n\n")) == DOCUMENTS
     assert read("a.jsonl", LINES.replace("}\n", "}") + LINES) == DOCUMENTS * 2
-    assert read("a.jsonl", LINES.replace('"id": 1', '"score": NaN')) == DOCUMENTS
+    odd = [each | {"score": float("nan"), "title": "cut \ud83d", "id": 10**30} for each in objects]
+    for layout in (json.dumps(odd), json.dumps(odd, indent=1), "\n".join(map(json.dumps, odd))):
+        assert read("a.json", layout) == DOCUMENTS
+    assert read("a.json", "[\n" + LINES.replace("}\n", "},\n") + "]") == DOCUMENTS
     assert read("a.json", json.dumps(objects) + "\n" + LINES) == DOCUMENTS * 2
     assert read("a.json", json.dumps([{"text": "\\ud83d"}])) == ["\\ud83d"]
 
@@ -106,16 +109,16 @@ GOOD = '{"text": "fine"}\n'
         ("a.jsonl", GOOD + '{"text": "a", "text": "b"}\n', "line 2: .* given twice"),
         ("a.jsonl", GOOD + '{"text": "\\ud83d"}\n', "line 2: .* surrogate"),
         ("a.jsonl", GOOD + '"bare"\n', "line 2: the record is a string"),
-        ("a.jsonl", GOOD + '{"text": "cut', "line 2: not valid JSON .* inside string"),
+        ("a.jsonl", GOOD + '{"text": "cut', "line 2: not valid JSON .* inside a string"),
         ("a.jsonl", GOOD + '{"text": "x"\n' + GOOD, "line 2: not valid JSON .* on line 3"),
         ("a.jsonl", GOOD + "{'text': 'x'}\n", "line 2: not valid JSON .*{'text'"),
         ("a.jsonl", GOOD + '{"text": "a raw\nbreak"}\n', "line 2: not valid JSON"),
         ("a.json", '[\n{"text": "\\ud83d x"}]', "line 2: .* surrogate"),
         ("a.json", '[\n{"text": "\\udc3d x"}]', "line 2: .* surrogate"),
         ("a.json", '[\n{"text": "a",\n"text": "b"}]', "line 2: .* given twice"),
-        ("a.json", "[\n" + GOOD + ",\n", "line 3: .* premature EOF"),
-        ("a.json", "[\n" + GOOD + GOOD + "]", "line 3: .* expect ','"),
-        pytest.param("a.json", "[" * 100_000, "line 1: not valid JSON", id="nested"),
+        ("a.json", "[\n" + GOOD + ",\n", "line 3: .* cut short"),
+        ("a.json", GOOD + "," + GOOD + "]", "line 3: .* cut short"),
+        pytest.param("a.json", '{"a":' + "[" * 100_000, "line 1: nested too deeply", id="nested"),
     ],
 )
 def test_what_cannot_be_read_is_named_with_its_line(read, name, data, message):
@@ -149,6 +152,13 @@ def test_mutated_json_lines_give_pythons_reading_or_a_message(tmp_path):
     assert 30 < accepted < 270
 
 
+def test_an_array_that_is_cut_anywhere_is_refused(read):
+    array = json.dumps([{"text": "a]", "n": [1.5, None]}, {"text": "\u00e9"}], indent=1)
+    for length in range(1, len(array)):
+        with pytest.raises(UsageError, match=r"not valid JSON|cut short"):
+            read("a.json", array[:length])
+
+
 def test_the_limit_on_a_record(read, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
     assert read("a.json", json.dumps([{"text": "x" * 80}] * 5)) == ["x" * 80] * 5
@@ -165,13 +175,13 @@ def test_json_is_known_by_its_look_too(tmp_path):
 
 
 def test_plain_files_need_no_library_and_others_name_theirs(read, monkeypatch):
-    for module in ("xopen", "charset_normalizer.utils", "ijson", "pyarrow.csv"):
+    for module in ("xopen", "charset_normalizer.utils", "pyarrow.csv"):
         monkeypatch.setitem(sys.modules, module, None)
     assert read("a.txt", TEXT.encode("utf-8-sig")) == [TEXT]
     assert read("a.jsonl", LINES) == DOCUMENTS
+    assert read("a.json", f"[{GOOD}]") == ["fine"]
     for name, data, package in [
         ("a.txt.zst", zstandard.compress(b"text"), "xopen"),
-        ("a.json", f"[{GOOD}]", "ijson"),
         ("a.csv", "text\na\n", "pyarrow"),
     ]:
         with pytest.raises(UsageError, match=f"pip install {package}"):

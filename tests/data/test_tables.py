@@ -57,15 +57,14 @@ def test_spreadsheet_exports_give_the_clean_result(read, name):
     assert read(name, SAVED_AS[name]) == CELLS
 
 
-def test_a_table_named_as_text_is_not_one_document(read, capsys):
-    with pytest.raises(UsageError, match=r"like a header.*--input-format csv"):
-        read("Unicode text.txt", SAVED_AS["unicode.tsv"])
+def test_a_table_named_as_text_is_one_document_with_a_notice(read, capsys):
     assert read("a.txt", SAVED_AS["unicode.tsv"], "--input-format", "csv") == CELLS
     assert read("a.txt", "text\nmore\n", "--input-format", "text") == ["text\nmore\n"]
     assert read("a.txt", "Some text, and more\ntext\n") == ["Some text, and more\ntext\n"]
     assert capsys.readouterr().err == ""
-    assert read("a.txt", "id\tbody\n1\ta\n") == ["id\tbody\n1\ta\n"]
-    assert "start like a table's" in capsys.readouterr().err
+    for text in ("id\tbody\n1\ta\n", "text\nmore\n", "Text, image and sound\nA survey\n"):
+        assert read("a.txt", text.encode("utf-16")) == [text]
+        assert "start like a table's" in capsys.readouterr().err
 
 
 def test_random_cells_across_blocks_come_back(read, monkeypatch):
