@@ -223,8 +223,14 @@ class InnerOptimizer:
     def call(
         self, name: str, args: Any, kwargs: Any, groups: Groups, tensors: list[list[torch.Tensor]]
     ) -> Any:
-        with self._holding(groups, tensors):
-            return getattr(self._optimizer, name)(*args, **kwargs)
+        """A method may walk `state` rather than the groups, so that holds only these tensors meanwhile."""
+        given = set(chain.from_iterable(tensors))
+        hidden = {t: self.state.pop(t) for t in list(filter(torch.is_tensor, self.state)) if t not in given}
+        try:
+            with self._holding(groups, tensors):
+                return getattr(self._optimizer, name)(*args, **kwargs)
+        finally:
+            self.state.update(hidden)
 
     def step(
         self,

@@ -39,8 +39,8 @@ class Averaging(torch.optim.Optimizer):
     def train(self, mode=True):
         for group in (group for group in self.param_groups if group["training"] != mode):
             group["training"] = mode
-            for p in filter(self.state.get, group["params"]):
-                self.state[p]["other"], p.data = p.clone(), self.state[p]["other"]
+            for p, state in self.state.items():
+                state["other"], p.data = p.clone(), state["other"]
 
     def eval(self):
         self.train(False)
