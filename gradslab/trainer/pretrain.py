@@ -136,13 +136,10 @@ def _print_error(text: str) -> None:
     print(f"gradslab: error: {text}", file=sys.stderr, flush=True)
 
 
-def _run(
-    flags: Flags, command: str, started: float, world: World, console: Console, opened: ExitStack
-) -> None:
-    for notice in world.notices:
-        console.notice(notice)
-    if world.rank == 0 and world.local_size < world.size:
-        print(f"Rank {world.size - 1}, the last one, prints the log.", flush=True)
+def _prepare(
+    flags: Flags, command: str, world: World, console: Console, opened: ExitStack
+) -> tuple[Trainer, Tokenizer] | None:
+    """None if there is nothing to run. A loaded checkpoint's files stay mapped only until this returns."""
     save = flags.save
     if save and not flags.skip_train:
         save = run_stage(world, lambda: save_folder.choose_folder(flags, world))
@@ -150,7 +147,7 @@ def _run(
     flags, origin = run_stage(world, lambda: resume.find_origin(flags, world, command, console.notice))
     if origin is None and flags.exit_on_missing_checkpoint and flags.load:
         console.say(f"Stopped for --exit-on-missing-checkpoint: {flags.load} has no checkpoint.")
-        return
+        return None
     config, tokenizer = settle_config(flags, origin, save, world, console)
     later = run_stage(world, lambda: save_folder.check_room(config, origin, world, console.notice))
     _note_fresh_start(flags, origin, console)
@@ -162,6 +159,20 @@ def _run(
     trainer = build_trainer(config, tokenizer, origin, record, world, console, opened)
     if origin and later:
         run_stage(world, lambda: save_folder.set_aside(save, later, origin, world, console.notice))
+    return trainer, tokenizer
+
+
+def _run(
+    flags: Flags, command: str, started: float, world: World, console: Console, opened: ExitStack
+) -> None:
+    for notice in world.notices:
+        console.notice(notice)
+    if world.rank == 0 and world.local_size < world.size:
+        print(f"Rank {world.size - 1}, the last one, prints the log.", flush=True)
+    if (prepared := _prepare(flags, command, world, console, opened)) is None:
+        return
+    trainer, tokenizer = prepared
+    config = trainer.config
     # The trainer explains a skipped step itself, with the iteration.
     library_log = logging.getLogger("gradslab")
     opened.callback(library_log.setLevel, library_log.level)
