@@ -3,6 +3,7 @@
 GRADSLAB_JOBS sets how many each test runs, and GRADSLAB_FIRST_JOB where their seeds start.
 """
 
+import gc
 import os
 import random
 from contextlib import nullcontext
@@ -159,6 +160,7 @@ class Job:
 def check_jobs(folder, seeds, lags=False):
     groups = {size: dist.new_group(list(range(size))) for size in range(1, ranks())} | {ranks(): None}
     groups["all"] = dist.new_group(backend="gloo")
+    gc.freeze()  # Join searches all objects for schedulers
     for seed in seeds:
         job = Job(seed, folder / str(seed), groups)
         try:
