@@ -47,10 +47,17 @@ def positive_to(most: float) -> Parse:
     return number("a number above 0", lambda value: value > 0, most)
 
 
+def capped(parse: Parse, most: float) -> Parse:
+    """For a limit, where people write a huge number to mean none."""
+    return lambda text: min(parse(text), most)
+
+
 count = count_to(2**31 - 1)
 """Of things that are held at once, such as layers or the samples of a batch."""
 length = count_to(10**18)
 """Of things that pass by, such as iterations or tokens."""
+limit = capped(number("a whole number above 0", lambda value: value > 0, whole=True), 10**18)
+"""An interval or a bound that need never be reached."""
 processes = count_to(1024)
 """To start on one host."""
 index = number("a whole number, 0 or more", lambda value: value >= 0, 10**18, whole=True)
@@ -89,7 +96,7 @@ def _examine(text: str) -> tuple[str, int | None]:
 
 
 def stream(text: str) -> str:
-    """A path that is read or written once, in order, and so may be a pipe."""
+    """A path that may also be a pipe or a device, such as /dev/null."""
     return _examine(text)[0]
 
 

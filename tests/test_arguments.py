@@ -109,7 +109,7 @@ def sweep(folder):
         sometimes = SOMETIMES_NUMBERS if numeric else SOMETIMES_PATHS
         if command in ("bench", "selftest"):  # what these accept takes minutes
             never, sometimes = never + SOMETIMES_NUMBERS * numeric, []
-        if name == "--json":  # which may be a pipe
+        if name in ("--json", "--data-cache-path"):  # which may be pipes or devices
             never = [value for value in never if value != "fifo"]
         beside = next((more for more, names in COMPANIONS.items() if name in names.split()), "")
         base = f"{command} {BASES[command]} {beside if command == 'pretrain' else ''}"
@@ -141,6 +141,20 @@ def test_an_odd_run_folder_is_refused_by_report(name, tmp_path, monkeypatch, cap
     os.mkfifo("fifo")
     assert cli.main(["report", name]) == 2
     assert "RUN_DIR" in capsys.readouterr().err
+
+
+def test_scripts_may_say_never_with_a_huge_number_and_no_cache_with_dev_null(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("To be, or not to be. " * 200)
+    limits = """--eval-interval --save-interval --exit-interval --log-interval --keep-last --train-tokens
+        --lr-decay-iters --loss-scale-window --hysteresis --bucket-cap-mb --distributed-timeout-minutes"""
+    never = " ".join(f"{name} {2**63 - 1}" for name in limits.split())
+    for line in (
+        f"pretrain {RUN} --fp16 --save run --data-cache-path /dev/null {never}",
+        f"samples {RUN} --data-impl lazy --data-cache-path text.txt",
+        f"generate {BASES['generate']} --top-k {2**63 - 1}",
+    ):
+        assert cli.main(line.split()) == 0
 
 
 def test_a_tilde_that_the_shell_left_is_expanded_unless_it_names_a_file(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Turns the variables of mpirun and srun into torchrun's, which the library reads."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -33,6 +34,9 @@ def _place(environment: Mapping[str, str]) -> _Place | None:
             return _Place(launcher, rank, size, local_rank, local_size)
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it runs only once.
     if "SLURM_STEP_NUM_TASKS" not in environment:
+        return None
+    # Under srun --pty only task 0 has a shell. An srun from that shell inherits the variable, and no tty.
+    if "SLURM_PTY_PORT" in environment and environment["SLURM_PROCID"] == "0" and os.isatty(0):
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])  # 8(x3),4
     by_host = [int(tasks) for tasks, hosts in runs for _ in range(int(hosts or 1))]

@@ -67,6 +67,13 @@ def test_what_is_missing_is_named(environment, says):
         rank_variables(environment)
 
 
+def test_the_shell_of_an_interactive_step_is_one_process(monkeypatch):
+    environment = slurm(0, 8, 0) | {"SLURM_PTY_PORT": "40405"}
+    for at_terminal, ranks in ((True, None), (False, "8")):
+        monkeypatch.setattr(os, "isatty", {0: at_terminal}.get)
+        assert rank_variables(environment).get("WORLD_SIZE") == ranks
+
+
 def test_a_second_launcher_is_refused(monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", os.environ | slurm(0, 2, 0, 0, "1(x2)"))
     assert pretrain("--nproc-per-node 8") == 2

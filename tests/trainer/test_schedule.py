@@ -4,7 +4,8 @@ import random
 import pytest
 
 from gradslab.trainer.config.schedule import BatchSizes
-from tests.trainer.harness import FIXTURES, resolved
+from gradslab.trainer.loop.feed import requested_samples
+from tests.trainer.harness import FIXTURES, column, command, resolved
 
 GOLDEN = json.loads((FIXTURES / "lr.json").read_text())
 
@@ -64,10 +65,33 @@ def test_sizes_by_token_thresholds():
 
 def test_sizes_by_token_thresholds_in_a_run_of_iterations():
     line = "--step-batch-size-schedule '0:2, 5e2:3, 1k:0.008K' --seq-length 100 --train-iters 6"
-    notices = []
     assert sizes_of_run(line) == [2, 2, 2, 3, 3, 8]
-    assert resolved("--micro-batch-size 1", line, notices=notices).schedule.decay_samples == 6 * 8
-    assert "final batch size of 8" in notices[0]
+    sizes = resolved(line).batch.sizes
+    assert [sizes.samples(count) for count in range(8)] == [0, 2, 4, 6, 9, 12, 20, 28]
+    assert sizes.samples(2, consumed=9) == 20
+
+
+def test_under_a_step_schedule_lengths_and_evaluations_count_one_micro_batch_a_replica():
+    line = "--step-batch-size-schedule '0:8 1K:16' --micro-batch-size 2 --train-iters 6 --eval-iters 5"
+    notices = []
+    config = resolved(line, "--lr-warmup-iters 1", ranks=2, notices=notices)
+    assert (config.schedule.warmup_samples, config.schedule.decay_samples) == (4, 24)
+    assert requested_samples(config.batch, head=True) == (24, 20, 20)
+    assert "count 4 samples each" in notices[0]
+    parallel = "--tensor-model-parallel-size 4 --data-parallel-only"
+    config = resolved(line, parallel, ranks=4, notices=notices)
+    assert (config.schedule.decay_samples, config.batch.eval_samples) == (12, 20)
+    assert any("have 4 samples, not 2" in notice for notice in notices)
+
+
+@pytest.mark.parametrize(("length", "reordered"), [(2000, False), (40, True)])
+def test_a_step_schedule_keeps_megatrons_order_unless_that_runs_out(length, reordered, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("x" * length)
+    line = f"--data-path {tmp_path}/a.txt --seq-length 4 --split 1 --micro-batch-size 1 --train-iters 3"
+    line += f" --device cpu --num-layers 1 --step-batch-size-schedule '0:2 8:8' --run-dir {tmp_path}"
+    assert command("pretrain", line) == 0
+    assert column(tmp_path, "consumed_samples") == [2, 10, 18]
+    assert ("their order differs" in "".join(capsys.readouterr())) == reordered
 
 
 def test_a_ramp_has_the_iterations_that_stepping_through_it_counts():

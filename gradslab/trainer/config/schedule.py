@@ -83,6 +83,14 @@ class BatchSizes:
             return [size for _, size in self.steps]
         return range(self.ramp[0], self.final + 1, self.ramp[1]) if self.ramp else [self.final]
 
+    def samples(self, iterations: int, consumed: int = 0) -> int:
+        """What has been consumed after more `iterations`, without a ramp."""
+        for threshold, _ in self.steps:
+            size = self.at(consumed)
+            taken = min(iterations, max(0, -((consumed - threshold) // size)))
+            iterations, consumed = iterations - taken, consumed + taken * size
+        return consumed + iterations * self.final
+
     def iterations(self, samples: int) -> int:
         """The iterations of a run of `samples`."""
         iterations = consumed = 0

@@ -23,6 +23,8 @@ class ComputeConfig:
 @dataclass(frozen=True)
 class BatchConfig:
     micro_batch_size: int
+    global_batch_size: int
+    """What lengths in iterations are counted at. A step schedule leaves it at micro-batch x replicas."""
     sizes: BatchSizes
     ranks: int
     train_iters: int

@@ -36,6 +36,19 @@ def _masked_id(config: TrainConfig, tokenizer: Tokenizer, notify: Callable[[str]
     return tokenizer.pad if config.dialect.head and tokenizer.pad != tokenizer.eod else None
 
 
+def _order(
+    config: TrainConfig, tokenizer: Tokenizer, requested: tuple[int, int, int], notify: Callable[[str], None]
+) -> dict[str, SampleSet | None]:
+    try:
+        sets = build_datasets(config.data, tokenizer, requested, notify)
+    except MemoryError:
+        raise UsageError(
+            f"Memory ran out while ordering {requested[0]:,} training and {requested[1]:,} validation"
+            " samples. Shorten the run, or lower --eval-iters."
+        ) from None
+    return dict(zip(("train", "valid", "test"), sets, strict=True))
+
+
 class Feed:
     def __init__(
         self,
@@ -53,28 +66,30 @@ class Feed:
         # Pinning uses the thread's current device. The thread starts with its first job, so never on a CPU.
         self._reader = ThreadPoolExecutor(1, "gradslab-data", torch.accelerator.set_device_index, (device,))
         train, valid, test = requested_samples(batch, config.dialect.head)
-        if len(batch.sizes.every_size()) == 1:
-            # More than Megatron asks for, if the checkpoint's run had larger batches.
-            train = max(
-                train, start.consumed_samples + (batch.train_iters - start.iteration) * batch.sizes.final
-            )
+        needed = train
+        if batch.sizes.steps or len(batch.sizes.every_size()) == 1:
+            # More than Megatron asks for, under a step schedule or if the saved run had larger batches.
+            left = batch.train_iters - start.iteration
+            needed = max(train, batch.sizes.samples(left, start.consumed_samples))
         self._needed = (
-            min(train, batch.train_tokens // config.data.seq_length) if batch.train_tokens else train
+            min(needed, batch.train_tokens // config.data.seq_length) if batch.train_tokens else needed
         )
-        try:
-            sets = build_datasets(config.data, tokenizer, (train, valid, test), notify)
-        except MemoryError:
-            raise UsageError(
-                f"Memory ran out while ordering {train:,} training and {valid:,} validation samples. Shorten"
-                " the run, or lower --eval-iters."
-            ) from None
-        self.sets = dict(zip(("train", "valid", "test"), sets, strict=True))
+        self.sets = _order(config, tokenizer, (train if batch.sizes.steps else needed, valid, test), notify)
+        if train < needed and batch.sizes.steps and self._runs_out():
+            notify(
+                f"Megatron would run out of samples before the {needed:,} that --step-batch-size-schedule"
+                " takes. More are asked for here, so their order differs."
+            )
+            self.sets = _order(config, tokenizer, (needed, valid, test), lambda repeated: None)
+
+    def _runs_out(self) -> bool:
+        return self._batch.dataloader_type == "single" and len(self.sets["train"] or ()) < self._needed
 
     def check_training_set(self) -> None:
         train = self.sets["train"]
         if train is None:
             raise UsageError("There is no training set. Give it a share in --split, or --train-data-path.")
-        if self._batch.dataloader_type == "single" and len(train) < self._needed:
+        if self._runs_out():
             raise UsageError(
                 f"The run needs {self._needed:,} samples, and the data has {len(train):,}. Put a weight"
                 " before each path so that it can repeat, or shorten the run."

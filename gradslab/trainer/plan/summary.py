@@ -26,6 +26,12 @@ def describe(
     model, batch, schedule = config.model, config.batch, config.schedule
     sizes = batch.sizes
     growth = f", growing from {sizes.at(0)}" if sizes.at(0) != sizes.final else ""
+    warmup = (
+        sizes.iterations(int(schedule.warmup_samples))
+        if sizes.steps
+        else schedule.warmup_samples / sizes.final
+    )
+    samples = sizes.samples(batch.train_iters) if sizes.steps else batch.train_samples
     memory = estimate(config, device, local_ranks)
     kinds = ", ".join(f"{kind} {size_text(size)}" for kind, size in memory.items() if size)
     rows = {
@@ -41,9 +47,9 @@ def describe(
             f" {batch.micro_batches(sizes.final)} micro-batch(es){growth}, of {config.data.seq_length} tokens"
         ),
         "schedule": (
-            f"{batch.train_iters:,} iterations, {batch.train_samples * config.data.seq_length:,} tokens;"
+            f"{batch.train_iters:,} iterations, {samples * config.data.seq_length:,} tokens;"
             f" {config.optimizer.optimizer}, rate {schedule.lr:g} to {schedule.min_lr:g}"
-            f" ({schedule.decay_style}), warm-up {schedule.warmup_samples / sizes.final:g} iterations"
+            f" ({schedule.decay_style}), warm-up {warmup:g} iterations"
         ),
         "execution": ", ".join(_execution(config, device)),
         "memory": f"{size_text(sum(memory.values()))} per rank: {kinds}",

@@ -1,6 +1,6 @@
 """The flags of `gradslab samples`, `generate` and `export`."""
 
-from gradslab.arguments import amount, count, folder, index, length, path, seed, share
+from gradslab.arguments import amount, count, folder, index, limit, path, seed, share
 from gradslab.trainer.config.flags import data, running, training
 from gradslab.trainer.config.flags.declare import OneOf, option, switch
 
@@ -28,9 +28,9 @@ _CHECKPOINT = {
 GENERATE = {
     "Sampling": [
         option("--prompt", str, "", "The text to continue."),
-        option("--tokens --max-new-tokens", count, 200, "The most tokens to generate."),
+        option("--tokens --max-new-tokens", limit, 200, "The most tokens to generate."),
         option("--temperature", amount, 0.8, "0 always takes the likeliest token."),
-        option("--top-k", length, None, "Sample among this many of the likeliest tokens."),
+        option("--top-k", limit, None, "Sample among this many of the likeliest tokens."),
         option("--top-p", share, 1.0, "Sample among the likeliest tokens that have this much probability."),
         option("--seed", seed, 1234, "Seeds the sampling."),
         switch("--ignore-eod", "Go on past the end of a document."),

@@ -2,7 +2,7 @@
 
 import os
 
-from gradslab.arguments import count, folder, path, seed
+from gradslab.arguments import count, path, seed, stream
 from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
 
 
@@ -43,7 +43,7 @@ DATA = [
     option("--json-keys", str, (), "The field of raw data that holds the text; text.", nargs="+"),
     switch("--append-eod", "End each raw document with the end id; always, except in MindSpeed's scripts."),
     switch("--mock-data", "Train on generated tokens."),
-    option("--data-cache-path", folder, None, "Where sample orders are cached."),
+    option("--data-cache-path", stream, None, "Where sample orders are cached."),
     option("--seq-length --encoder-seq-length", count, 128, "Input tokens in a sample.", announce=True),
     option("--seed", seed, 1234, "Seeds the weights, dropout and the sample order."),
     option("--dataloader-type", OneOf("single", "cyclic"), "single", "How samples are dealt to ranks."),

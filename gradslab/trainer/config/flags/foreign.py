@@ -83,7 +83,6 @@ _TRAINING = [
 ]
 
 DATA = [
-    refuse("--data-impl --dataset-impl", "Preprocess the corpus again, and remove it.", "mmap", "infer"),
     refuse("--dataset", _DOCUMENTS, "MMAP"),
     refuse("--train-mode", _DOCUMENTS, "pretrain"),
     refuse("--handler-name", _DOCUMENTS, "GeneralPretrainHandler", ""),
@@ -119,6 +118,7 @@ DATA = [
 ]
 
 _RUNNING = [
+    refuse("--data-impl --dataset-impl", "Preprocess the corpus again, and remove it.", "mmap", "infer"),
     *_each(
         "Use --exit-signal-handler, and send SIGTERM to save and stop.", "--trigger-path --kill-switch-file"
     ),

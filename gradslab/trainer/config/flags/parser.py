@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradslab.arguments import Parser, count, folder, path
+from gradslab.arguments import Parser, count, folder, path, stream
 from gradslab.errors import UsageError
 from gradslab.trainer.config.dialects import DIALECTS, presets
 from gradslab.trainer.config.flags import data, foreign, hints, model, model_foreign, running, training
@@ -55,9 +55,9 @@ def shown_value(flag: Flag) -> str:
     """What follows the flag, for `--help` and the docs."""
     if isinstance(flag.parse, OneOf):
         return "|".join(flag.parse.words)
-    return {None: "", path: "PATH", data.blend_item: "PATH", folder: "FOLDER", str: "TEXT"}.get(
-        flag.parse, "N"
-    )
+    if flag.parse in (path, stream, data.blend_item):
+        return "PATH"
+    return {None: "", folder: "FOLDER", str: "TEXT"}.get(flag.parse, "N")
 
 
 def shown_default(flag: Flag) -> str:

@@ -1,6 +1,6 @@
 """The flags around a run: starting it, saving it, stopping it and watching it."""
 
-from gradslab.arguments import amount, count_to, folder, index, length, number, path, positive, processes
+from gradslab.arguments import amount, count_to, folder, index, limit, number, path, positive, processes
 from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
 
@@ -31,9 +31,9 @@ LAUNCH = [
 
 CHECKPOINTS = [
     option("--save", folder, None, "Folder for checkpoints."),
-    option("--save-interval --persistent-save-interval", length, None, "Iterations between checkpoints."),
-    option("--keep-last", length, None, "Delete all but this many of the newest checkpoints."),
-    option("--save-retain-interval", length, None, "Keep only the newest, and multiples of this iteration."),
+    option("--save-interval --persistent-save-interval", limit, None, "Iterations between checkpoints."),
+    option("--keep-last", limit, None, "Delete all but this many of the newest checkpoints."),
+    option("--save-retain-interval", limit, None, "Keep only the newest, and multiples of this iteration."),
     switch("--async-save", "Write checkpoints in the background."),
     switch_off("--no-save-optim", "save_optim", "Leave out the optimizer and the schedule."),
     switch_off("--no-save-rng", "save_rng", "Leave out the random generators."),
@@ -63,19 +63,19 @@ CHECKPOINTS = [
         "use_checkpoint_schedule",
     ),
     switch("--exit-on-missing-checkpoint", "Stop rather than start afresh."),
-    option("--exit-interval", length, None, "Save and stop at a multiple of this iteration."),
+    option("--exit-interval", limit, None, "Save and stop at a multiple of this iteration."),
     option("--exit-duration-in-mins", positive, None, "Save and stop after this long."),
     switch("--exit-signal-handler", "Save and stop on SIGTERM, as on Ctrl-C."),
 ]
 
 LOGGING = [
-    option("--log-interval", length, 100, "Iterations between log lines.", announce=True),
+    option("--log-interval", limit, 100, "Iterations between log lines.", announce=True),
     switch("--log-throughput", "Log TFLOP/s per rank."),
     switch("--log-params-norm", "Log the norm of the weights."),
     switch("--log-num-zeros-in-grad", "Log how many gradient entries are zero."),
     option("--run-dir", folder, None, "Folder for metrics.jsonl and traces; --tensorboard-dir, else --save."),
     option("--tensorboard-dir", folder, None, "Folder for TensorBoard's events."),
-    option("--tensorboard-log-interval", length, 1, "Iterations between TensorBoard writes."),
+    option("--tensorboard-log-interval", limit, 1, "Iterations between TensorBoard writes."),
     switch("--log-timers-to-tensorboard", "Add the iteration time."),
     switch("--log-batch-size-to-tensorboard", "Add the batch size, as the megatron dialect always does."),
     switch("--log-world-size-to-tensorboard", "Add the number of ranks."),
@@ -92,7 +92,7 @@ LOGGING = [
     option("--wandb-save-dir", folder, None, "Its local folder; else the run folder."),
     switch("--profile", "Write a trace for Perfetto, with the buckets marked."),
     option("--profile-step-start", index, 10, "Start the trace after this many iterations."),
-    option("--profile-step-end", length, 12, "End it after this many."),
+    option("--profile-step-end", limit, 12, "End it after this many."),
     option("--profile-ranks", index, (), "Ranks to trace; else all.", nargs="+"),
     switch("--profile-with-stack", "Record Python stacks in the trace."),
     switch("--profile-with-memory", "Record allocations in the trace."),

@@ -1,6 +1,16 @@
 """The flags that say how long, how fast and in what precision the model learns."""
 
-from gradslab.arguments import amount, count, count_to, fraction, index, length, number, positive, positive_to
+from gradslab.arguments import (
+    amount,
+    capped,
+    count_to,
+    fraction,
+    index,
+    length,
+    limit,
+    number,
+    positive,
+)
 from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
 
 LARGEST_BATCH = 10**7
@@ -14,9 +24,9 @@ BATCHES = [
     option("--step-batch-size-schedule", str, None, 'Sizes by token count, as in "0:768 250B:1536".'),
     option("--train-iters", length, None, "Length of the run; 1000 when no length is given."),
     option("--train-samples", length, None, "Length of the run in samples."),
-    option("--train-tokens", length, None, "Also stop at this many tokens."),
+    option("--train-tokens", limit, None, "Also stop at this many tokens."),
     switch("--calculate-per-token-loss", "Average over the unmasked tokens of the whole global batch."),
-    option("--eval-interval", length, 1000, "Iterations between validations.", announce=True),
+    option("--eval-interval", limit, 1000, "Iterations between validations.", announce=True),
     option(
         "--eval-iters", _iterations_or_off, 100, "Batches in an evaluation; 0 or -1 for none.", announce=True
     ),
@@ -42,9 +52,9 @@ OPTIMIZER = [
     option("--decoupled-lr", amount, None, "Peak rate of the embedding and output matrices."),
     option("--decoupled-min-lr", amount, None, "Their rate after the decay; --min-lr."),
     option("--lr-decay-style", _CURVES, "linear", "Curve of the decay.", announce=True),
-    option("--lr-decay-iters", length, None, "Where the decay ends, warm-up included; the run's end."),
-    option("--lr-decay-samples", length, None, "The same in samples."),
-    option("--lr-decay-tokens", length, None, "The same in tokens."),
+    option("--lr-decay-iters", limit, None, "Where the decay ends, warm-up included; the run's end."),
+    option("--lr-decay-samples", limit, None, "The same in samples."),
+    option("--lr-decay-tokens", limit, None, "The same in tokens."),
     option("--lr-warmup-fraction", fraction, None, "Warm-up as a share of the decay's length."),
     option("--lr-warmup-iters", index, 0, "Warm-up in iterations."),
     option("--lr-warmup-samples", index, 0, "Warm-up in samples."),
@@ -65,8 +75,8 @@ PRECISION = [
     option("--loss-scale", positive, None, "A fixed loss scale, in place of the dynamic one."),
     option("--initial-loss-scale", positive, 2**32, "First value of the dynamic scale."),
     option("--min-loss-scale", positive, 1.0, "Its floor."),
-    option("--loss-scale-window", length, 1000, "Clean steps before it doubles."),
-    option("--hysteresis", count, 2, "Overflows before it halves."),
+    option("--loss-scale-window", limit, 1000, "Clean steps before it doubles."),
+    option("--hysteresis", capped(limit, 2**31 - 1), 2, "Overflows before it halves."),
     switch("--accumulate-allreduce-grads-in-fp32", "Sum and reduce 16-bit weights' gradients in fp32."),
     switch("--grad-reduce-in-bf16", "With --bf16, keep the gradients in bf16."),
     switch("--reuse-fp32-param", "With --bf16, store only the 16 bits of each master that bf16 lacks."),
@@ -80,7 +90,7 @@ PRECISION = [
         "uniform",
         "Redo all layers in chunks, or only the first ones.",
     ),
-    option("--recompute-num-layers --checkpoint-num-layers", count, 1, "Layers in a chunk, or to redo."),
+    option("--recompute-num-layers --checkpoint-num-layers", limit, 1, "Layers in a chunk, or to redo."),
     switch(
         "--deterministic-mode --npu-deterministic", "Use only kernels that give the same bits in every run."
     ),
@@ -94,7 +104,10 @@ PARALLELISM = [
     option("--collective", _COLLECTIVES, "auto", "How gradients travel."),
     option("--grad-compression", OneOf("none", "bf16", "fp16", "int8"), "none", "Narrow them on the wire."),
     option(
-        "--bucket-cap-mb", positive_to(2**30), None, "Bucket size in MiB; chosen for the model and the link."
+        "--bucket-cap-mb",
+        capped(positive, 2**30),
+        None,
+        "Bucket size in MiB; chosen for the model and the link.",
     ),
     switch("--use-contiguous-buffers-in-ddp", "Flat gradient buffers.", "contiguous", default=True),
     switch_off(
@@ -124,10 +137,12 @@ PARALLELISM = [
     ),
     option("--device", str, None, "cpu, cuda or npu; the accelerator when there is one."),
     option("--distributed-backend", str, None, "nccl means the device's own: HCCL on NPUs, gloo on CPUs."),
-    option("--distributed-timeout-minutes", positive_to(10**7), 10, "How long to wait for a silent rank."),
+    option(
+        "--distributed-timeout-minutes", capped(positive, 10**7), 10, "How long to wait for a silent rank."
+    ),
     option(
         "--distributed-timeout-seconds",
-        positive_to(6 * 10**8),
+        capped(positive, 6 * 10**8),
         None,
         "The same in seconds, which takes precedence.",
     ),

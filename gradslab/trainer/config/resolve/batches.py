@@ -30,17 +30,25 @@ def resolve_batches(flags: Flags, ranks: int, notify: Notify, resumed: dict | No
     if resumed and resumed["micro_batch_flag"] == flags.micro_batch_size:
         default = resumed["global_batch_size"]
         moved = moved or resumed["micro_batch_size"] != flags.micro_batch_size
-    sizes = _sizes(flags, flags.global_batch_size or default, notify)
-    samples = flags.train_samples or (flags.train_iters or DEFAULT_ITERATIONS) * sizes.final
+    nominal = flags.global_batch_size or default
+    sizes = _sizes(flags, nominal, notify)
+    samples = flags.train_samples or (flags.train_iters or DEFAULT_ITERATIONS) * nominal
     iterations = flags.train_iters or sizes.iterations(samples)
     if iterations < 1:
         raise UsageError(f"--train-samples {samples} is less than one batch of {sizes.at(0)}. Raise it.")
     micro = _micro_batch_size(flags, sizes, ranks, moved or flags.data_parallel_only, notify)
+    evaluated = flags.eval_global_batch_size
+    if sizes.steps and not evaluated:
+        evaluated = round_up(nominal, ranks)
+        if evaluated != nominal:
+            notify(f"An evaluation's batches have {evaluated} samples, not {nominal}, for {ranks} ranks.")
     return fill(
         BatchConfig,
         flags,
+        global_batch_size=nominal,
         micro_batch_size=micro,
-        eval_micro_batch_size=_eval_micro_batch_size(flags, sizes, micro, ranks),
+        eval_global_batch_size=evaluated,
+        eval_micro_batch_size=_eval_micro_batch_size(flags, evaluated, sizes, micro, ranks),
         eval_iters=max(flags.eval_iters, 0),
         sizes=sizes,
         ranks=ranks,
@@ -49,10 +57,10 @@ def resolve_batches(flags: Flags, ranks: int, notify: Notify, resumed: dict | No
     )
 
 
-def _sizes(flags: Flags, final: int, notify: Notify) -> BatchSizes:
+def _sizes(flags: Flags, nominal: int, notify: Notify) -> BatchSizes:
     key = next((key for key in ("rampup_batch_size", "step_batch_size_schedule") if key in flags.given), None)
     if key is None:
-        return BatchSizes(final)
+        return BatchSizes(nominal)
     if not flags.train_samples and not (flags.train_iters and key == "step_batch_size_schedule"):
         raise UsageError(f"{flags.spellings[key]} needs the run's length in samples. Give --train-samples.")
     if key == "step_batch_size_schedule":
@@ -61,21 +69,21 @@ def _sizes(flags: Flags, final: int, notify: Notify) -> BatchSizes:
             raise UsageError(
                 "--step-batch-size-schedule ends at another size than --global-batch-size. Keep one."
             )
-        if flags.train_iters:
+        if nominal != steps[-1][1] and (flags.train_iters or flags.lr_warmup_iters or flags.lr_decay_iters):
             notify(
-                "The schedule counts samples, so its lengths in iterations are taken at the final batch size"
-                f" of {steps[-1][1]}. Megatron takes them at the micro-batch times the ranks."
+                f"As in Megatron, the learning rate's lengths in iterations count {nominal} samples each,"
+                " whatever --step-batch-size-schedule says. Give them in samples, with --train-samples."
             )
         return BatchSizes(steps[-1][1], steps=steps)
     first, increment, length = flags.rampup_batch_size
-    if first > final or (final - first) % increment:
+    if first > nominal or (nominal - first) % increment:
         raise UsageError(
-            f"--rampup-batch-size cannot get from {first} to the global batch size {final} in steps of"
+            f"--rampup-batch-size cannot get from {first} to the global batch size {nominal} in steps of"
             f" {increment}. Change the first size or the increment."
         )
     if DIALECTS[flags.dialect] is HEAD:
         notify("--rampup-batch-size ramps as in Megatron 23.06. Current Megatron ignores the flag.")
-    return BatchSizes(final, ramp=(first, increment, length))
+    return BatchSizes(nominal, ramp=(first, increment, length))
 
 
 def _steps(text: str, seq_length: int) -> tuple[tuple[int, int], ...]:
@@ -103,8 +111,7 @@ def _largest_share(sizes: Sequence[int], ranks: int, most: int) -> int:
     return 0 if left_over else next(size for size in range(min(most, share), 0, -1) if share % size == 0)
 
 
-def _eval_micro_batch_size(flags: Flags, sizes: BatchSizes, micro: int, ranks: int) -> int:
-    size = flags.eval_global_batch_size
+def _eval_micro_batch_size(flags: Flags, size: int | None, sizes: BatchSizes, micro: int, ranks: int) -> int:
     fitting = _largest_share(
         [size] if size else sizes.every_size(), ranks, flags.eval_micro_batch_size or micro
     )
@@ -142,12 +149,12 @@ def resolve_schedule(flags: Flags, batch: BatchConfig) -> Schedule:
         tokens, samples, iters = (
             flags.given.get(f"{name}_{unit}", 0) for unit in ("tokens", "samples", "iters")
         )
-        return tokens / flags.seq_length or samples or iters * batch.sizes.final
+        return tokens / flags.seq_length or samples or iters * batch.global_batch_size
 
     decay = length("lr_decay") or batch.train_samples
     warmup = length("lr_warmup") or (flags.lr_warmup_fraction or 0) * decay
     if warmup >= decay:
-        size = batch.sizes.final
+        size = batch.global_batch_size
         raise UsageError(
             f"The warm-up ({warmup / size:g} iterations) must end before the decay does ({decay / size:g})."
             " Shorten it, or raise --train-iters or --lr-decay-iters, which include it."
