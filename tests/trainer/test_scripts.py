@@ -115,6 +115,7 @@ def test_a_script_is_accepted_unless_it_needs_what_is_refused_on_purpose(name, f
         ("mindspeed_qwen3_0.6b", 151936, 151936, 596_049_920),
         ("modellink_mistral_7b", 32000, 32000, 7_241_732_096),
         ("rocm_llama3_8b", 128256, 129024, 8_030_261_248),
+        ("nvidia_functional_15b_release", 256000, 256000, 15_628_775_424),
         ("nvidia_gpt3_175b", 50257, 51200, 174_604_259_328),
     ],
 )
@@ -123,6 +124,25 @@ def test_a_script_builds_the_published_model(name, ids, rows, published, files):
     model = resolved(script(name, files), f"--tokenizer-type NullTokenizer --vocab-size {ids}").model
     padding = (rows - ids) * model.hidden_size * (1 if model.tied else 2)
     assert (model.padded_vocab_size, model.parameters - padding) == (rows, published)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "changes"),
+    [
+        ("mindspeed_llama2_7b_pack", "llama", {}),
+        ("modellink_mistral_7b", "mistral", {}),
+        ("nvidia_functional_15b_release", "nemotron", {"num_key_value_heads": 8}),
+    ],
+)
+def test_a_script_has_the_parameters_of_transformers_default_model(name, family, changes, files):
+    """Those defaults are Llama 2 7B, Mistral 7B and Nemotron-4 15B."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **changes)
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(config)
+    ours = resolved(script(name, files), f"--tokenizer-type NullTokenizer --vocab-size {config.vocab_size}")
+    assert ours.model.parameters == theirs.num_parameters()
 
 
 def test_pai_takes_the_tokenizer_from_load_and_adds_rows(files):
