@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -103,9 +104,9 @@ def read_tracker(directory: Path) -> int | str | None:
     return RELEASE if text == RELEASE else ""
 
 
-def begin(directory: Path, iteration: int) -> Path:
+def begin(directory: Path, iteration: int, in_use: Collection[str] = ()) -> Path:
     """A hidden folder for the ranks to write into. Clears away what killed saves have left."""
-    for name in filter(_LEFTOVER.fullmatch, os.listdir(directory)):
+    for name in filter(_LEFTOVER.fullmatch, set(os.listdir(directory)).difference(in_use)):
         with suppress(OSError):
             discard(directory / name)
     staging = _hidden(directory / iteration_name(iteration), "unfinished")

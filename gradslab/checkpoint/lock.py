@@ -96,6 +96,10 @@ class SaveLock:
         self.directory = directory
         self._key: tuple[int, Path] | None = None
 
+    @property
+    def is_held(self) -> bool:
+        return self._key is not None
+
     def try_acquire(self) -> bool:
         if os.name != "posix":
             return True
@@ -111,7 +115,7 @@ class SaveLock:
 
     def release(self) -> None:
         """Needs no other rank, and may be repeated."""
-        if self._key is None or self._key[0] != os.getpid():
+        if (key := self._key) is None or key[0] != os.getpid():
             return
         with _mutex:
             key, self._key = self._key, None

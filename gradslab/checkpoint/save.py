@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import time
 import warnings
 import weakref
 import zlib
@@ -34,6 +35,7 @@ _REMEDY = (
     "Nothing was saved. Make every edit of a weight or of the optimizer on all ranks, or load the same state "
     "on all. To save ranks that differ on purpose, each by itself, wrap with replica_check_interval=0."
 )
+_POLL_S = 0.25
 
 _pending: list["SaveHandle"] = []
 _staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDictionary()
@@ -44,6 +46,7 @@ class SaveHandle:
 
     def __init__(self, job: SaveJob, team: Team, asynchronous: bool, lock: SaveLock) -> None:
         self.path: Path = job.final
+        self.staging = job.staging
         self._job = job
         self._lock = lock
         self._team: Team | None = team
@@ -54,6 +57,10 @@ class SaveHandle:
             # Not a daemon: a program that ends without waiting still gets its checkpoint.
             self._thread = threading.Thread(target=self._write_in_background, name="gradslab-save")
             self._thread.start()
+            if lock.is_held:
+                threading.Thread(
+                    target=self._unlock_once_published, name="gradslab-lock", daemon=True
+                ).start()
         else:
             self._write()
         _pending.append(self)
@@ -91,6 +98,14 @@ class SaveHandle:
             self._lock.release()
         if self._error is not None and not self._awaited:
             print(f"gradslab: {self._error}", file=sys.stderr)
+
+    def _unlock_once_published(self) -> None:
+        """Another rank may be the one to publish it, and the program may never call `wait`."""
+        while self._lock.is_held and os.path.exists(self.staging):
+            time.sleep(_POLL_S)
+        if self._thread is not None:
+            self._thread.join()
+        self._lock.release()
 
     def _outcome(self) -> bool:
         if self._error is not None:
@@ -209,7 +224,9 @@ class _Saving:
         )
 
     def begin(self) -> str:
-        return folder.begin(self.directory, self._iteration).name
+        # Other ranks may still be writing their parts of another group's save.
+        in_use = [handle.staging.name for handle in _pending]
+        return folder.begin(self.directory, self._iteration, in_use).name
 
     def prepare(self, staging: Path, extra: Any, rank_extra: Any, save_rng: bool) -> None:
         rank, size = self._team.rank, self._team.size

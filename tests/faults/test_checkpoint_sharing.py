@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from gradslab import CheckpointError, CheckpointWarning, UsageError, load_checkpoint, save_checkpoint
 from gradslab.checkpoint import check_save_directory, choose, folder, lock, lock_save_directory, manifest
+from gradslab.checkpoint.job import SaveJob
 from gradslab.checkpoint.manifest import Manifest
 from tests.ranks import Job, run_ranks
 
@@ -48,7 +50,7 @@ def rot(path):
 
 
 def prune_around_damage(directory):
-    first = torch.distributed.get_rank() == 0
+    first = dist.get_rank() == 0
     for damaged in range(2):
         save(run := directory / str(damaged), 1, 2, 3, keep_last=3)
         if first:
@@ -65,6 +67,26 @@ def prune_around_damage(directory):
 
 def test_pruning_keeps_the_newest_that_is_really_whole(tmp_path):
     run_ranks(2, prune_around_damage, tmp_path)
+
+
+def save_beside_an_unawaited_save(directory):
+    rank, groups = dist.get_rank(), [dist.new_group([each]) for each in range(2)]
+    write = SaveJob.write
+    if rank == 1:  # It starts to write once rank 0 has saved alone, and so is the one to publish.
+        SaveJob.write = lambda job: (job.size == 1 or dist.barrier(), write(job))
+    handle = save_checkpoint(directory, nn.Identity(), iteration=1, asynchronous=True)
+    if rank == 0:
+        save(directory, 2, process_group=groups[0])
+        dist.barrier()
+    else:
+        save(directory, 3, process_group=groups[1])
+    dist.barrier()
+    handle.wait()
+    assert iterations(directory) == [1, 2, 3]
+
+
+def test_an_asynchronous_save_outlives_another_groups_and_unlocks_by_itself(tmp_path):
+    run_ranks(2, save_beside_an_unawaited_save, tmp_path)
 
 
 def test_keep_every_spares_multiples_and_does_not_count_them(tmp_path):
