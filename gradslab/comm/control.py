@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import secrets
 import struct
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -105,7 +106,7 @@ class Control:
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
         self.gathers = Gathers()
-        self._pid = os.getpid()
+        self._pid, self._thread = os.getpid(), threading.current_thread()
         self._withdrew = False
         """Whether a signal has ended this rank's exchange, and the others still wait to hear of it."""
         self._exchange: Exchange | None = None
@@ -166,6 +167,11 @@ class Control:
     def add_line(self, name: str, line: Line) -> None:
         """Lets a wait on `line` be ended if the other ranks turn out to wait for this one elsewhere."""
         watch_for(self.group).add_line(name, line)
+
+    @property
+    def is_own_thread(self) -> bool:
+        """Another thread's save runs beside the steps, in an order that differs from rank to rank."""
+        return threading.current_thread() in (self._thread, threading.main_thread())
 
     @property
     def failed(self) -> bool:
@@ -267,7 +273,7 @@ def control_for(group: dist.ProcessGroup | None, device: torch.device | None = N
 def meet(group: dist.ProcessGroup | None, call: str, device: torch.device | None = None) -> bool:
     """As `Control.meet`, for a call that also works with models that gradslab has not wrapped."""
     interrupts.postpone_handler()
-    if group is not None and group in _controls:
+    if group is not None and group in _controls and _controls[group].is_own_thread:
         return _controls[group].meet(call, interrupted_ok=True)
     if group is not None:
         all_gather_json(None, group, device, purpose=call)

@@ -143,7 +143,8 @@ class Exchange:
         rows = self._combine(_POSITIONS, json.dumps(own).encode(), request.seconds) or b""
         if is_interruption(positions := [Position(*row) for row in json.loads(b"[%b]" % rows)]):
             raise Interrupted
-        self._failure = ReplicaError(out_of_step([each.call for each in positions]))
+        ctrl_c = any(each.stopped_by_ctrl_c for each in positions)
+        self._failure = ReplicaError(out_of_step([each.call for each in positions], ctrl_c))
         raise _copy(self._failure)
 
     def _combine(self, form: Format, message: bytes, seconds: float) -> bytes | None:

@@ -156,7 +156,7 @@ def begin_call(group: dist.ProcessGroup | None, call: str, device: torch.device 
     """For a call that needs no wrapped model: waits for all ranks, and all raise if any is in another."""
     interrupts.postpone_handler()
     coordinator = None if group is None else _coordinators.get(group)
-    if coordinator is not None:
+    if coordinator is not None and coordinator.control.is_own_thread:
         coordinator.recover()
     while not meet(group, call, device) and coordinator is not None:
         # A signal has ended the others' backward. They come here too, and finish its buckets first.

@@ -20,6 +20,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from gradslab.health.callers import frame_of, in_library, module_of, outwards
+from gradslab.health.loaders import LoaderGuard, in_worker
 from gradslab.health.output import say
 from gradslab.health.sigterm import SigtermDelay
 
@@ -33,6 +34,9 @@ _SPREAD_S = 1.0
 _PATIENCE_S = 2.0
 """With no step for this long, beyond twice the usual time, the program has stopped training."""
 _POLL_S = 0.05
+_TORCH_STEPS = ("torch.autograd", "torch.autograd.graph", "torch.optim.optimizer")
+_PASSAGES = ("gradslab.ddp.wrappers", "gradslab.ddp.fusion", "gradslab.data.", "gradslab.integrations.")
+"""An evaluation spends all its time under these, and they leave nothing half done."""
 
 
 class Vote(IntEnum):
@@ -69,8 +73,9 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        in_charge = signal.getsignal(number) is self
-        if in_charge:
+        if self.handler is signal.default_int_handler and in_worker():
+            return  # its rank still needs batches, and then ends it
+        if signal.getsignal(number) is self:
             interrupts.handle(self.handler, number, frame)
         else:  # a later handler chains to this one
             self.handler(number, frame)
@@ -81,8 +86,15 @@ def _throw(error: BaseException) -> NoReturn:
 
 
 def _is_mid_call(frame: FrameType | None) -> bool:
-    parts = ("torch.optim.", "torch.autograd")
-    return any(in_library(each) or module_of(each).startswith(parts) for each in outwards(frame))
+    return any(
+        module_of(each) in _TORCH_STEPS or (in_library(each) and not module_of(each).startswith(_PASSAGES))
+        for each in outwards(frame)
+    )
+
+
+def _wrapped_signal(preferred: int) -> int | None:
+    """One that will reach `Interrupts.handle`. A handler may have given its own back to the system."""
+    return next((n for n in (preferred, *_SIGNALS) if isinstance(signal.getsignal(n), _Wrapper)), None)
 
 
 def _on_main_thread() -> bool:
@@ -91,9 +103,11 @@ def _on_main_thread() -> bool:
 
 class Interrupts:
     def __init__(self) -> None:
+        self._loaders: LoaderGuard | None = None
         self.reset()
 
     def reset(self) -> None:
+        self._stop_guarding()
         self._seen: dict[int, Any] = {}
         self._held: _Held | None = None
         self._last: _Held | None = None
@@ -109,6 +123,9 @@ class Interrupts:
         """A model is being trained on that many ranks. Takes in the handlers set since the last call."""
         self._holding, self._alone, self._active_at = True, ranks == 1, time.monotonic()
         self.stopped_by_ctrl_c = False
+        self._wrap_handlers()
+
+    def _wrap_handlers(self) -> None:
         for number in _SIGNALS if _on_main_thread() else ():
             if (handler := signal.getsignal(number)) is not self._seen.get(number):
                 ours = isinstance(getattr(handler, "__self__", handler), _Wrapper | SigtermDelay)
@@ -146,7 +163,7 @@ class Interrupts:
     def stop_now(self) -> NoReturn:
         """Raises that exception, or another rank's Ctrl-C, for want of a backward that all ranks end."""
         if not self.can_stop:
-            self._held = None
+            self._take()
         self._share_ctrl_c()
         held = self._take()
         raise held.error if held and held.error else KeyboardInterrupt
@@ -174,12 +191,32 @@ class Interrupts:
             try:
                 handler(number, frame)
             except BaseException as error:
-                self._held, self._holding = None, False
+                self._take()
                 self.stopped_by_ctrl_c = isinstance(error, KeyboardInterrupt)
                 raise
         elif (held := self._try(handler, number, frame)) is not None and not is_echo:
-            self._held = self._last = held
-            threading.Thread(target=self._watch, args=(held,), name="gradslab-interrupt", daemon=True).start()
+            self._hold(held)
+
+    def _hold(self, held: _Held) -> None:
+        self._held = self._last = held
+        self._wrap_handlers()
+        # A handler that exits may have closed what the loop needs. With no wrapper, no wait could be ended.
+        if isinstance(held.error, SystemExit) or _wrapped_signal(held.number) is None:
+            self._release()
+            return
+        self._loaders = LoaderGuard(partial(self._stop_loading, held))
+        threading.Thread(target=self._watch, args=(held,), name="gradslab-interrupt", daemon=True).start()
+
+    def _stop_loading(self, held: _Held) -> None:
+        if self._held is held:
+            self._release()
+        elif held.error is not None:  # it was raised inside the loader, which has made its own error of it
+            raise held.error
+
+    def _stop_guarding(self) -> None:
+        loaders, self._loaders = self._loaders, None
+        if loaders is not None:
+            loaders.close()
 
     def _try(self, handler: Handler, number: int, frame: FrameType | None) -> _Held | None:
         """Runs the handler. Returns what is left to do."""
@@ -202,6 +239,7 @@ class Interrupts:
 
     def _take(self) -> _Held | None:
         held, self._held, self._holding = self._held, None, False
+        self._stop_guarding()
         self.stopped_by_ctrl_c = held is not None and isinstance(held.error, KeyboardInterrupt)
         return held
 
@@ -212,14 +250,14 @@ class Interrupts:
     def _watch(self, held: _Held) -> None:
         """If no backward comes, the main thread gets the signal again, which also ends a sleep."""
         main, said = threading.main_thread().ident or 0, False
-        while self._held is held:
+        while self._held is held and threading.main_thread().is_alive():
             frame = frame_of(main)
             if not (self._nudged or self._must_hold(frame)):
-                if not isinstance(signal.getsignal(held.number), _Wrapper):
-                    return  # the program has put in another handler: the next backward delivers it
-                self._nudged = held.number
+                if (number := _wrapped_signal(held.number)) is None:
+                    return  # the program has put in other handlers: the next backward delivers it
+                self._nudged = number
                 with suppress(OSError):
-                    signal.pthread_kill(main, held.number)
+                    signal.pthread_kill(main, number)
             elif not said and time.monotonic() - held.since > _SPREAD_S + _ECHO_S:
                 said = True
                 say("gradslab: stopping when the ranks are between steps. Interrupt again to stop at once.")

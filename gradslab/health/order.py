@@ -23,6 +23,7 @@ class Stall(NamedTuple):
     """For a call of gradslab's on a process group, the line of that group's collectives."""
     certain: bool = True
     """False for a backward that stands still, as torch's DDP does while it waits, but a slow one may too."""
+    stopped_by_ctrl_c: bool = False
 
 
 def _lead(one: Stall, other: Stall, line: str) -> float:
@@ -64,7 +65,12 @@ def is_interruption(positions: Sequence[Position]) -> bool:
     return 0 < len(follow) < len(positions) and all(follow)
 
 
-def out_of_step(calls: Sequence[str]) -> str:
+def out_of_step(calls: Sequence[str], after_ctrl_c: bool = False) -> str:
+    if after_ctrl_c:
+        return (
+            f"Ctrl-C has left the ranks out of step ({by_rank(calls)}). It can take them all to a save only "
+            "from a backward of gradslab's, not from another wait. Resume from the last checkpoint."
+        )
     return (
         f"The ranks are out of step ({by_rank(calls)}). Every rank must make the same calls in the same "
         "order, saves and loads too: none belongs under `if rank == 0`. For ranks that run out of data, "

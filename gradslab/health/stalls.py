@@ -21,6 +21,7 @@ from gradslab import _torch
 from gradslab.groups import backend_name
 from gradslab.health import gloo
 from gradslab.health.callers import describe_call, frame_of, module_of
+from gradslab.health.interrupts import interrupts
 from gradslab.health.order import Stall, is_deadlock, out_of_step
 from gradslab.health.output import say
 from gradslab.health.start import monitor_for
@@ -93,6 +94,8 @@ class StallWatch:
 
     def waiting(self, line: str | None) -> Wait:
         """`line` is the name of one that was added, GROUP, or None for any other."""
+        if line == GROUP and threading.get_ident() != self._trainer:
+            return Wait([], "")  # as a save in the background: the rank may well be training meanwhile
         self._group_calls += line == GROUP
         return Wait(self._waits, "" if line is None else f"{self._name}/{line}")
 
@@ -118,7 +121,7 @@ class StallWatch:
         if stall.through and self._still > _STILL_TICKS and self._member_died():
             _disconnect(stall.through)  # the dead rank's child may hold its sockets open
         elif self._still < _PATIENT_TICKS or self._still % 4 == 0:
-            self._compare(stall)
+            self._compare(stall._replace(stopped_by_ctrl_c=interrupts.stopped_by_ctrl_c))
         if stall.through and self._group_calls == 1 and self._still == _PATIENT_TICKS:
             # Ranks that have made no call of gradslab's have no watch, and look the same as slow ones.
             say(f"gradslab, on rank {dist.get_rank()}: still in {stall.call}, which every rank must call.")
@@ -138,8 +141,17 @@ class StallWatch:
             return Stall(call, wait.line, begun, self._name * (wait.line == f"{self._name}/{GROUP}"))
         if module_of(frame).startswith("torch.autograd"):
             return Stall(call, self._name, begun, certain=False) if idle else None
-        group = _group_of_collective(frame)
-        return None if group is None else Stall(call, group.group_name, begun)
+        if (group := _group_of_collective(frame)) is None:
+            return None
+        # Ranks can leave a gather or a broadcast that another is still in. The counts should show that, but
+        # send and recv add to them too. So such a call must await neither a transfer nor an outsider.
+        if {"src", "dst"} & set(frame.f_code.co_varnames) and not (idle and self._covers(group)):
+            return None
+        return Stall(call, group.group_name, begun)
+
+    def _covers(self, group: dist.ProcessGroup) -> bool:
+        own, ranks = self._group(), dist.get_process_group_ranks
+        return own is not None and set(ranks(group)) <= set(ranks(own))
 
     def _compare(self, stall: Stall) -> None:
         self._beat += 1
@@ -161,8 +173,8 @@ class StallWatch:
         self._suspect = max((rank for rank, notice in enumerate(notices) if notice is None), default=0)
         blocked = list(filter(None, notices))
         if len(blocked) == self._size and is_deadlock(stalls := [Stall(*each.stall) for each in blocked]):
-            verdict = {"text": out_of_step([s.call for s in stalls]), "tokens": [n.token for n in blocked]}
-            self._store.set("verdict", json.dumps(verdict))
+            text = out_of_step([s.call for s in stalls], any(s.stopped_by_ctrl_c for s in stalls))
+            self._store.set("verdict", json.dumps({"text": text, "tokens": [n.token for n in blocked]}))
 
     def _confirmed(self, rank: int) -> _Notice | None:
         """The rank's notice, if it has repeated it while this rank was blocked."""

@@ -2,6 +2,8 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -124,6 +126,23 @@ def check_patience(folder):
             dist.barrier(pair)
         call()
     assert stalls.watch_for(training.group).mistake is None
+
+    # A save in the background, which rank 0 begins before a step and the others after it.
+    background = ThreadPoolExecutor(1)
+    save = partial(gradslab.save_checkpoint, folder, Stack(), iteration=2, process_group=training.group)
+    early = background.submit(save) if rank() == 0 else None
+    time.sleep(0.3 * (rank() == 0))
+    training.backward()
+    (early or background.submit(save)).result()
+
+    # Rank 2 has left a gather in which rank 1 waits for rank 0, and sends have skewed their counts.
+    model = gradslab.LocalDDP(Stack(), process_group=pair) if rank() else None
+    if rank() < 2:
+        (dist.send, dist.recv)[rank()](torch.ones(1), 1 - rank())
+    time.sleep(0.3 * (rank() == 0))
+    dist.gather(torch.ones(1), [torch.ones(1) for _ in range(3)] if rank() == 1 else None, dst=1)
+    if model is not None:
+        model(torch.ones(2, 8)).sum().backward()
 
 
 def test_a_slow_rank_is_waited_for(tmp_path):

@@ -1,8 +1,10 @@
 """A signal at any line of a step, and then a save, which must hold a state that one plain process had."""
 
+import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -11,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
 
 import gradslab
 from gradslab import ReplicaError
@@ -169,6 +172,53 @@ def check_signals_stay_usable():
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             run.step()  # for which the other rank never comes
+
+
+def check_ordinary_programs(folder):
+    rules._ECHO_S, rules._SPREAD_S, rules._PATIENCE_S = 0, 60, 60
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, preempt)
+    run = Run(folder)
+    for number, error in ((signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, Preempted)):
+        with pytest.raises(error):
+            for index, _ in enumerate(DataLoader(range(99), num_workers=1, multiprocessing_context="fork")):
+                run.step()
+                if index == 0:  # as torchrun does it: to the workers too, and not from their parent
+                    (worker,) = multiprocessing.active_children()
+                    subprocess.run(
+                        ["sh", "-c", f"kill -{int(number)} {os.getpid()} {worker.pid}"], check=True
+                    )
+                    worker.join(0.2)
+                    assert worker.is_alive() == (number == signal.SIGINT)
+        run.save()
+        run.assert_saved_what_a_plain_process_had()
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    run.step()
+    with pytest.raises(SystemExit):  # its handler may have closed the loop's files
+        signal.raise_signal(signal.SIGTERM)
+
+    def only_once(number, frame):
+        signal.signal(number, signal.SIG_DFL)
+        raise Preempted
+
+    signal.signal(signal.SIGTERM, only_once)
+    run.step()
+    signal.raise_signal(signal.SIGTERM)
+    rules._PATIENCE_S = 0
+    with pytest.raises(Preempted):
+        time.sleep(100)
+
+    run.step()
+    run.model.module.register_forward_pre_hook(
+        lambda *_: (signal.raise_signal(signal.SIGINT), time.sleep(100))
+    )
+    with pytest.raises(KeyboardInterrupt), torch.no_grad():  # an evaluation hardly ever leaves forward
+        loss_of(run.model, 0, 0)
+
+
+def test_interrupts_beside_workers_in_evaluations_and_from_handlers_that_clean_up(tmp_path):
+    run_ranks(2, check_ordinary_programs, tmp_path, deadline=60)
 
 
 def check_half_an_update(folder):
