@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
     from gradslab.trainer.resume import command_digest
 
     with _deterministic() if flags.deterministic_mode else nullcontext():
-        return run_rank(flags, command_digest(argv), started)
+        return run_rank(flags, command_digest(argv), started, joined="RANK" in from_cluster)
 
 
 def _check_no_launching(flags: Flags) -> None:

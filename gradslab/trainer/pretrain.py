@@ -15,6 +15,7 @@ from gradslab.errors import CheckpointError, GradslabError, ReplicaError, UsageE
 from gradslab.trainer import resume, save_folder
 from gradslab.trainer.agreement import AgreedError, run_stage
 from gradslab.trainer.config.flags import Flags
+from gradslab.trainer.config.flags.running import LOGGING
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.logs.console import Console
 from gradslab.trainer.loop.stopping import StopRequests
@@ -85,7 +86,8 @@ def _note_fresh_start(flags: Flags, origin: resume.Origin | None, console: Conso
         console.notice(f"--load {flags.load} has no checkpoint, so the run starts from {weights}.")
 
 
-def run_rank(flags: Flags, command: str, started: float) -> int:
+def run_rank(flags: Flags, command: str, started: float, joined: bool = False) -> int:
+    """`joined` ranks are tasks of mpirun or srun, which may have been meant as separate runs."""
     timeout = flags.distributed_timeout_seconds or 60 * flags.distributed_timeout_minutes
     world = init(flags.device, flags.distributed_backend, timeout, exit_on_failure=True)
     # The last rank speaks, as in Megatron.
@@ -94,6 +96,8 @@ def run_rank(flags: Flags, command: str, started: float) -> int:
     with ExitStack() as opened, closing(world):
         opened.callback(console.close_bar)
         try:
+            if joined:
+                run_stage(world, lambda: _check_one_command(flags, world))
             _run(flags, command, started, world, console, opened)
         except BrokenPipeError:
             raise
@@ -103,6 +107,17 @@ def run_rank(flags: Flags, command: str, started: float) -> int:
             world.close()  # While the error is being handled, so that it aborts.
             return status
     return 0
+
+
+def _check_one_command(flags: Flags, world: World) -> None:
+    # Scripts put a task's host or start time into these, and the result does not depend on them.
+    given = flags.without("local_rank", "device", "data_cache_path", *(flag.key for flag in LOGGING)).given
+    first, *others = world.all_gather_json({flags.spellings.get(k, k): repr(v) for k, v in given.items()})
+    if differing := sorted(name for other in others for name, _ in first.items() ^ other.items()):
+        raise UsageError(
+            f"The tasks of mpirun or srun form one job, but differ in {differing[0]}. Give them one command"
+            " line. For separate runs, start each with torchrun --standalone."
+        )
 
 
 def _report(error: Exception, world: World) -> int:

@@ -1,6 +1,7 @@
 """Fits a command line to the checkpoint that it starts from, or refuses it."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from gradslab.data import Tokenizer
 from gradslab.errors import UsageError
@@ -11,7 +12,7 @@ from gradslab.trainer.config.resolve.common import Notify
 from gradslab.trainer.config.schedule import Schedule
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.megatron.checkpoint import MegatronCheckpoint
-from gradslab.trainer.record import changes
+from gradslab.trainer.record import changes, corpora_of
 from gradslab.trainer.resume import Origin
 
 _FREE_TO_CHANGE = {
@@ -56,7 +57,15 @@ def resolve_from(
         raise UsageError(
             f"{origin.checkpoint.path} was trained on {corpora}, and this run names no data. Add --data-path."
         )
+    if corpora and not (origin.megatron or origin.weights_only) and _same_names(corpora, corpora_of(config)):
+        # Later rules may take other files from a folder, and the run's place is one in the old data.
+        config = replace(config, data=replace(config.data, readers=origin.record.get("readers", 1)))
     return _fit_optimizer(config, origin) if origin.loads_optimizer(config) else config, tokenizer
+
+
+def _same_names(one: str, other: str) -> bool:
+    """Data that has moved to another folder is the same data."""
+    return [Path(word).name for word in one.split()] == [Path(word).name for word in other.split()]
 
 
 def _fit_model(model: ModelConfig, origin: Origin, flags: Flags, ids: int, notify: Notify) -> ModelConfig:

@@ -39,14 +39,19 @@ def describe_run(config: TrainConfig, micro_batch_flag: int, command: str) -> di
         "model": asdict(config.model),
         "dtype": config.compute.dtype,
         "tokenizer": asdict(config.tokenizer),
-        "corpora": " ".join(config.data.sources[:6]) + " ..." * (len(config.data.sources) > 6),
+        "corpora": corpora_of(config),
+        "readers": config.data.readers,
         "schedule": asdict(config.schedule),
         "optimizer": config.optimizer.optimizer,
         "ranks": config.batch.ranks,
         "micro_batch_flag": micro_batch_flag,
         "micro_batch_size": config.batch.micro_batch_size,
-        "global_batch_size": config.batch.sizes.final,
+        "global_batch_size": config.batch.global_batch_size,
     }
+
+
+def corpora_of(config: TrainConfig) -> str:
+    return " ".join(config.data.sources[:6]) + " ..." * (len(config.data.sources) > 6)
 
 
 def changes(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:

@@ -45,8 +45,11 @@ def _locate(directory: str, iteration: int | None) -> tuple[str, bool, list[str]
     path, own = Path(directory).expanduser(), own_folder(directory)
     if layout.is_megatron(path):
         return str(path), True, []
+    if (path / "model_optim_rng.pt").exists():
+        raise CheckpointError(f"{directory} is one rank's part of a checkpoint. Give the folder above it.")
     if not layout.holds_megatron(path):
-        return own, False, []
+        deepspeed = next(filter(layout.is_megatron, path.glob("global_step*")), None)  # its reader refuses it
+        return str(deepspeed or own), deepspeed is not None, []
     ours, notices = layout.numbered(Path(own)), []
     if iteration in ours or (ours and iteration is None):
         if iteration is None and (newest := max(layout.numbered(path), default=0)) > max(ours):

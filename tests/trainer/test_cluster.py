@@ -1,5 +1,7 @@
 """Ranks that mpirun or srun has started."""
 
+import contextlib
+import io
 import os
 
 import pytest
@@ -85,13 +87,22 @@ def as_task(launcher, line):
     for name in NAMES[:-1]:
         del os.environ[name]
     os.environ.update(open_mpi(rank, 2, rank, 2) if launcher == "mpirun" else slurm(rank, 2, rank))
-    return pretrain(line)
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        return pretrain(line.format(rank=rank)), errors.getvalue()
+
+
+def test_the_tasks_of_a_sweep_are_not_trained_as_one_job():
+    statuses, errors = zip(
+        *run_ranks(2, as_task, "srun", "--hidden-dropout 0.{rank}", start_group=False), strict=True
+    )
+    assert statuses == (2, 2) and "differ in --hidden-dropout" in errors[1]
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "srun"])
 def test_two_tasks_train_as_one_job(launcher, tmp_path):
     line = f"{NO_DROPOUT} --train-iters 3 --eval-iters 0 --use-mpi --run-dir {tmp_path}"
-    assert run_ranks(2, as_task, launcher, f"{line}/two", start_group=False) == [0, 0]
+    tasks = run_ranks(2, as_task, launcher, f"{line}/two --wandb-exp-name {{rank}}", start_group=False)
+    assert [status for status, _ in tasks] == [0, 0]
     train(f"{line}/one")
     assert metrics(tmp_path / "two", "run")[0]["ranks"] == 2
     assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "one"), abs=1e-5)

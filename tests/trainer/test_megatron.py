@@ -382,6 +382,8 @@ def test_damage_is_named(here, path, damage, says, capsys):
             "mlp.router.weight",
         ),
         (lambda saved: setattr(saved["args"], "qk_l2_norm", True), "--qk-l2-norm"),
+        (lambda saved: setattr(saved["args"], "softmax_type", "off-by-one"), "--softmax-type"),
+        (lambda saved: setattr(saved["args"], "embedding_multiplier_scale", 8.0), "--embedding-multiplier"),
         (lambda saved: setattr(saved["args"], "position_embedding_type", "alibi"), "alibi"),
         (lambda saved: saved.pop("checkpoint_version"), "checkpoint_version below 2"),
     ],
@@ -390,6 +392,30 @@ def test_a_model_that_cannot_be_built_is_refused(here, edit, says, capsys):
     rewrite("legacy", edit)
     assert resume("legacy") == 2
     assert says in capsys.readouterr().err
+
+
+def test_neutral_arguments_and_a_window_from_yaml_are_read(here, capsys):
+    neutral = {"embedding_multiplier_scale": 1.0, "cla_share_factor": 1, "window_size": [4, 0]}
+    rewrite("legacy", lambda saved: vars(saved["args"]).update(neutral))
+    assert resume("legacy", "--dry-run") == 0
+    assert "window was 5 and is None" in capsys.readouterr().out
+
+
+def test_folders_that_are_not_one_checkpoint_are_refused(here, capsys):
+    def refused(name, line=""):
+        assert resume(name, f"--dry-run {line}") in (1, 2)
+        return capsys.readouterr().err
+
+    assert "Give the folder above it" in refused("legacy", "--load legacy/iter_0000004/mp_rank_00_000")
+    Path("deepspeed/global_step4").mkdir(parents=True)
+    Path("deepspeed/global_step4/mp_rank_00_model_states.pt").touch()
+    assert "as DeepSpeed's" in refused("legacy", "--load deepspeed")
+    seeds = iter(range(2))
+    rewrite("legacy", lambda saved: setattr(saved["args"], "seed", next(seeds)))
+    assert "another iteration or run" in refused("legacy")
+    ranks = here / "tied_tp2_pp2/iter_0000004"
+    shutil.copytree(ranks / "mp_rank_00_001", ranks / "mp_rank_01_001", dirs_exist_ok=True)
+    assert "mp_rank_01_001 is a copy of" in refused("tied_tp2_pp2")
 
 
 class MakesAFolder:

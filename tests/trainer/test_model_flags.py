@@ -155,6 +155,14 @@ def test_reset_position_ids_follows_the_dialect(tmp_path, documents):
     assert losses("mindspeed", "--reset-position-ids --dialect mindspeed-llm --append-eod") == apart
 
 
+def test_a_mask_that_megatron_would_not_build_is_noted():
+    for dialect, noted in (("megatron", True), ("mindspeed-llm", False)):
+        notices = []
+        line = f"--dialect {dialect} --reset-attention-mask --no-create-attention-mask-in-dataloader"
+        assert resolved(line, notices=notices).batch.reset_attention_mask
+        assert any("Megatron ignores --reset-attention-mask" in notice for notice in notices) == noted
+
+
 def test_the_logged_loss_includes_the_z_loss_and_a_resumed_run_may_change_it(tmp_path, capsys):
     line = "--train-iters 2 --exit-interval 1 --init-method-std 1e-6"
     train(f"{line} --z-loss-strength 0.1 --save {tmp_path}")

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gradslab import save_checkpoint
+from gradslab.trainer import pretrain as pretrain_module
 from tests.ranks import Job
 from tests.trainer.harness import (
     NO_DROPOUT,
@@ -205,3 +206,33 @@ def test_one_ranks_wish_to_stop_saves_and_stops_all(number, line, reason, tmp_pa
         assert f"Stopped after iteration {last} for {reason}." in job.stdout(1)
     assert int((tmp_path / "latest_checkpointed_iteration.txt").read_text()) == last
     assert metrics(tmp_path, "test") == []
+
+
+@pytest.mark.parametrize("source", ["data", "data/rows.csv"])
+def test_a_run_of_the_first_readers_keeps_its_data(source, tmp_path, monkeypatch, capsys):
+    """Its records name no version. They read all splits of a folder, and a CSV as one document."""
+    (tmp_path / "data").mkdir()
+    for name in ("train", "test"):
+        lines = (f'{{"text": "{name} {number} {name * number}"}}\n' for number in range(40))
+        (tmp_path / f"data/{name}.jsonl").write_text("".join(lines))
+    (tmp_path / "data/rows.csv").write_text("id,text\n" + "".join(f"{n},row {n * n}\n" for n in range(300)))
+    (tmp_path / "rows.txt").write_text((tmp_path / "data/rows.csv").read_text())
+    whole = (
+        f"{tmp_path}/data/test.jsonl {tmp_path}/data/train.jsonl"
+        if source == "data"
+        else tmp_path / "rows.txt"
+    )
+    describe = pretrain_module.describe_run
+
+    def as_released(*arguments):
+        record = describe(*arguments) | {"corpora": f"/elsewhere/{source}"}
+        return {key: value for key, value in record.items() if key != "readers"}
+
+    line = f"--eval-iters 0 --exit-interval 2 --save {tmp_path}/run --load {tmp_path}/run"
+    with monkeypatch.context() as patch:
+        patch.setattr(pretrain_module, "describe_run", as_released)
+        train(f"{line} --data-path {whole}")
+    train(*[f"{line} --data-path {tmp_path / source}"] * 2)
+    assert "reshuffled" not in capsys.readouterr().out
+    train(f"--eval-iters 0 --data-path {whole} --run-dir {tmp_path}/whole")
+    assert column(tmp_path / "run") == column(tmp_path / "whole")

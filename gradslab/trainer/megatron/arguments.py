@@ -10,6 +10,7 @@ from gradslab.errors import UsageError
 from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.model import MODEL
+from gradslab.trainer.config.flags.model_foreign import REFUSED
 from gradslab.trainer.config.resolve.model import resolve_model
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.megatron import names
@@ -20,8 +21,11 @@ Arguments = dict[str, Any]
 _RENAMED = {"bias_gelu_fusion": "gelu_fusion", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 _NOT_BUILT = """
     activation_func_clamp_value add_rmsnorm_offset apply_residual_connection_post_layernorm
-    attn_logit_softcapping geglu gelu_tanh input_embeds_norm interleave_sliding_window no_rope_freq
-    output_logit_softcapping qk_l2_norm query_pre_attn_scalar quick_geglu scale_depth scale_emb use_mup"""
+    attention_output_gate attn_logit_softcapping cla_share_factor dim_model_base embedding_multiplier_scale
+    geglu gelu_tanh glu_linear_offset input_embeddings_multiplier input_embeds_norm interleave_sliding_window
+    no_rope_freq output_logit_softcapping output_multiplier_scale partial_rotary_factor qk_l2_norm
+    query_pre_attn_scalar quick_geglu scale_depth scale_emb share_kvstates softmax_type swiglu_limit
+    use_mup"""
 """Settings that change the model and leave no trace in its tensors."""
 _SCHEDULE = {
     "lr": ("max_lr", "start_lr"),
@@ -48,7 +52,10 @@ def was_trained(arguments: Arguments) -> bool:
 
 
 def check_supported(arguments: Arguments, path: Path) -> None:
-    found = [key for key in _NOT_BUILT.split() if arguments.get(key)]
+    neutral = {flag.key: flag.neutral for flag in REFUSED}
+    found = [
+        key for key in _NOT_BUILT.split() if arguments.get(key) and str(arguments[key]) not in neutral[key]
+    ]
     if arguments.get("schedules_method") == "dualpipev":  # its stages hold the layers in another order
         found.append("schedules_method dualpipev")
     if found:
@@ -69,7 +76,7 @@ def _model_settings(arguments: Arguments, path: Path) -> dict[str, Any]:
         elif not value and not isinstance(value, float):
             settings.setdefault(flag.key, flag.default)
         elif isinstance(value, int | float | str | list | tuple):
-            text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            text = str(tuple(value) if key == "window_size" else value)  # a YAML config makes it a list
             try:
                 settings[flag.key] = flag.parse(text)
             except ArgumentTypeError as error:
@@ -165,7 +172,7 @@ def order_changes(arguments: Arguments, config: TrainConfig) -> list[str]:
     data, batch = config.data, config.batch
     saved = dict(arguments)
     if saved.get("train_iters") and not saved.get("train_samples"):
-        saved["train_samples"] = saved["train_iters"] * saved["global_batch_size"]
+        saved["train_samples"] = saved["train_iters"] * (saved.get("global_batch_size") or 0)
     now: dict[str, Any] = {
         "seed": data.seed,
         "seq_length": data.seq_length,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from gradslab.trainer.megatron.pickles import load_file, map_file
 
 _FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?")
 _MODEL_FILE, _BUFFER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
+_OF_ONE_RUN = ("seed", "lr", "weight_decay", "global_batch_size", "train_iters", "consumed_train_samples")
 
 
 @dataclass
@@ -32,6 +33,12 @@ class _Rank:
     def weights(self) -> dict[str, torch.Tensor]:
         return {name: weight for chunk in self.chunks for name, weight in chunk.items()}
 
+    @property
+    def run(self) -> list[Any]:
+        """What all ranks of one save agree on."""
+        arguments = arguments_of(self.saved)
+        return [self.saved.get("iteration"), *map(arguments.get, _OF_ONE_RUN)]
+
 
 class RankFiles:
     def __init__(self, path: Path) -> None:
@@ -42,6 +49,7 @@ class RankFiles:
         self.common = self._pipelines[0][0].saved
         self._check_complete()
         self._weights = [self._name_weights(stages) for stages in self._pipelines]
+        self._check_distinct()
         self.shapes: names.Shapes = {
             name: tuple(
                 size * len(self._weights) if at == names.split_dimension(name) else size
@@ -59,12 +67,20 @@ class RankFiles:
                     f" {found}. Copy the other mp_rank folders there; each host may have kept its own."
                 )
         ranks = [rank for stages in self._pipelines for rank in stages]
-        if stray := next(
-            (r for r in ranks if r.saved.get("iteration") != self.common.get("iteration")), None
-        ):
+        if stray := next((rank for rank in ranks if rank.run != ranks[0].run), None):
             raise CheckpointError(
-                f"{stray.folder} is of another iteration than {ranks[0].folder}. Restore it from a copy."
+                f"{stray.folder} is of another iteration or run than {ranks[0].folder}. Restore it from a"
+                " copy."
             )
+
+    def _check_distinct(self) -> None:
+        """Only their folders tell the tensor-parallel ranks apart."""
+        for one, other in (
+            pair for stage in zip(*self._pipelines, strict=True) for pair in combinations(stage, 2)
+        ):
+            name = next((name for name in one.weights if name.endswith("qkv.weight")), None)
+            if name and torch.equal(one.weights[name], other.weights[name]):
+                raise CheckpointError(f"{other.folder} is a copy of {one.folder}. Restore the rank's own.")
 
     def _name_weights(self, stages: list[_Rank]) -> dict[str, torch.Tensor]:
         """Each stage counts its layers from 0. The model runs through all stages, then their next chunks."""

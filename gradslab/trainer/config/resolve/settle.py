@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradslab.data import Tokenizer
 from gradslab.errors import UsageError
 from gradslab.trainer.config.architecture import ModelConfig
-from gradslab.trainer.config.dialects import DIALECTS
+from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.resolve.adopt import adopt_model
 from gradslab.trainer.config.resolve.common import Notify
@@ -80,7 +80,13 @@ def _unused(
 
 
 def settle_documents(batch: BatchConfig, model: ModelConfig, flags: Flags, notify: Notify) -> BatchConfig:
-    """What --reset-position-ids means without --reset-attention-mask."""
+    """What the flags that keep documents apart mean, where upstream does not do what they say."""
+    unmasked = "no_create_attention_mask_in_dataloader" in flags.given and DIALECTS[flags.dialect] is HEAD
+    if batch.reset_attention_mask and unmasked:
+        notify(
+            "Attention stays within documents here, while Megatron ignores --reset-attention-mask beside"
+            " --no-create-attention-mask-in-dataloader. To match its losses, remove --reset-attention-mask."
+        )
     if not batch.reset_position_ids or batch.reset_attention_mask:
         return batch
     if DIALECTS[flags.dialect].mindspeed:
