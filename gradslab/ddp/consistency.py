@@ -1,6 +1,7 @@
 """Checks that the ranks hold the same model."""
 
 import json
+import math
 import zlib
 from itertools import zip_longest
 from typing import Any
@@ -9,12 +10,16 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.comm.channel import Channel
 from gradslab.comm.control import Control
 from gradslab.ddp.checksums import checksums
 from gradslab.ddp.options import Options
 from gradslab.ddp.settings import describe_ranks
 from gradslab.ddp.structure import describe
 from gradslab.errors import ReplicaError, UsageError
+
+_ROUNDINGS = 32
+"""Of a tensor's largest element: how far apart the ranks may be by rounding alone."""
 
 
 def check_module(module: nn.Module, options: Options) -> None:
@@ -104,6 +109,26 @@ def weight_difference(control: Control, sums: list[tuple[str, int]] | None) -> s
     )
 
 
-def check_same_weights(control: Control, module: nn.Module) -> None:
-    if error := weight_difference(control, weight_checksums(module)):
-        raise ReplicaError(error)
+def align_weights(control: Control, channel: Channel, parameters: list[nn.Parameter], joined: bool) -> bool:
+    """Give all ranks the first one's weights, if some differ and only by rounding. Returns whether it did.
+
+    Such is the trace of an edit that one rank has made and undone, as when it merges LoRA to evaluate.
+    """
+    rows = control.gather_json(None if joined else checksums(parameters))
+    source = next(rank for rank, row in enumerate(rows) if row is not None)
+    differing = [p for p, *sums in zip(parameters, *filter(None, rows), strict=True) if len(set(sums)) > 1]
+    for parameter in differing:
+        channel.broadcast([first := parameter.detach().clone()], source)
+        if not all(control.gather_json(joined or _within_rounding(parameter.detach(), first))):
+            return False
+    channel.broadcast(differing, source)
+    control.gather_json(None)  # no rank may update shared weights while another still copies
+    return bool(differing)
+
+
+def _within_rounding(mine: torch.Tensor, first: torch.Tensor) -> bool:
+    """In 16 bits a rounding is as large as an update, so those get no more room than fp32."""
+    if not mine.is_floating_point() or mine.itemsize < 2:
+        return False
+    unit = min(torch.finfo(mine.dtype).eps, torch.finfo(torch.float32).eps)
+    return float((mine - first).abs().max()) <= _ROUNDINGS * unit * float(first.abs().max()) < math.inf

@@ -309,6 +309,11 @@ class Reducer(Joinable):
         self.check_attached()
         self._reducer.check_replicas(weights)
 
+    def align_weights(self) -> bool:
+        """Called by all ranks. Makes weights that differ only by rounding equal, and says whether it did."""
+        self._reducer.exchange(SyncPoint.CHECK)
+        return self._reducer.align_weights(joined=False)
+
     @property
     def may_differ(self) -> bool:
         """Whether the automatic checks are off, or the model has ever taken a deliberate local step."""

@@ -19,7 +19,14 @@ from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.ddp import consistency
 from gradslab.ddp.checksums import LateChecksums, checksums
-from gradslab.ddp.settings import Members, Settings, divided_among_ranks, find_difference, held_by
+from gradslab.ddp.settings import (
+    Members,
+    Settings,
+    divided_among_ranks,
+    find_difference,
+    held_by,
+    without_notes,
+)
 from gradslab.ddp.status import ABSTAIN, RankStatus, Summary, SyncPoint
 
 NOT_READY = -1
@@ -48,7 +55,7 @@ class SettingsCheck:
         self._members[optimizer] = members
         if self.divided and frozenset(i for each in members for i in each.indices) in self.divided:
             return []
-        return list(zip(members, groups, strict=True))
+        return list(zip(members, without_notes(optimizer, groups), strict=True))
 
     def note(self, optimizer: HasGroups, arguments: Mapping[str, Any] | None, capturing: bool) -> None:
         groups = self._groups(optimizer)

@@ -1,5 +1,6 @@
 """An optimizer's settings and the shape of its state as JSON, for another rank to compare or copy."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -7,19 +8,30 @@ import torch
 from gradslab.tensors import dtype_name
 
 
+def _plain(value: Any) -> Any:
+    """None for all but a number or a tuple of them."""
+    if torch.is_tensor(value):
+        value = value.item() if value.numel() == 1 else None
+    if isinstance(value, list | tuple):
+        return None if None in (numbers := list(map(_plain, value))) else numbers
+    return value if isinstance(value, int | float) else float(value) if isinstance(value, Real) else None
+
+
 def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
     """A parameter group's numbers, such as the learning rate, as JSON."""
-    values = {key: value.item() if torch.is_tensor(value) else value for key, value in group.items()}
-    numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
-    return numbers | ({"betas": [float(beta) for beta in group["betas"]]} if "betas" in group else {})
+    values = {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names")}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _updated(old: Any, new: Any) -> Any:
+    if isinstance(new, list):
+        alike = isinstance(old, list | tuple) and len(old) == len(new)
+        return (list if isinstance(old, list) else tuple)(map(_updated, old, new) if alike else new)
+    return old.fill_(new) if torch.is_tensor(old) else new
 
 
 def apply_settings(group: dict[str, Any], settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        if torch.is_tensor(group.get(key)):
-            group[key].fill_(value)
-        else:
-            group[key] = tuple(value) if isinstance(value, list) else value
+    group.update({key: _updated(group.get(key), value) for key, value in settings.items()})
 
 
 def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

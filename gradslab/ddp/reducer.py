@@ -19,7 +19,7 @@ import torch
 from gradslab import _torch
 from gradslab.comm.channel import Channel
 from gradslab.ddp import status as rules
-from gradslab.ddp.consistency import sparse_message
+from gradslab.ddp.consistency import align_weights, sparse_message
 from gradslab.ddp.coordinator import Coordinator
 from gradslab.ddp.flat_store import FlatStore, ShardedStore
 from gradslab.ddp.options import Options
@@ -278,6 +278,9 @@ class BucketReducer:
         for bucket in filter(again.__contains__, store.buckets):
             self.queue.launch(store, bucket)
         works += self.queue.wait(store, present)
+        joined = point == SyncPoint.JOINED
+        if error := self.replicas.review_weights(summary, joined, partial(self.align_weights, joined)):
+            self._coordinator.fail(error)
         reduced = bool(works) or point == SyncPoint.BACKWARD
         if self.queue.comm_hooks and not store.sharded:
             self.replicas.note_hook_results([each.flat for each, _ in works])
@@ -389,6 +392,13 @@ class BucketReducer:
         self.exchange(SyncPoint.CHECK)
         if error := self.replicas.verify(weights):
             raise ReplicaError(error)
+
+    def align_weights(self, joined: bool) -> bool:
+        channel, parameters = self.channel, self.store.parameters
+        aligned = channel is not None and align_weights(self.control, channel, parameters, joined)
+        if aligned and self.params is not None:
+            self.params.edited()  # the update must know of the pages that were written
+        return aligned
 
     def find_problem(self) -> str | None:
         change = self.structure.change() or self.store.repair()

@@ -9,7 +9,7 @@ each rank's weights for a while. It is confirmed, parameter by parameter, just b
 
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -38,8 +38,14 @@ class _Weights(Enum):
     APART = "Steps are shared again, and the weights have not been seen to be equal yet."
 
 
+def _is_step(summary: Summary) -> bool:
+    low, high = summary.low, summary.high
+    stepping = high.point == SyncPoint.STOCK_OPTIMIZER or high.operation == Operation.step
+    return stepping and low.point > SyncPoint.ALLREDUCE
+
+
 class ReplicaWatch:
-    """The reducer passes each status through `annotate`, and each summary to `review`."""
+    """The reducer passes each status through `annotate`, and each summary to the two reviews."""
 
     def __init__(
         self,
@@ -58,7 +64,7 @@ class ReplicaWatch:
         self._weights = _Weights.EQUAL
         self._reductions = self._steps = self._since_check = self._since_step = self._local_spells = 0
         self._sample: LateChecksums | None = None
-        self._due = self._settings_differ = self._shard_taken = self._warned = False
+        self._due = self._confirms = self._settings_differ = self._shard_taken = self._warned = False
         self._local_here = False
         """Whether this rank has taken a deliberate local step that the others have not heard of."""
         self._local_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -149,18 +155,23 @@ class ReplicaWatch:
         reducing = low.point <= SyncPoint.ALLREDUCE
         # A rank with fewer backward passes takes part in the others' from its optimizer's call.
         mixed = reducing and high.point > SyncPoint.JOINED
-        step = not reducing and (high.point == SyncPoint.STOCK_OPTIMIZER or high.operation == Operation.step)
-        error = None
-        if not high.went_ahead:
-            self._review_shards(summary)
-            error = self.edits.review(summary) or (
-                not mixed and self.settings.review(summary, present, joined)
-            )
-            if not error and self._advance(summary, reducing, mixed, step):
-                error = self._confirm(joined)
-        if not error and step and high.weights_edited > 0 and not is_capturing(self._device):
-            error = self.edits.before_update(summary, self._device.type == "cpu", joined)
+        self._confirms = False
+        if high.went_ahead:
+            return None
+        self._review_shards(summary)
+        error = self.edits.review(summary) or (not mixed and self.settings.review(summary, present, joined))
+        self._confirms = not error and self._advance(summary, reducing, mixed, _is_step(summary))
         return error or None
+
+    def review_weights(self, summary: Summary, joined: bool, align: Callable[[], bool]) -> str | None:
+        """After `review`, with no bucket in flight. `align` removes a difference that is only rounding."""
+        if self._confirms and (error := self._confirm(joined, align)):
+            return error
+        edited = self._control.size > 1 and _is_step(summary) and summary.high.weights_edited > 0
+        if edited and not is_capturing(self._device):
+            error = self.edits.before_update(summary, self._device.type == "cpu", joined)
+            return None if error is None or align() else error
+        return None
 
     def _review_shards(self, summary: Summary) -> None:
         self._shard_taken = False
@@ -211,10 +222,10 @@ class ReplicaWatch:
             self._reductions = 0
         self._weights, self._local_here, self._sample = _Weights.LOCAL, False, None
 
-    def _confirm(self, joined: bool) -> str | None:
+    def _confirm(self, joined: bool, align: Callable[[], bool]) -> str | None:
         self._weights, self._sample = _Weights.EQUAL, None
         sums = None if joined else consistency.weight_checksums(self._module)
-        if (error := consistency.weight_difference(self._control, sums)) is None:
+        if (error := consistency.weight_difference(self._control, sums)) is None or align():
             return None
         probe, self._probe = None if self._probe is None else int(self._probe), None
         if len(set(self._control.gather_json(probe)) - {None}) > 1:

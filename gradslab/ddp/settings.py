@@ -35,6 +35,18 @@ class Members(NamedTuple):
         return cls(list(parameters), indices, zlib.crc32(array("i", indices)))
 
 
+def without_notes(optimizer: object, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keys that an optimizer has no default for, such as a name or the last loss, may differ by rank.
+
+    All keys count for one whose `defaults` is None.
+    """
+    if (defaults := getattr(optimizer, "defaults", None)) is None:
+        return groups
+    inner = getattr(optimizer, "optim", None)  # ZeroRedundancyOptimizer has only the defaults it was given
+    known = {"lr", *defaults, *getattr(inner, "defaults", ())}
+    return [{key: group[key] for key in known & group.keys()} for group in groups]
+
+
 def _plain(value: Any, on_device: list[torch.Tensor]) -> Any:
     if value is None or isinstance(value, bool | str):
         return value

@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.distributed.algorithms.join import Joinable
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from gradslab import _torch
 from gradslab.ddp import dropped
@@ -25,35 +26,41 @@ class StepGuard:
         store = reducer.store
         self._index_of = {id(parameter): index for index, parameter in enumerate(store.parameters)}
         self._widens = any(store.dtype_of(i) != p.dtype for i, p in enumerate(store.parameters))
-        self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         """Those that hold the model's parameters, each with the reducer's count at its last step."""
+        self._parts: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """Those inside a ZeroRedundancyOptimizer, which hold this rank's share, or nothing."""
         _install_hook()
         _guards.add(self)
 
     def stop(self) -> None:
         _guards.discard(self)
 
-    def check(self, optimizer: torch.optim.Optimizer, after_closure: bool) -> None:
+    def check(self, optimizer: Optimizer, after_closure: bool) -> None:
         found = (self._index_of.get(id(p)) for group in optimizer.param_groups for p in group["params"])
         if held := [index for index in found if index is not None]:
             with self._reducer.lock:
                 self._check(optimizer, held, after_closure)
 
-    def _check(self, optimizer: torch.optim.Optimizer, held: list[int], after_closure: bool) -> None:
+    def _check(self, optimizer: Optimizer, held: list[int], after_closure: bool) -> None:
         reducer, store = self._reducer, self._reducer.store
         reducer.check_usable()
         if self._widens or store.sharded:
             self._check_usable_by(optimizer, held)
+        if isinstance(optimizer, Joinable) and isinstance(
+            part := getattr(optimizer, "optim", None), Optimizer
+        ):
+            self._parts.add(part)
         if join := reducer.join:
             join.before_stock_step(optimizer)
         if self._local_steps_allowed():
             reducer.replicas.note_local_step(optimizer)
-        elif reducer.control.size > 1 and not (join and join.joined):
+        elif reducer.control.size > 1 and not (join and join.joined) and optimizer not in self._parts:
             self._check_shared(optimizer, held, after_closure)
         reducer.note_step()
         self.optimizers[optimizer] = reducer.count
 
-    def _check_shared(self, optimizer: torch.optim.Optimizer, held: list[int], after_closure: bool) -> None:
+    def _check_shared(self, optimizer: Optimizer, held: list[int], after_closure: bool) -> None:
         reducer, store, replicas = self._reducer, self._reducer.store, self._reducer.replicas
         here, accumulated = (
             RankStatus(point=SyncPoint.STOCK_OPTIMIZER),
@@ -79,7 +86,7 @@ class StepGuard:
         if local or skipped_backward or (waits and reducer.join is None):
             reducer.finalize(here)
 
-    def _check_usable_by(self, optimizer: torch.optim.Optimizer, held: list[int]) -> None:
+    def _check_usable_by(self, optimizer: Optimizer, held: list[int]) -> None:
         kind, gradients = type(optimizer).__name__, self._reducer.store
         for index in held:
             parameter, name = gradients.parameters[index], gradients.names[index]
@@ -99,7 +106,7 @@ class StepGuard:
                 )
 
 
-def _takes_wide_gradients(optimizer: torch.optim.Optimizer) -> bool:
+def _takes_wide_gradients(optimizer: Optimizer) -> bool:
     """Unfused SGD does. A user's own optimizer may well have been written for `main_grad`."""
     stock = [kind for kind in type(optimizer).__mro__[:-2] if kind.__module__.startswith("torch.optim")]
     return not stock or (
@@ -108,7 +115,7 @@ def _takes_wide_gradients(optimizer: torch.optim.Optimizer) -> bool:
 
 
 @_torch.never_compiled
-def _check(optimizer: torch.optim.Optimizer, after_closure: bool) -> None:
+def _check(optimizer: Optimizer, after_closure: bool) -> None:
     if getattr(optimizer, "reduces_gradients_itself", False):
         return
     for guard in sorted(_guards, key=lambda guard: guard.serial):
@@ -117,7 +124,7 @@ def _check(optimizer: torch.optim.Optimizer, after_closure: bool) -> None:
         watch.warn_if_held(parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if not (_guards or dropped.watches) or torch.compiler.is_compiling():
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")

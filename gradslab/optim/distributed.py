@@ -13,6 +13,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from gradslab.agreement import run_on_all_ranks
 from gradslab.ddp.handle import Reducer, reducer_holding, reducer_of
 from gradslab.ddp.protocol import Gradients
+from gradslab.ddp.settings import without_notes
 from gradslab.ddp.status import Operation
 from gradslab.ddp.structure import named_parameters
 from gradslab.ddp.wrappers import unwrap_model
@@ -84,7 +85,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             reducer.control.meet("DistributedOptimizer")
             run_on_all_ranks(reducer.control.gather_json, check)
             options = self._inner.name, shard, loss_scale, share_weights, skip_nonfinite
-            check_same_everywhere(reducer, self.param_groups, checked[0], options)
+            check_same_everywhere(reducer, without_notes(self, self.param_groups), checked[0], options)
             gradients = reducer.gradients_for_optimizer(shard, share_weights, overlap_param_gather)
         self._scaler = Scaler(loss_scale, gradients.one)
         self._binding = self._bind(gradients, *checked)

@@ -199,12 +199,17 @@ class InnerOptimizer:
             self._has_momentum(tensor) or not groups[group]["momentum"] for group, tensor in tensors
         )
 
+    def first_state(self, group: dict[str, Any], tensors: list[torch.Tensor]) -> dict[torch.Tensor, Any]:
+        """What a class such as Adagrad makes when it is built, and not in its first step."""
+        if not (self._starts_with_state and tensors):
+            return {}
+        made = self.build([settings_of(group) | {"params": tensors}]).state
+        return {tensor: made[tensor] for tensor in tensors}
+
     @contextmanager
     def _holding(self, groups: Groups, tensors: list[list[torch.Tensor]]) -> Iterator[None]:
         for group, members in zip(groups, tensors, strict=True) if self._starts_with_state else ():
-            if new := [tensor for tensor in members if not self.state.get(tensor)]:
-                made = self.build([settings_of(group) | {"params": new}]).state
-                self.state.update({tensor: made[tensor] for tensor in new})
+            self.state.update(self.first_state(group, [t for t in members if not self.state.get(t)]))
         # In place, since a class that wraps another optimizer shares the list with it.
         self._optimizer.param_groups[:] = [
             settings_of(group) | {"params": members} for group, members in zip(groups, tensors, strict=True)

@@ -86,6 +86,8 @@ class Trial:
         """Go on with these settings, and with each group's step counts; None if it has no state yet."""
         self._groups = self._copy(groups)
         for group, settings in zip(self._plain.param_groups, self._copy(groups), strict=True):
+            for key in group.keys() - settings.keys() - {"params"}:  # a counter that a first step adds
+                del group[key]
             group.update(settings)
         for states, tensors in ((self._plain.state, self._wholes), (self._ours.state, self._parts)):
             for members, values in zip(tensors, counters, strict=True):
@@ -94,6 +96,10 @@ class Trial:
                         del states[tensor]
                     else:
                         states[tensor].update(_torch.map_tensors(torch.clone, values))
+        for group, starts, values in zip(self._plain.param_groups, self._starts, counters, strict=True):
+            if values is None:
+                _torch.copy_each(group["params"], starts)
+                self._plain.state.update(self._ours.first_state(group, group["params"]))
 
     def step(self, scale: float) -> bool:
         """Whether both sides did the same."""

@@ -69,6 +69,11 @@ class Updater:
         return self._groups()
 
     @property
+    def defaults(self) -> dict[str, Any] | None:
+        """Whose keys the ranks compare. Any key may steer an unknown class, and shards would hide that."""
+        return None if self._gradients.sharded and not self._inner.is_stock else self._inner.defaults
+
+    @property
     def state(self) -> dict[int, dict[str, Any]]:
         """For comparing the ranks after local steps."""
         states = self._saving.states()

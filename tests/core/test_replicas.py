@@ -37,7 +37,8 @@ class ByHand:
 
     def step(self):
         for parameter in self.model.parameters():
-            parameter.data.sub_(parameter.grad, alpha=self.lr)
+            if parameter.grad is not None:
+                parameter.data.sub_(parameter.grad, alpha=self.lr)
 
     def zero_grad(self):
         self.model.zero_grad()
@@ -249,9 +250,56 @@ def check_what_differs_only_for_a_while():
     model = wrap(Stack())
     train(model, optimizer := ZeroRedundancyOptimizer(model.parameters(), SGD, lr=0.1), 5)
     assert_equal_to_one_process(model, 5)
-    optimizer.param_groups[0]["lr"] = rank()
-    with pytest.raises(ReplicaError, match="differ in lr"):
+    optimizer.param_groups[0]["momentum"] = rank() / 4
+    with pytest.raises(ReplicaError, match="differ in momentum"):
         train(model, optimizer, 1)
+
+    # With fewer parameters than ranks, one rank's share is all of them, and another's is none.
+    first, *rest = (model := wrap(Stack())).parameters()
+    one, optimizer = (ZeroRedundancyOptimizer(each, SGD, lr=0.1) for each in ([first], rest))
+    for step in range(3):
+        loss_of(model(batch(rank(), step))).backward()
+        one.step(), optimizer.step(), model.zero_grad()
+    assert_equal_to_one_process(model, 3)
+
+
+def check_rounding_is_removed():
+    """One rank merges an adapter into a trained and a frozen weight to evaluate, and takes it out again."""
+    for kind, collective in (
+        ("stock", "auto"),
+        ("by hand", "backend"),
+        ("sharded", "auto"),
+        ("sharded", "backend"),
+    ):
+        models = wrap(Stack(), collective=collective), wrap(Stack(), collective=collective)
+        optimizers = []
+        for model in models:
+            model.module.layers[0].bias.requires_grad_(False)
+            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            optimizers.append(build(kind, model, params=trained))
+            train(model, optimizers[-1], 1)
+        for parameter in models[0].module.layers[0].parameters() if rank() == 1 else ():
+            parameter.detach().add_(0.7).sub_(0.7)
+        with pytest.raises(ReplicaError, match="weights differ"):
+            models[0].check_replicas()
+        for model, optimizer in zip(models, optimizers, strict=True):
+            train(model, optimizer, 5)
+        models[0].check_replicas()
+        assert_same_weights(*models)
+
+    models[0].module.layers[1].weight.detach().mul_(1 + 1e-4 * rank())
+    assert not models[0].reducer.align_weights()
+    with pytest.raises(ReplicaError, match="weights differ"):
+        train(models[0], optimizers[0], 1)
+
+
+def check_notes_in_groups():
+    for kind in ("stock", "unsharded", "sharded"):
+        model = wrap(Stack())
+        notes = {"name": f"on {rank()}", "device": rank(), "mask": torch.ones(40), "owner": model}
+        optimizer = build(kind, model, params=[{"params": list(model.parameters())} | notes])
+        train(model, optimizer, 3, lambda o=optimizer: o.param_groups[0].update(loss=rank()))
+        assert_equal_to_one_process(model, 3)
 
 
 def check_local_steps():
@@ -334,6 +382,8 @@ def check_all():
     check_edits_under_sharding()
     check_settings()
     check_what_differs_only_for_a_while()
+    check_rounding_is_removed()
+    check_notes_in_groups()
     check_local_steps()
     check_dropped_wrappers()
 
