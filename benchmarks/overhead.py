@@ -22,6 +22,7 @@ from gradslab.ddp.handle import Reducer
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.reducer import BucketReducer
+from gradslab.ddp.replicas import ReplicaWatch
 from gradslab.ddp.stats import StepTimer
 from gradslab.ddp.step_guard import StepGuard
 
@@ -34,6 +35,7 @@ PARTS = {
         (Coordinator, "exchange"),
         (StepGuard, "check"),
     ],
+    "replica checks": [(ReplicaWatch, "note_call annotate review review_weights")],
     "edits of shared weights": [(ParamBuffer, "edited")],
     "stats()": [(StepTimer, "begin_backward end_backward busy record"), (Reducer, "stats")],
     None: [(BucketQueue, "launch wait")],
@@ -78,8 +80,10 @@ def main():
             rows.append(Counter(spent, step=time.perf_counter() - start))
         parts = ["step", *filter(None, PARTS)]
         ms = {part: 1e3 * statistics.median(row[part] for row in rows[3:]) for part in parts}
+        parts.append(dearest := "replica checks, of weights")
+        ms[dearest] = 1e3 * statistics.median(rows[step]["replica checks"] for step in (2, 4, 8))
         for part in parts if world.rank == 0 else ():
-            print(f"{name:<9}{part:<25}{ms[part]:8.2f} ms {ms[part] / ms['step']:8.2%}")
+            print(f"{name:<9}{part:<28}{ms[part]:8.2f} ms {ms[part] / ms['step']:8.2%}")
     world.close()
 
 

@@ -75,10 +75,11 @@ class _Wrapper:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.handler is signal.default_int_handler and in_worker():
             return  # its rank still needs batches, and then ends it
-        if signal.getsignal(number) is self:
-            interrupts.handle(self.handler, number, frame)
-        else:  # a later handler chains to this one
+        chained = signal.getsignal(number) is not self  # from a later handler
+        if chained:
             self.handler(number, frame)
+        else:
+            interrupts.handle(self.handler, number, frame)
 
 
 def _throw(error: BaseException) -> NoReturn:

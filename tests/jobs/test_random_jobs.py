@@ -117,9 +117,7 @@ class Job:
             weight, state = self.live.module[index].detach(), dict(found["state"].get(key, {}))
             master = state.pop("master", weight).to(device())
             assert torch.equal(master.to(weight.dtype), weight)
-            if (
-                "step" in state and not state["step"]
-            ):  # a device that skips a first step still makes its state
+            if not state.get("step", 1):  # a device that skips a first step still makes its state
                 assert not any(value.any() for value in state.values())
                 state = {}
             wanted = {"master": self.plain.module[index].detach(), **expected["state"].get(key, {})}

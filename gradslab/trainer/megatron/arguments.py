@@ -76,7 +76,7 @@ def _model_settings(arguments: Arguments, path: Path) -> dict[str, Any]:
         elif not value and not isinstance(value, float):
             settings.setdefault(flag.key, flag.default)
         elif isinstance(value, int | float | str | list | tuple):
-            text = str(tuple(value) if key == "window_size" else value)  # a YAML config makes it a list
+            text = str(tuple(value) if isinstance(value, list) and key == "window_size" else value)  # YAML
             try:
                 settings[flag.key] = flag.parse(text)
             except ArgumentTypeError as error:

@@ -61,7 +61,7 @@ class Landmark(NamedTuple):
 
 def buckets_of(gathered: dict[Any, Any]) -> list[list[Bucket]]:
     """The buckets of each buffer in what Megatron has gathered on one rank, as distrib_optim.pt holds it."""
-    buffers = []
+    buffers: list[list[Bucket]] = []
     for number in sorted(key for key in gathered if isinstance(key, int)):
         for state in gathered[number].values():
             lists = {k: v if isinstance(v, list) else [v] for k, v in state.items() if k in STATE_KEYS}

@@ -57,7 +57,8 @@ def shown_value(flag: Flag) -> str:
         return "|".join(flag.parse.words)
     if flag.parse in (path, stream, data.blend_item):
         return "PATH"
-    return {None: "", folder: "FOLDER", str: "TEXT"}.get(flag.parse, "N")
+    shown: dict[object, str] = {None: "", folder: "FOLDER", str: "TEXT"}
+    return shown.get(flag.parse, "N")
 
 
 def shown_default(flag: Flag) -> str:

@@ -115,7 +115,7 @@ def _eval_micro_batch_size(flags: Flags, size: int | None, sizes: BatchSizes, mi
     fitting = _largest_share(
         [size] if size else sizes.every_size(), ranks, flags.eval_micro_batch_size or micro
     )
-    if not fitting:
+    if size and not fitting:
         raise UsageError(
             f"{ranks} ranks cannot share --eval-global-batch-size {size}. Use {round_up(size, ranks)}."
         )
