@@ -96,13 +96,14 @@ def _zero(module: nn.Module, batches: Batches) -> Contender:
     return Contender(model, optimizer, model.no_sync)
 
 
-def _fsdp2(module: Any, batches: Batches) -> Contender:
+def _fsdp2(module: Any, batches: Batches, reshard: bool = False) -> Contender:
+    """At its fastest, it keeps whole weights through a step. At its smallest, it holds one unit at a time."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(batches[0].device.type, (torch.distributed.get_world_size(),))
-    for unit in (*module.blocks, module):
-        fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+    for unit in (module.tokens, *module.blocks, module.head, module):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard)
 
     @contextmanager
     def no_sync() -> Any:
@@ -112,7 +113,7 @@ def _fsdp2(module: Any, batches: Batches) -> Contender:
         module.set_requires_gradient_sync(True)
         module.set_reshard_after_backward(True)
 
-    return _stock(module, no_sync)
+    return _stock(module, nullcontext if reshard else no_sync)
 
 
 class _DeepSpeed(Contender):
@@ -124,14 +125,14 @@ class _DeepSpeed(Contender):
         return loss.detach()
 
 
-def _deepspeed(module: nn.Module, batches: Batches, stage: int) -> Contender:
+def _deepspeed(module: nn.Module, batches: Batches, stage: int, **zero: int) -> Contender:
     import deepspeed
 
     config = {
         "train_micro_batch_size_per_gpu": len(batches[0]),
         "gradient_accumulation_steps": len(batches),
         "gradient_clipping": 1.0,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 25 << 18},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 25 << 18, **zero},
         "zero_allow_untested_optimizer": True,
         "steps_per_print": 1 << 30,
     }
@@ -163,7 +164,17 @@ BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
     "torch-powersgd": _torch_powersgd,
     "zero": _zero,
     "fsdp2": _fsdp2,
-    **{f"deepspeed-{stage}": partial(_deepspeed, stage=stage) for stage in range(3)},
+    "fsdp2-reshard": partial(_fsdp2, reshard=True),
+    **{f"deepspeed-{stage}": partial(_deepspeed, stage=stage) for stage in range(4)},
+    # As it comes, ZeRO 3 keeps up to 1e9 gathered weights, which is this whole model.
+    "deepspeed-3-reshard": partial(
+        _deepspeed,
+        stage=3,
+        reduce_bucket_size=1 << 22,
+        sub_group_size=1 << 22,
+        stage3_prefetch_bucket_size=1 << 20,
+        stage3_max_reuse_distance=0,
+    ),
     "local": _local,
     **{f"local-{codec}": partial(_local, compression=codec) for codec in ("bf16", "fp16", "int8")},
     "sharded": _sharded,

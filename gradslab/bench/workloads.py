@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-PEERS = ("torch-25", "torch-4", "zero", "fsdp2", "deepspeed-0", "deepspeed-1", "deepspeed-2")
+PEERS = ("torch-25", "torch-4", "zero", "fsdp2", *(f"deepspeed-{stage}" for stage in range(4)))
+RESHARDING = ("fsdp2-reshard", "deepspeed-3-reshard")
+"""The peers at their smallest. Without the suffix they are at their fastest."""
 OURS = ("local", "sharded")
 TUNED = ("torch-25", "torch-4")
 """Tuned torch DDP is the faster of these."""
@@ -69,7 +71,7 @@ WORKLOADS = {
     ),
     "memory": Workload(
         "memory on host",
-        ("torch-25", "zero", "fsdp2", "deepspeed-2", *OURS, "sharded-private", "sharded-bf16-private"),
+        ("torch-25", "zero", "deepspeed-2", *RESHARDING, *OURS, "sharded-private", "sharded-bf16-private"),
         kind="memory",
     ),
     "all-reduce": Workload(
