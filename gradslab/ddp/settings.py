@@ -44,7 +44,7 @@ def without_notes(optimizer: object, groups: list[dict[str, Any]]) -> list[dict[
         return groups
     inner = getattr(optimizer, "optim", None)  # ZeroRedundancyOptimizer has only the defaults it was given
     known = {"lr", *defaults, *getattr(inner, "defaults", ())}
-    return [{key: group[key] for key in known & group.keys()} for group in groups]
+    return [{key: group[key] for key in sorted(known & group.keys())} for group in groups]
 
 
 def _plain(value: Any, on_device: list[torch.Tensor]) -> Any:
