@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         check_save_directory,
         load_checkpoint,
         lock_save_directory,
+        open_weights,
         save_checkpoint,
     )
     from gradslab.comm.protocol import Collective, Work
@@ -51,6 +52,7 @@ _NAMES_BY_MODULE = {
         "check_save_directory",
         "load_checkpoint",
         "lock_save_directory",
+        "open_weights",
         "save_checkpoint",
     ],
     "comm.protocol": ["Collective", "Work"],

@@ -169,6 +169,33 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
 
 
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live dictionaries of a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange data and device. Each object keeps its class and attributes, and the first its hooks."""
+    torch._C._swap_tensor_impl(tensor, other)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)
+
+
+def intercept_operators(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context in which this thread's operators are handed to `run`, below autograd."""
+
+    class Interceptor(torch.utils._python_dispatch.TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # which spares importing it
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(operator, args, kwargs or {})
+
+    return Interceptor()
+
+
 def state_loaders(module: nn.Module) -> list[Callable[..., Any]]:
     """The functions that see a state dict before its tensors are copied into this module."""
     hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())

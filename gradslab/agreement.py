@@ -48,6 +48,11 @@ def run_on_all_ranks(
     raise types[first["type"]](where + first["error"]) from cause
 
 
+def some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     listed = [str(rank) for rank in ranks]
     if len(listed) > 8:

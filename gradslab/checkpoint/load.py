@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradslab.agreement import some
 from gradslab.checkpoint import folder, paths, rng
 from gradslab.checkpoint.arguments import check_agreement, whole_number
 from gradslab.checkpoint.backup import Backup
@@ -22,7 +23,7 @@ from gradslab.checkpoint.chunks import raw_bytes
 from gradslab.checkpoint.folder import CheckpointWarning
 from gradslab.checkpoint.items import Kind
 from gradslab.checkpoint.manifest import Json, Manifest
-from gradslab.checkpoint.model_state import ModelState, some
+from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
 from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.replicas import Replicas

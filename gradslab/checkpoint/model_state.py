@@ -1,13 +1,14 @@
 """A model's state under names that no wrapper has touched."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.agreement import some
 from gradslab.checkpoint.backup import Backup
 from gradslab.checkpoint.chunks import Chunk, check_storable
 from gradslab.checkpoint.items import Item, Kind, own_prefix
@@ -17,11 +18,6 @@ from gradslab.checkpoint.values import Encoder, decode
 from gradslab.ddp.handle import Reducer, reducer_of
 from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import UsageError
-
-
-def some(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
 def _loads_in_its_own_way(module: nn.Module) -> bool:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradslab.agreement import some
 from gradslab.checkpoint import folder, paths, rng
 from gradslab.checkpoint.arguments import check_agreement
 from gradslab.checkpoint.chunks import Chunk, share_out
@@ -22,7 +23,7 @@ from gradslab.checkpoint.items import Item, Kind, names_of
 from gradslab.checkpoint.job import SaveJob
 from gradslab.checkpoint.lock import SaveLock, acquire, released_on_error
 from gradslab.checkpoint.manifest import Json
-from gradslab.checkpoint.model_state import ModelState, some
+from gradslab.checkpoint.model_state import ModelState
 from gradslab.checkpoint.optimizer_state import OptimizerState
 from gradslab.checkpoint.pruning import Retention
 from gradslab.checkpoint.replicas import Replicas, held_by_all
