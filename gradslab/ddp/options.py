@@ -12,6 +12,8 @@ from gradslab.comm.protocol import Collective
 from gradslab.errors import UsageError
 from gradslab.runtime import as_timeout
 
+STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +29,17 @@ class Options:
     fuse_grad_accumulation: bool = True
     static_graph: bool = False
     replica_check_interval: int | None = 256
+    sharding_strategy: str | None = None
+    shard_group_size: int | str | None = None
+
+    @property
+    def shards_gradients(self) -> bool:
+        """From the moment of wrapping, with no whole buffer: ZeRO 2 and 3."""
+        return self.sharding_strategy in ("optim_grads", "optim_grads_params")
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.sharding_strategy == "optim_grads_params"
 
     def check(self) -> None:
         for name in (field.name for field in fields(self) if field.type is bool):
@@ -51,6 +64,18 @@ class Options:
             )
         if self.timeout is not None:
             as_timeout(self.timeout)
+        self._check_sharding()
+
+    def _check_sharding(self) -> None:
+        _check_choice("sharding_strategy", self.sharding_strategy, (None, *STRATEGIES))
+        if self.shards_gradients and not self.use_contiguous_buffers:
+            raise UsageError(
+                f"sharding_strategy={self.sharding_strategy!r} keeps gradients in flat shards. Leave "
+                "use_contiguous_buffers True."
+            )
+        size = self.shard_group_size
+        if size is True or not (size in (None, "host") or (isinstance(size, int) and size > 0)):
+            raise UsageError(f"shard_group_size is {size!r}. Give a number of ranks, 'host', or None.")
 
     def shared(self) -> dict[str, Any]:
         """What must be equal on all ranks."""

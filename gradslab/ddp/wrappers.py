@@ -82,6 +82,11 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         fuse_grad_accumulation: large Linear and Embedding layers write straight into the buffer.
         replica_check_interval: the most steps between two comparisons of the ranks' weights. 0 switches
             them off, and that of a stock optimizer's settings too.
+        sharding_strategy: "optim_grads" leaves each rank only its shard of the gradients, and
+            "optim_grads_params" of the weights too. Both are stepped by a DistributedOptimizer. With None,
+            "no_shard" or "optim", it is the optimizer's `shard` that decides.
+        shard_group_size: shard within groups of this many consecutive ranks, or within each "host", and
+            keep a replica in each group. None shards over all ranks.
         device_ids, output_device: as in torch, a device that inputs are moved to.
         static_graph: a promise that all ranks run the same layers, so that on an accelerator buckets may
             leave between collectives of your own in backward, such as SyncBatchNorm's.
@@ -104,6 +109,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         broadcast_buffers: bool = True,
         fuse_grad_accumulation: bool = True,
         replica_check_interval: int | None = 256,
+        sharding_strategy: str | None = None,
+        shard_group_size: int | str | None = None,
         device_ids: Sequence[int | str | torch.device] | None = None,
         output_device: int | str | torch.device | None = None,
         find_unused_parameters: bool = False,
@@ -127,6 +134,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             fuse_grad_accumulation,
             bool(static_graph),
             replica_check_interval,
+            sharding_strategy,
+            shard_group_size,
         )
         self._reducer: Reducer | None = Reducer(module, options, process_group)
         self.device, self.device_ids, self.output_device = self._reducer.device, device_ids, output_device
