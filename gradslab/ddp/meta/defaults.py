@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 
-def _is_transformers_model(module: nn.Module) -> bool:
+def is_transformers_model(module: nn.Module) -> bool:
     return all(hasattr(type(module), name) for name in ("initialize_weights", "_init_weights"))
 
 
 def inside_transformers(module: nn.Module) -> set[nn.Module]:
     """Transformers promises that its own method sets every tensor of these modules."""
-    return {inner for each in module.modules() if _is_transformers_model(each) for inner in each.modules()}
+    return {inner for each in module.modules() if is_transformers_model(each) for inner in each.modules()}
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -50,7 +50,7 @@ def initialize(module: nn.Module) -> None:
             if hasattr(type(each), name):
                 getattr(each, name)()
                 break
-        if _is_transformers_model(each):
+        if is_transformers_model(each):
             each.initialize_weights()
     for adapter, style in _lora_styles(module).items():
         for each in modules:
