@@ -103,9 +103,8 @@ def check_data_of_parameters():
             torch.testing.assert_close(scenario(run), scenario(plain), rtol=1e-4, atol=1e-5)
             assert_same_weights(run.module, plain.module)
             # Once the user's tensor has gone, the weights take no memory beside the flat ones.
-            assert bool(run.optimizer._gradients.params._homes.away) == (
-                scenario is view_from_before_wrapping
-            )
+            homes = run.model.reducer._reducer.params._homes
+            assert bool(homes.away) == (scenario is view_from_before_wrapping)
     run = Run("backend", {})
     run.module.layers[0].weight.data = run.module.layers[1].weight.data
     with pytest.raises(UsageError, match=r"layers\.0\.weight and layers\.1\.weight share memory"):
