@@ -1,8 +1,9 @@
 """Every private or version-dependent torch call of the library. None may fail at import."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
 from importlib import import_module
@@ -40,7 +41,7 @@ def backward_fills_every_grad() -> bool:
 
 
 def backward_will_reach(parameter: torch.Tensor) -> bool:
-    with torch.enable_grad():
+    with torch.enable_grad(), without_subclass_hooks():
         return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
 
 
@@ -248,6 +249,54 @@ def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
 
 def without_subclass_hooks() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextmanager
+def raw_tensors() -> Iterator[None]:
+    """Operations that no subclass, mode or graph of the program sees, on tensors that any code may use."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+    ):
+        yield
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pack and unpack hooks that are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def in_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its storage, offset, shape, strides and type say all about its values."""
+    special = tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and not special and torch._C._has_storage(tensor)
+
+
+def cast_from(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The tensor that it is a view of, and the leaf of which that is an unedited cast, if it is one."""
+    base = tensor if tensor._base is None else tensor._base
+    if base._version:
+        return base, None
+    if type(node := base.grad_fn).__name__ == "ToCopyBackward0":
+        return base, getattr(node.next_functions[0][0], "variable", None)  # type: ignore[union-attr]
+    return base, vars(base).get("cast_from")
+
+
+def end_compiled_graph() -> None:
+    """In code that Dynamo is tracing: have the call that led here run as written."""
+    torch._dynamo.graph_break(msg="gradslab gathers sharded weights here. Compile each block by itself.")
+
+
+def modules_being_called() -> list[nn.Module]:
+    """On this thread, from the innermost."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is nn.Module._call_impl.__code__]
 
 
 def default_group() -> dist.ProcessGroup | None:
