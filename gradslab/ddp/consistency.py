@@ -22,8 +22,8 @@ _ROUNDINGS = 32
 """Of a tensor's largest element: how far apart the ranks may be by rounding alone."""
 
 
-def check_module(module: nn.Module, options: Options) -> None:
-    """Refuse what no reduction could get right."""
+def check_module(module: nn.Module, options: Options, deferred: bool = False) -> None:
+    """Refuse what no reduction could get right. A `deferred` model is about to leave the meta device."""
     shared = dict(module.named_parameters()) | dict(
         module.named_buffers() if options.broadcast_buffers else ()
     )
@@ -39,17 +39,18 @@ def check_module(module: nn.Module, options: Options) -> None:
             raise UsageError(sparse_message(f"{name}.weight".lstrip(".")))
     first: tuple[str, torch.device] | None = None
     for name, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        if nn.parameter.is_lazy(parameter) or (parameter.is_meta and not deferred):
             raise UsageError(
                 f"Parameter {name} has no data yet. Run one forward (lazy modules) or load the weights "
-                "(meta device) before wrapping."
+                "(meta device) before wrapping. On the meta device, you may instead pass a sharding_strategy "
+                "or initial_weights."
             )
         if parameter.layout != torch.strided or type(parameter.data) is not torch.Tensor:
             raise UsageError(
                 f"Parameter {name} is not an ordinary dense tensor. Wrap an unsharded, dense model."
             )
         first = first or (name, parameter.device)
-        if parameter.device != first[1]:
+        if parameter.device != first[1] and not deferred:
             raise UsageError(
                 f"Parameter {name} is on {parameter.device} and {first[0]} on {first[1]}. Put the whole "
                 "model on this rank's device before wrapping."

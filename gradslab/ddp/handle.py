@@ -36,6 +36,7 @@ from gradslab.ddp.fusion import fuse
 from gradslab.ddp.gradients import ReducedGradients, ShardedGradients
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook, register
 from gradslab.ddp.join import ModelJoinHook
+from gradslab.ddp.meta.start import InitialWeights, Start, check_initial_weights, device_for, is_on_meta
 from gradslab.ddp.options import Options
 from gradslab.ddp.protocol import Gradients, Replayable
 from gradslab.ddp.queue import BucketQueue
@@ -71,11 +72,12 @@ def reducer_holding(wanted: set[int]) -> "Reducer | None":
     return next((reducer for reducer, ids in _attached.items() if not wanted.isdisjoint(ids)), None)
 
 
-def _check_arguments(module: nn.Module, options: Options) -> None:
+def _check_arguments(module: nn.Module, options: Options, weights: InitialWeights, deferred: bool) -> None:
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model is a {type(module).__name__}. Pass one torch.nn.Module.")
     options.check()
-    consistency.check_module(module, options)
+    if weights is not None:
+        check_initial_weights(module, weights)
     if reducer_of(module) is not None:
         gc.collect()  # a dropped wrapper may only be waiting for this
         if (other := reducer_of(module)) is not None:
@@ -84,6 +86,7 @@ def _check_arguments(module: nn.Module, options: Options) -> None:
                 f"Parameter {name} is already wrapped, and wrapping twice would reduce it twice. Use the "
                 "first wrapper, or call its detach(). Put models that share parameters in one module."
             )
+    consistency.check_module(module, options, deferred)
 
 
 def _device_of(module: nn.Module) -> torch.device | None:
@@ -100,14 +103,25 @@ def _close(*resources: Any) -> None:
 class Reducer(Joinable):
     """Averages a module's gradients over the ranks. `attach` returns one, and LocalDDP holds one."""
 
-    def __init__(self, module: nn.Module, options: Options, process_group: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        options: Options,
+        process_group: dist.ProcessGroup | None,
+        initial_weights: InitialWeights = None,
+        named_device: Any = None,
+    ) -> None:
         super().__init__()
         self.process_group = group_for_wrapping(process_group)
-        coordinator = coordinator_for(self.process_group, _device_of(module))
+        asked = options.sharding_strategy is not None or initial_weights is not None
+        deferred = asked and isinstance(module, nn.Module) and is_on_meta(module)
+        device = device_for(module, self.process_group, named_device) if deferred else _device_of(module)
+        coordinator = coordinator_for(self.process_group, device)
         self.control = coordinator.control
         coordinator.recover()
         self.control.meet("wrap")
-        run_on_all_ranks(self.control.gather_json, partial(_check_arguments, module, options))
+        check = partial(_check_arguments, module, options, initial_weights, deferred)
+        run_on_all_ranks(self.control.gather_json, check)
         if options.accumulate_allreduce_grads_in_fp32 and not options.use_contiguous_buffers:
             warnings.warn("fp32 accumulation needs contiguous buffers: turning them on.", stacklevel=3)
             options = replace(options, use_contiguous_buffers=True)
@@ -117,15 +131,19 @@ class Reducer(Joinable):
         self._sync, self._sync_lock = _Sync.ON, threading.Lock()
         self._syncs_outside: list[_Sync] = []
         self._optimizers: weakref.WeakValueDictionary[int, Replayable] = weakref.WeakValueDictionary()
-        self._connect()
-        self._assemble(coordinator)
+        self._connect(device)
+        with Start(module, initial_weights, self.device, self.control, self._channel) as start:
+            tensors = [*module.parameters(), *(module.buffers() if options.broadcast_buffers else ())]
+            if self._channel is not None:
+                self._channel.broadcast([tensor for tensor in tensors if not start.pending(tensor)], 0)
+            start.fill_rest()
+            self._assemble(coordinator)
         interrupts.expect_backward(self.control.size)
 
-    def _connect(self) -> None:
+    def _connect(self, device: torch.device | None) -> None:
         options, control = self.options, self.control
-        tensors = [*self.module.parameters(), *(self.module.buffers() if options.broadcast_buffers else ())]
         fallback = group_device(control.group) if control.size > 1 else torch.device("cpu")
-        self.device = _device_of(self.module) or fallback
+        self.device = device or fallback
         self._timeout = control.timeout if options.timeout is None else as_timeout(options.timeout)
         self._channel = Channel(control, self.device, self._timeout) if control.size > 1 else None
         self._note = ""
@@ -139,8 +157,6 @@ class Reducer(Joinable):
                 )
             owned = self.collective
         self._disconnect = weakref.finalize(self, _close, owned, self._channel)
-        if self._channel is not None:
-            self._channel.broadcast(tensors, 0)
 
     def _assemble(self, coordinator: Coordinator) -> None:
         module, options, control = self.module, self.options, self.control
@@ -375,6 +391,7 @@ def attach(
     use_contiguous_buffers: bool = True,
     *,
     process_group: dist.ProcessGroup | None = None,
+    initial_weights: InitialWeights = None,
     **options: Any,
 ) -> Reducer:
     """LocalDDP's engine with no wrapper: `module` is used as before, and gains `no_sync`.
@@ -383,9 +400,8 @@ def attach(
     """
     if unknown := [name for name in options if name not in vars(Options())]:
         raise UsageError(f"attach() has no option {unknown[0]}. It has: {', '.join(vars(Options()))}.")
-    reducer = Reducer(
-        module, Options(accumulate_allreduce_grads_in_fp32, use_contiguous_buffers, **options), process_group
-    )
+    chosen = Options(accumulate_allreduce_grads_in_fp32, use_contiguous_buffers, **options)
+    reducer = Reducer(module, chosen, process_group, initial_weights)
     reducer.lend_no_sync()
     return reducer
 

@@ -18,6 +18,7 @@ from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
 from gradslab.ddp.handle import Reducer, reducer_of
 from gradslab.ddp.hooks import GradReadyHook
+from gradslab.ddp.meta.start import InitialWeights
 from gradslab.ddp.options import Options
 from gradslab.ddp.prefixes import check_not_lost, renamed_keys
 from gradslab.ddp.stats import StepStats
@@ -87,6 +88,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             "no_shard" or "optim", it is the optimizer's `shard` that decides.
         shard_group_size: shard within groups of this many consecutive ranks, or within each "host", and
             keep a replica in each group. None shards over all ranks.
+        initial_weights: for a model on the meta device: a state dict, `open_weights(path)`, or a function
+            that initialises the model. None runs the modules' own initialisation.
         device_ids, output_device: as in torch, a device that inputs are moved to.
         static_graph: a promise that all ranks run the same layers, so that on an accelerator buckets may
             leave between collectives of your own in backward, such as SyncBatchNorm's.
@@ -111,6 +114,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         replica_check_interval: int | None = 256,
         sharding_strategy: str | None = None,
         shard_group_size: int | str | None = None,
+        initial_weights: InitialWeights = None,
         device_ids: Sequence[int | str | torch.device] | None = None,
         output_device: int | str | torch.device | None = None,
         find_unused_parameters: bool = False,
@@ -137,7 +141,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             sharding_strategy,
             shard_group_size,
         )
-        self._reducer: Reducer | None = Reducer(module, options, process_group)
+        named = device_ids[0] if device_ids else None
+        self._reducer: Reducer | None = Reducer(module, options, process_group, initial_weights, named)
         self.device, self.device_ids, self.output_device = self._reducer.device, device_ids, output_device
         self.accumulate_allreduce_grads_in_fp32 = options.accumulate_allreduce_grads_in_fp32
         self.use_contiguous_buffers = self._reducer.options.use_contiguous_buffers
