@@ -15,6 +15,7 @@ _ROW = 1021
 _BATCH_BYTES = {True: 1 << 20, False: 64 << 20}
 """By `is_cpu`: how much is copied together, to stay in the cache or to save launches."""
 _MOST_READ = 1 << 16
+_SCATTER = 0x2545F491
 
 
 def _fold(data: torch.Tensor) -> list[torch.Tensor]:
@@ -25,6 +26,13 @@ def _fold(data: torch.Tensor) -> list[torch.Tensor]:
     aligned = data[:whole] if data.storage_offset() % 4 == 0 else data[:whole].clone()
     grid = aligned.view(torch.int32).view(-1, _ROW)
     return [data[whole:], *(as_bytes(grid.sum(dim, dtype=torch.int32)) for dim in (0, 1))]
+
+
+def additive_checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """One int32 on the tensor's device. The difference of two is a checksum of what has changed."""
+    folded = torch.cat(_fold(as_bytes(tensor)))
+    places = torch.arange(1, len(folded) + 1, dtype=torch.int32, device=tensor.device).mul_(_SCATTER)
+    return (folded * (places * places + places + 1)).sum(dtype=torch.int32)
 
 
 def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

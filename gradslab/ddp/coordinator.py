@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from gradslab.comm.control import Control, Reduced, control_for, meet
 from gradslab.ddp import status as rules
+from gradslab.ddp.sequencer import Sequencer
 from gradslab.ddp.status import Call, CallHistory, Decision, RankStatus, Summary
 from gradslab.errors import ReplicaError
 from gradslab.health.interrupts import interrupts
@@ -47,6 +48,7 @@ class Coordinator:
         """The exchange in which a rank said that its backward had raised, until the recovery."""
         self._news_lock = threading.RLock()
         self._fatal: str | None = None
+        self.sequencer = Sequencer(self._swap, control.gather_json)
 
     def register(self, member: Member) -> int:
         self._members[serial := self.control.next_serial()] = member
@@ -56,7 +58,7 @@ class Coordinator:
         self._members.pop(serial, None)
 
     def may_go_ahead(self, call: Call) -> bool:
-        return self._history.may_go_ahead(call)
+        return not self.sequencer.active and self._history.may_go_ahead(call)
 
     def exchange(self, status: RankStatus, timeout: timedelta, may_post: bool = False) -> Summary:
         """The ranks' statuses. Raises on all if they are not at the same call.
@@ -67,23 +69,30 @@ class Coordinator:
         if (control := self.control).size == 1:
             return Summary(status, status, status)
         posts = may_post and self.may_go_ahead(Call.of(status))
-        while self._unchecked and (not posts or self._unchecked[0].done()):
-            self._check_matched(self._result(self._unchecked.popleft()))
         if posts:
+            while self._unchecked and self._unchecked[0].done():
+                self._check_matched(self._result(self._unchecked.popleft()))
             status = status._replace(went_ahead=1)
             summary = Summary(status, status, status)
             self._unchecked.append(control.post_row(status, timeout))
         else:
-            row = control.reduce_row(status, timeout)
-            decision = self._check_matched(summary := Summary(*map(RankStatus._make, row)))
-            if decision is Decision.THREW:
-                # That rank is in its handler, and may not be back until this one has been in its own.
-                self._interruption = Future()
-                self._interruption.set_result(row)
-                raise ReplicaError(rules.uneven_exception(summary, control.size))
-            if decision is Decision.OUT_OF_STEP:
+            sequencer = self.sequencer
+            summary = sequencer.exchange(status, timeout) if sequencer.active else self._swap(status, timeout)
+            if rules.decide(summary) is Decision.OUT_OF_STEP:
                 self.fail(rules.out_of_step([RankStatus(*each) for each in control.gather_json(status)]))
         self._history.record(summary)
+        return summary
+
+    def _swap(self, status: RankStatus, timeout: timedelta) -> Summary:
+        while self._unchecked:
+            self._check_matched(self._result(self._unchecked.popleft()))
+        row = self.control.reduce_row(status, timeout)
+        summary = Summary(*map(RankStatus._make, row))
+        if (summary.high.threw or summary.high.went_ahead) and self._check_matched(summary) is Decision.THREW:
+            # That rank is in its handler, and may not be back until this one has been in its own.
+            self._interruption = Future()
+            self._interruption.set_result(row)
+            raise ReplicaError(rules.uneven_exception(summary, self.control.size))
         return summary
 
     def _result(self, posted: Future[Reduced]) -> Summary:
@@ -121,6 +130,7 @@ class Coordinator:
         for member in interrupted:
             member.unblock()
         if self._interruption is not None:
+            self.sequencer.abandon()
             while self._unchecked:
                 self._check_matched(self._result(self._unchecked.popleft()))
             self._check_matched(summary := self._result(self._interruption))

@@ -13,6 +13,7 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from gradslab import _torch
@@ -28,8 +29,10 @@ from gradslab.ddp.settings import (
     without_notes,
 )
 from gradslab.ddp.status import ABSTAIN, RankStatus, Summary, SyncPoint
+from gradslab.device import Readback
 
 NOT_READY = -1
+_Taken = tuple[list[int], LateChecksums | Readback]
 
 
 class HasGroups(Protocol):
@@ -122,8 +125,8 @@ class EditCheck:
         self._write_counts: list[int] | None = None
         """As the last update left them. Kept only once the program has edited a weight."""
         self._edited: list[int] = []
-        self._taken: list[tuple[list[int], LateChecksums]] = []
-        self._unread: deque[list[tuple[list[int], LateChecksums]]] = deque()
+        self._taken: list[_Taken] = []
+        self._unread: deque[list[_Taken]] = deque()
 
     def find(self, edited: bool) -> int:
         """A checksum of which weights were edited; 0 for none."""
@@ -156,7 +159,8 @@ class EditCheck:
         if not self._unread:
             return status
         ready = not capturing and all(sums.ready() for _, sums in self._unread[0])
-        return status._replace(late_edits=sum(c for _, c in _pairs(self._unread[0])) if ready else NOT_READY)
+        sums = (checksum & 0xFFFFFFFF for _, checksum in (_pairs(self._unread[0]) if ready else ()))
+        return status._replace(late_edits=sum(sums) if ready else NOT_READY)
 
     def review(self, summary: Summary) -> str | None:
         oldest = self._unread.popleft() if self._unread and summary.low.late_edits >= 0 else None
@@ -177,5 +181,46 @@ class EditCheck:
         return consistency.weight_difference(self._control, named)
 
 
-def _pairs(taken: list[tuple[list[int], LateChecksums]]) -> list[tuple[int, int]]:
+class Shards(Protocol):
+    def take_edits(self) -> torch.Tensor: ...
+    def difference(self) -> str | None: ...
+
+
+class ShardedEditCheck(EditCheck):
+    """Where no rank has whole weights, the ranks compare what their edits have changed."""
+
+    def __init__(self, control: Control, names: list[str], shards: Shards) -> None:
+        super().__init__(control, names, [])
+        self._shards = shards
+
+    def find(self, edited: bool) -> int:
+        return edited
+
+    def _take(self) -> None:
+        self._taken.append((list(range(len(self._names))), Readback(self._shards.take_edits())))
+
+    def before_update(self, summary: Summary, on_cpu: bool, joined: bool) -> str | None:
+        if on_cpu:
+            return self.verify()
+        self._take()
+        return None
+
+    def verify(self) -> str | None:
+        self._take()
+        return super().verify()
+
+    def _explain(self, sums: list[tuple[int, int]] | None) -> str | None:
+        lines = None if sums is None else [f"{self._names[i]} {_edit(change)}" for i, change in sums]
+        return (difference := consistency.first_difference(self._control, lines)) and (
+            f"The replicas' weights differ ({difference}). The weights are sharded, so each rank has kept a "
+            "slice of its own version. Load and edit them in the same way on every rank, with the same seed, "
+            "and avoid Embedding(max_norm=...). Load the same state on all to start again."
+        )
+
+
+def _edit(change: int) -> str:
+    return f"has an edit with checksum {change & 0xFFFFFFFF:08x}" if change else "is unchanged"
+
+
+def _pairs(taken: list[_Taken]) -> list[tuple[int, int]]:
     return [pair for indices, sums in taken for pair in zip(indices, sums.get(), strict=True)]

@@ -24,10 +24,24 @@ from gradslab.errors import UsageError
 from gradslab.tensors import shaped_like
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc would keep the pages of the parameters' old storage."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def check_no_aliases(names: list[str], parameters: list[nn.Parameter]) -> None:
+    first: dict[int, str] = {}
+    for name, parameter in zip(names, parameters, strict=True):
+        if (
+            parameter.numel()
+            and (address := parameter.data_ptr())
+            and first.setdefault(address, name) != name
+        ):
+            raise UsageError(
+                f"Parameters {first[address]} and {name} share memory, which sharding would undo. Tie them "
+                "by assigning one Parameter to both modules, or pass shard=False."
+            )
 
 
 class ParamBuffer:
@@ -52,7 +66,7 @@ class ParamBuffer:
         self._parameters, self._device = store.parameters, store.parameters[0].device
         self._collective, self._barrier, self.ownership = collective, barrier, ownership
         self._names = store.names
-        self._check_no_aliases()
+        check_no_aliases(self._names, self._parameters)
         self.shared = share is not False and isinstance(collective, ShmCollective)
         self.written: dict[Bucket, torch.Tensor] = {}
         """Where the optimizer writes each bucket's weights."""
@@ -67,15 +81,6 @@ class ParamBuffer:
         self._writes = self._write_counts()
         self.gathers = pending.WeightGathers(module, store, queue, control, overlap)
         self.extend(store.buckets)
-
-    def _check_no_aliases(self) -> None:
-        names: dict[int, str] = {}
-        for name, parameter in zip(self._names, self._parameters, strict=True):
-            if parameter.numel() and names.setdefault(parameter.data_ptr(), name) != name:
-                raise UsageError(
-                    f"Parameters {names[parameter.data_ptr()]} and {name} share memory, which sharding would "
-                    "undo. Tie them by assigning one Parameter to both modules, or pass shard=False."
-                )
 
     def extend(self, buckets: list[Bucket]) -> None:
         """Move the weights of buckets that are new, as after a layer was unfrozen."""
@@ -92,7 +97,7 @@ class ParamBuffer:
             self._gathered.update(alike if written is seen else ())
         for bucket in new:
             self._move_in(bucket)
-        _return_freed_memory()
+        return_freed_memory()
         self._barrier()
         if self._gathered:
             self.gathers.hook_modules()
@@ -134,7 +139,7 @@ class ParamBuffer:
     def begin_update(self) -> None:
         """Publish the edits of its own shard that `edited` has found. No rank may be reading the weights."""
         if self._moved:
-            self._check_no_aliases()
+            check_no_aliases(self._names, self._parameters)
         if self._homes.copy_in(self._moved):
             self._edited_blocks = self._blocks
         if self._edited_blocks:
@@ -143,6 +148,13 @@ class ParamBuffer:
                 self.written[bucket][owned] = self.seen[bucket][owned]
             for block in self._edited_blocks:
                 block.discard_edits()
+
+    def holds(self, bucket: Bucket | None) -> bool:
+        return bucket in self.seen
+
+    def part(self, bucket: Bucket, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where these of the bucket's elements are written, and where the parameters read them."""
+        return self.written[bucket][start:stop], self.seen[bucket][start:stop]
 
     def is_gathered(self, bucket: Bucket) -> bool:
         return bucket in self._gathered

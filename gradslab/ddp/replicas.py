@@ -20,7 +20,7 @@ from gradslab import _torch
 from gradslab.ddp import consistency
 from gradslab.ddp.checksums import LateChecksums, checksums
 from gradslab.ddp.coordinator import Coordinator
-from gradslab.ddp.late_checks import NOT_READY, EditCheck, HasGroups, SettingsCheck
+from gradslab.ddp.late_checks import NOT_READY, EditCheck, HasGroups, SettingsCheck, ShardedEditCheck, Shards
 from gradslab.ddp.status import Operation, RankStatus, Summary, SyncPoint
 from gradslab.ddp.store import GradStore
 from gradslab.device import is_capturing
@@ -60,6 +60,7 @@ class ReplicaWatch:
         self._interval = (interval or 0) if self._control.size > 1 and store.parameters else 0
         self.settings = SettingsCheck(self._control, store.names, store.parameters)
         self.edits = EditCheck(self._control, store.names, store.parameters)
+        self._shards: Shards | None = None
         self.optimizer_seen = False
         self._weights = _Weights.EQUAL
         self._reductions = self._steps = self._since_check = self._since_step = self._local_spells = 0
@@ -70,6 +71,22 @@ class ReplicaWatch:
         self._local_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._probe: torch.Tensor | None = None
         """A running sum of some of a communication hook's results, equal on all ranks if it averages."""
+
+    def watch_shards(self, shards: Shards, names: list[str]) -> None:
+        """No rank has whole weights to sample. Only edits can differ, and they are compared."""
+        self._shards, self.edits = shards, ShardedEditCheck(self._control, names, shards)
+
+    @property
+    def is_watchful(self) -> bool:
+        """Whether this step looks for edits that a forward makes to sharded weights through `.data`."""
+        due = self._reductions in _EARLY_STEPS or self._since_check >= self._interval
+        return self.enabled and due and torch.is_grad_enabled()
+
+    def _difference(self, joined: bool = False) -> str | None:
+        if self._shards is not None:
+            return self._shards.difference()
+        sums = None if joined else consistency.weight_checksums(self._module)
+        return consistency.weight_difference(self._control, sums)
 
     @property
     def enabled(self) -> bool:
@@ -132,7 +149,7 @@ class ReplicaWatch:
             return status._replace(local=self._local_here)
         capturing = is_capturing(self._device)
         status = self.edits.annotate(self.settings.annotate(status, capturing), capturing)
-        if self.enabled and status.point <= SyncPoint.ALLREDUCE:
+        if self.enabled and status.point <= SyncPoint.ALLREDUCE and self._shards is None:
             self._due |= self._is_due(bool(status.stepped))
             early = self._weights is _Weights.LOCAL and self.optimizer_seen and not status.stepped
             if self._due and self._sample is None and not (capturing or early or self._local_here):
@@ -165,6 +182,7 @@ class ReplicaWatch:
 
     def review_weights(self, summary: Summary, joined: bool, align: Callable[[], bool]) -> str | None:
         """After `review`, with no bucket in flight. `align` removes a difference that is only rounding."""
+        align = align if self._shards is None else bool
         if self._confirms and (error := self._confirm(joined, align)):
             return error
         edited = self._control.size > 1 and _is_step(summary) and summary.high.weights_edited > 0
@@ -224,8 +242,7 @@ class ReplicaWatch:
 
     def _confirm(self, joined: bool, align: Callable[[], bool]) -> str | None:
         self._weights, self._sample = _Weights.EQUAL, None
-        sums = None if joined else consistency.weight_checksums(self._module)
-        if (error := consistency.weight_difference(self._control, sums)) is None or align():
+        if (error := self._difference(joined)) is None or align():
             return None
         probe, self._probe = None if self._probe is None else int(self._probe), None
         if len(set(self._control.gather_json(probe)) - {None}) > 1:
@@ -240,7 +257,7 @@ class ReplicaWatch:
         error = self.settings.verify() or self.edits.verify()
         if error or not weights:
             return error
-        if error := consistency.weight_difference(self._control, consistency.weight_checksums(self._module)):
+        if error := self._difference():
             return error
         states = [getattr(optimizer, "state", None) for optimizer in self._local_optimizers]
         tensors = list(_torch.tensors_in([list(state.values()) for state in states if state]))

@@ -106,6 +106,10 @@ class RankStatus(NamedTuple):
     """Whether this rank has taken a deliberate local step."""
     interrupt: float = 0
     """Whether this rank holds back a signal's exception: see `health.interrupts`."""
+    need: float = ABSTAIN
+    """What this rank needs of the others while weights are sharded: see `plans.encode`."""
+    models: float = ABSTAIN
+    """A checksum of which models with sharded weights it still has."""
 
 
 class Summary(NamedTuple):

@@ -1,6 +1,7 @@
 """Notices parameters that were replaced, added, cast or moved after wrapping."""
 
 from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -40,8 +41,10 @@ def describe(tensor: torch.Tensor) -> str:
 class Structure:
     """The usual check compares identities and addresses only; names and types are read when those differ."""
 
-    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter]) -> None:
+    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter], sharded: bool = False) -> None:
+        """A `sharded` parameter's address changes with each gather."""
         self._module, self._named = module, named
+        self._mark = attrgetter("dtype", "shape", "device") if sharded else torch.Tensor.data_ptr
         self._parameters = list(named.values())
         self._kinds = [(describe(p), p.device) for p in self._parameters]
         self._remember()
@@ -53,9 +56,10 @@ class Structure:
         self._state = self._current_state()
         self._buffer_places = [(m, name) for m in modules for name in _torch.persistent_buffer_names(m)]
 
-    def _current_state(self) -> tuple[list[int], list[int]]:
+    def _current_state(self) -> tuple[list[int], list[object]]:
         members = chain.from_iterable(map(dict.values, self._tables))
-        return list(map(id, members)), list(map(torch.Tensor.data_ptr, self._parameters))
+        with _torch.without_subclass_hooks():
+            return list(map(id, members)), list(map(self._mark, self._parameters))
 
     def buffers(self) -> list[torch.Tensor]:
         """The persistent buffers, such as BatchNorm's statistics. The others are caches."""
