@@ -1,4 +1,4 @@
-"""The twelve programs of tests/complaints, on FSDP2 and on gradslab. Run `python -m benchmarks.complaints`."""
+"""The twelve programs of tests/complaints, on FSDP2 and gradslab. Run `python -m benchmarks.complaints`."""
 
 import argparse
 import multiprocessing
