@@ -14,6 +14,7 @@ from torch import nn
 from gradslab.ddp import layout
 from gradslab.ddp.flat_store import FlatStore, ShardedStore
 from gradslab.ddp.norms import is_reliable
+from gradslab.ddp.owners import Owners
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.protocol import Gradients, OwnedRun, Replayable, Request
 from gradslab.ddp.reducer import BucketReducer
@@ -26,8 +27,8 @@ from gradslab.weak import weakly
 
 _AT_ONCE = -1
 _EDITED_IN_JOIN = (
-    "optimizer.state was edited after some ranks had joined, and those cannot repeat the edit. Make it "
-    "outside the Join context, on every rank."
+    "optimizer.state was edited, or a group was given a new class, after some ranks had joined, and those "
+    "cannot repeat the edit. Make it outside the Join context, on every rank."
 )
 
 
@@ -322,6 +323,10 @@ class ShardedGradients(ReducedGradients):
     def end_step(self, skipped: torch.Tensor | None, growth: torch.Tensor | None) -> None:
         self._store.updated()
         super().end_step(skipped, growth)
+
+    def owners(self) -> Owners:
+        reducer = self._reducer
+        return Owners(self._store, reducer.channel, reducer.control, range(self._ranks))  # type: ignore[arg-type]
 
     def check_receiver(self, rank: object) -> None:
         asked = self.gather_json(repr(rank))
