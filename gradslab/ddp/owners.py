@@ -1,6 +1,5 @@
 """Brings the slices of a parameter to one rank, for an optimizer that needs it whole, and back again."""
 
-from collections.abc import Sequence
 from operator import itemgetter
 
 import torch
@@ -18,9 +17,10 @@ _TAG = 1 << 12
 class Owners:
     """The ranks that share one copy of the shards. Each is known by its position among them."""
 
-    def __init__(self, store: GradStore, channel: Channel, control: Control, members: Sequence[int]) -> None:
-        self._store, self._channel, self._control, self.members = store, channel, control, list(members)
-        self.size, self.position = len(members), self.members.index(control.rank)
+    def __init__(self, store: GradStore, channel: Channel, control: Control, ownership: EvenSlices) -> None:
+        self._store, self._channel, self._control, self.size = store, channel, control, ownership.ranks
+        self.position = ownership.rank
+        self.members = range(first := control.rank - self.position, first + self.size)
         self._slices: dict[int, list[slice]] = {}
 
     def slices(self, index: int) -> list[slice]:

@@ -220,7 +220,9 @@ class Gradients:
         indices, scale, growth = noted
         held = {i: g for i in indices if (g := self.parameters[i].grad) is not None}
         divided = frozenset(
-            i for i, g in held.items() if g.itemsize >= 4 and g.stride() == dense_strides(self.parameters[i])
+            i
+            for i, g in held.items()
+            if g.itemsize >= 4 and (self.sharded or g.stride() == dense_strides(self.parameters[i]))
         )
         for some, factor in ((divided, scale), (frozenset(held) - divided, growth)):
             if some and factor is not None:
