@@ -411,6 +411,11 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def zero_each(tensors: Sequence[torch.Tensor]) -> None:
+    if filled := [tensor for tensor in tensors if tensor.numel()]:
+        torch._foreach_zero_(filled)
+
+
 def _by_dtype(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, list[torch.Tensor]]:
     groups: dict[torch.dtype, list[torch.Tensor]] = {}
     for tensor in tensors:

@@ -101,13 +101,14 @@ def bucket_mb_for_link(latency_s: float, bytes_per_s: float, model_bytes: int) -
 
 
 def choose_bucket_mb(
-    control: Control, collective: Collective, device: torch.device, model_bytes: int
+    control: Control, collective: Collective, device: torch.device, model_bytes: int, pooled: bool = False
 ) -> float:
+    """`pooled`: the buckets take turns in a few buffers, so that their size is memory."""
     if device.type != "cpu":
         timed = control.size > 1 and model_bytes > DEVICE_BUCKET_MB * MIB
         size = bucket_mb_for_link(*measure_link(control, collective, device), model_bytes) if timed else 0
         return max(size, DEVICE_BUCKET_MB)
     # On one host's CPUs there is no link, and a timing would make results differ from run to run.
     if len(control.hosts) == 1 or model_bytes <= 4 * MIB:
-        return 16.0 if len(control.hosts) == 1 else 1.0
+        return (4.0 if pooled else 16.0) if len(control.hosts) == 1 else 1.0
     return bucket_mb_for_link(*measure_link(control, collective, device), model_bytes)

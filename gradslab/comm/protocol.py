@@ -1,6 +1,7 @@
 """What every collective offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 
@@ -41,6 +42,9 @@ class Collective(ABC):
     keeps_foreign_shards = False
     """Whether `reduce_scatter` leaves the other ranks' shards as they were."""
 
+    sums_in_place = False
+    """Whether the ranks sum each other's tensors where they lie, so that nothing travels meanwhile."""
+
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Zeroed storage on which this collective is at its fastest. Called by all ranks together."""
         return torch.zeros(numel, dtype=dtype, device=device)
@@ -62,6 +66,20 @@ class Collective(ABC):
     ) -> Work:
         """`all_reduce`, or without `gather` `reduce_scatter`, of a tensor that is probably mostly zero."""
         return (self.all_reduce if gather else self.reduce_scatter)(tensor, scale, residual)
+
+    def reduce_into(
+        self,
+        tensor: torch.Tensor,
+        scale: float,
+        shard: torch.Tensor,
+        adds: bool,
+        blame: Callable[[int], None],
+    ) -> Work | None:
+        """`reduce_scatter` whose result is written, or added, to `shard`. None if it offers no such thing.
+
+        It calls `blame` with the ranks whose values for that shard are not finite.
+        """
+        return None
 
     @abstractmethod
     def all_gather(self, tensor: torch.Tensor) -> Work:

@@ -97,11 +97,8 @@ class BackwardHooks:
         if known and gradient is not None and store.states[index] == NONE:
             return  # the usual case: there is nothing to add to
         with self._lock:
-            if _torch.backward_accumulates() and self._current().problem is None:
-                if gradient is None:
-                    store.note_direct_write(index)
-                else:
-                    store.before_accumulate(index)
+            if _torch.backward_accumulates():
+                self.reducer.before_gradient(self._current(), index, gradient)
 
     def _after_gradient(self, index: int, parameter: nn.Parameter) -> None:
         reducer = self.reducer
@@ -121,6 +118,8 @@ class BackwardHooks:
         parameter = self.reducer.store.parameters[index]
         if not parameter.requires_grad or _torch.gradient_hook_counts(parameter) != (1, 1):
             return False  # frozen since forward, or the user's hooks expect to see the gradient
+        if self.ready_hooks and self.reducer.store.pooled:
+            return False
         with self._lock:
             self.reducer.queue.note_stream()  # autograd orders no streams for a gradient that it does not see
             current = self._current()
@@ -156,8 +155,11 @@ class BackwardHooks:
                 return
         # Models that share a backward may have joined it in different orders on different ranks.
         passes = {h: p for h in list(_installed) if (p := h.reducer.backward) and h.ends_with(task)}
+        in_order = sorted(passes, key=lambda hooks: (not passes[hooks].overlaps, hooks.reducer.serial))
+        for hooks in in_order:
+            hooks.before_end(passes[hooks], task)
         interleaving = _interleaving([each for each in passes.values() if each.reports])
-        for hooks in sorted(passes, key=lambda hooks: (not passes[hooks].overlaps, hooks.reducer.serial)):
+        for hooks in in_order:
             hooks.end(passes[hooks], task, interleaving)
         if current is self.reducer.backward:  # another thread's backward has just come
             self._end(current, task)
@@ -165,6 +167,11 @@ class BackwardHooks:
 
     def ends_with(self, task: int) -> bool:
         return self._tasks == {task}
+
+    def before_end(self, current: BackwardPass, task: int) -> None:
+        with self._lock:
+            if self.ends_with(task):
+                self.reducer.before_end(current)
 
     def end(self, current: BackwardPass, task: int, interleaving: Interleaving) -> None:
         with self._lock:
@@ -198,4 +205,5 @@ def _interleaving(passes: list[BackwardPass]) -> Interleaving:
     if not starts or (now := _torch.collectives_started_anywhere()) is None:
         return Interleaving.UNKNOWN
     others = now - min(starts) - sum(each.own_collectives for each in passes)
-    return Interleaving.YES if others > 0 else Interleaving.NO
+    several = sum(each.own_collectives > 0 for each in passes) > 1
+    return Interleaving.YES if others > 0 or several else Interleaving.NO

@@ -1,6 +1,6 @@
 """Gradients that are views of one flat buffer for each dtype: whole, or sharded over the ranks."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 
@@ -11,7 +11,8 @@ from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
 from gradslab.ddp import layout
-from gradslab.ddp.stand_in import GradientStandIn
+from gradslab.ddp.shard_store import ShardStore
+from gradslab.ddp.stand_in import GradientStandIn, release_gradient
 from gradslab.ddp.store import (
     IN_FLIGHT,
     LOCAL,
@@ -32,7 +33,6 @@ class FlatStore(GradStore):
         self, named: dict[str, nn.Parameter], ranks: int, widen: bool, collective: Collective
     ) -> None:
         super().__init__(named, ranks, widen)
-        self.slots: dict[int, layout.Slot] = {}
         self.flats: dict[Bucket, torch.Tensor] = {}
         self._collective = collective
         self._buffers: dict[int, MemoryBuffer] = {}
@@ -42,9 +42,7 @@ class FlatStore(GradStore):
         self._stand_ins: dict[int, GradientStandIn] = {}
         self._padding: dict[MemoryBuffer, tuple[torch.Tensor, torch.Tensor]] = {}
         self._zeroed_in_flight: set[int] = set()
-        self._widened = [p for i, p in enumerate(self.parameters) if self.dtype_of(i) != p.dtype]
-        for parameter in self._widened:
-            parameter.grad_dtype = None
+        self._allow_wide_gradients()
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> MemoryBuffer:
         buffer = MemoryBuffer.over(self._collective.allocate(numel, dtype, self.parameters[0].device))
@@ -55,9 +53,8 @@ class FlatStore(GradStore):
         added = super().add_buckets(indices, cap_bytes)
         for bucket in added:
             self.flats[bucket] = bucket.buffer.get((bucket.numel,), bucket.span.start)  # type: ignore[union-attr]
-            for slot in bucket.span.slots:
-                self.slots[slot.parameter] = slot
-                self._make_view(slot.parameter)
+            for index in bucket.members:
+                self._make_view(index)
         return added
 
     def _make_view(self, index: int) -> None:
@@ -187,38 +184,25 @@ class FlatStore(GradStore):
 
     def release(self) -> None:
         for index, parameter in enumerate(self.parameters):
-            gradient = parameter.grad
-            if isinstance(gradient, GradientStandIn):
-                parameter.grad = None
-            elif gradient is not None and (
-                gradient is self._views.get(index) or gradient.dtype != parameter.dtype
-            ):
-                parameter.grad = gradient.detach().to(parameter.dtype, copy=True)
-            vars(parameter).pop("main_grad", None)
-        for parameter in self._widened:
-            _torch.unset_grad_dtype(parameter)
+            release_gradient(parameter, borrowed=parameter.grad is self._views.get(index))
+        super().release()
 
 
-class ShardedStore(FlatStore):
+class ShardedStore(FlatStore, ShardStore):
     """A reduction leaves each rank with the elements that it owns."""
 
-    sharded = True
-
-    def __init__(self, whole: FlatStore, ownership: layout.Ownership) -> None:
+    def __init__(self, whole: FlatStore, ownership: layout.EvenSlices) -> None:
         """Takes over the buffers and gradients of `whole`, which is not used again."""
         whole.observe()
         vars(self).update(vars(whole))
         self.ownership = ownership
-        self._owed: tuple[Collection[int], torch.Tensor] | None = None
-        """Parameters, and a factor that their gradients still lack. The optimizer applies it in passing."""
         for index, view in list(self._views.items()):
             self._make_view(index)
             if self.parameters[index].grad is view:
                 self._set(index, GradState(self.states[index]), self._views[index])
 
-    def owned(self, index: int) -> slice:
-        """This rank's part of a parameter, counted from the start of its bucket."""
-        return self.ownership.of_slot(self.bucket_of[index].span, self.slots[index])  # type: ignore[union-attr]
+    def part(self, bucket: Bucket, start: int, stop: int) -> torch.Tensor:
+        return self.flats[bucket][start:stop]
 
     def before_accumulate(self, index: int) -> None:
         super().before_accumulate(index)
@@ -227,39 +211,18 @@ class ShardedStore(FlatStore):
             self.apply_owed()
             flat, slot, owned = self.flats[bucket], self.slots[index], self.owned(index)
             flat[slot.start - bucket.span.start : owned.start].zero_()
-            flat[owned].mul_(self._ranks)
+            flat[owned].mul_(self.ownership.ranks)
             flat[owned.stop : slot.stop - bucket.span.start].zero_()
             self._set(index, LOCAL, self._views[index])
-
-    def scale_later(self, indices: Collection[int], factor: torch.Tensor) -> None:
-        """For gradients that are all sharded, and so cannot be read meanwhile."""
-        owed = self.owed(indices)
-        self._owed = indices, factor if owed is None else owed * factor
-
-    def owed(self, indices: Collection[int]) -> torch.Tensor | None:
-        """The factor that these gradients still lack. Unless all lack it, it is applied now."""
-        if self._owed is not None and (self._owed[0] != indices or REDUCED in self.states):
-            self.apply_owed()
-        return None if self._owed is None else self._owed[1]
-
-    def updated(self) -> None:
-        """An update scales gradients in place, except 16-bit ones, of which it takes fp32 copies."""
-        if self._owed is not None:
-            narrow = frozenset(index for index in self._owed[0] if self.dtype_of(index).itemsize < 4)
-            self._owed = (narrow, self._owed[1]) if narrow else None
-
-    def apply_owed(self) -> None:
-        if self._owed is not None:
-            (indices, factor), self._owed = self._owed, None
-            held = [i for i in indices if isinstance(self.parameters[i].grad, GradientStandIn)]
-            _torch.multiply_each([self.flats[self.bucket_of[i]][self.owned(i)] for i in held], factor)  # type: ignore[index]
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
         self.apply_owed()
         return super().pack(bucket)
 
-    def show_whole(self) -> None:
-        """After the shards have been gathered."""
+    def to_gather(self) -> dict[Bucket, torch.Tensor]:
+        return self.flats
+
+    def show_whole(self, flats: dict[Bucket, torch.Tensor]) -> None:
         for index, view in self._views.items():
             if self.states[index] == SHARDED:
                 self._set(index, REDUCED, view)

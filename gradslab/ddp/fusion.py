@@ -149,6 +149,7 @@ class _FusedForward:
         key, cast = (_torch.write_count(weight), x.dtype), self._cast()
         if cast is None or key != self._cast_key:
             cast = torch.empty_like(weight, dtype=x.dtype)
+            vars(cast)["cast_from"] = weight  # with sharded weights, autograd saves that and not the copy
             self._cast, self._cast_key = weakref.ref(cast), key
         cast.data.copy_(weight.detach())  # always, since an edit through `.data` leaves no trace
         return cast

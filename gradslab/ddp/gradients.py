@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from gradslab.ddp import layout
-from gradslab.ddp.flat_store import FlatStore, ShardedStore
+from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.norms import is_reliable
 from gradslab.ddp.owners import Owners
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.protocol import Gradients, OwnedRun, Replayable, Request
-from gradslab.ddp.reducer import BucketReducer
+from gradslab.ddp.reducer import BucketReducer, StepState
+from gradslab.ddp.shard_store import ShardStore
 from gradslab.ddp.status import Operation, RankStatus, SyncPoint
 from gradslab.ddp.store import LOCAL, REDUCED, Bucket
 from gradslab.errors import ReplicaError, UsageError
@@ -104,13 +105,14 @@ class ReducedGradients(Gradients):
     def _find_problem(self, operation: Operation) -> str | None:
         if not (self.sharded and operation <= Operation.clip_grad_norm_ and self._inside_no_sync()):
             return None
-        self._reducer.store.observe()
-        if LOCAL not in self._reducer.store.states:
+        store = self._reducer.store
+        store.observe()
+        if LOCAL not in store.states and not (store.pooled and self._reducer.state is StepState.ACCUMULATED):
             return None
         return (
             f"Inside no_sync(), optimizer.{operation.name}() uses this rank's own gradients, and a sharded "
             "optimizer has only a part of the state. Call it outside no_sync(); for local steps, pass "
-            "shard=False."
+            "shard=False and no sharding_strategy."
         )
 
     def _announce(self, request: Request, more: dict[str, Any]) -> None:
@@ -204,7 +206,7 @@ class ShardedGradients(ReducedGradients):
     def __init__(self, *parts: Any, share_weights: bool | None, overlap: bool) -> None:
         super().__init__(*parts)
         reducer = self._reducer
-        if reducer.params is None and isinstance(reducer.store, FlatStore):
+        if reducer.params is None:
             reducer.check_usable()
             barrier = partial(weakly(reducer.exchange), SyncPoint.UPDATE)
             ownership = layout.EvenSlices(self.rank, self._ranks)
@@ -218,8 +220,8 @@ class ShardedGradients(ReducedGradients):
                 share_weights,
                 overlap,
             )
-            reducer.shard(reducer.store, params)
-        self._store: ShardedStore = reducer.store  # type: ignore[assignment]
+            reducer.keep_params(params)
+        self._store: ShardStore = reducer.store  # type: ignore[assignment]
         self.params: ParamBuffer = reducer.params  # type: ignore[assignment]
 
     def describe(self) -> str:
@@ -249,16 +251,16 @@ class ShardedGradients(ReducedGradients):
         return Extent(offset, owned.stop - owned.start, whole.shape, whole.dim_order)
 
     def can_update(self, index: int) -> bool:
-        return self._store.bucket_of[index] in self.params.seen
+        return self.params.holds(self._store.bucket_of[index])
 
     def _in_forward_order(self) -> list[Bucket]:
-        return sorted(self.params.seen, key=lambda bucket: bucket.members[-1])
+        return sorted(filter(self.params.holds, self._store.buckets), key=lambda bucket: bucket.members[-1])
 
     def runs(self, likeness: Mapping[int, Any]) -> Iterable[OwnedRun]:
         store, wanted = self._store, set(map(self._store.bucket_of.__getitem__, likeness))
         for bucket in filter(wanted.__contains__, self._in_forward_order()):
             # What needs neither a gather nor temporaries is updated in one call.
-            alone = self.params.is_gathered(bucket) or self.params.seen[bucket].itemsize < 4
+            alone = self.params.is_gathered(bucket) or self.parameters[bucket.members[0]].itemsize < 4
             stage = bucket.index if alone else _AT_ONCE
             owned = {i: part for i in bucket.members if (part := store.owned(i)).stop > part.start}
             for kind, neighbours in groupby(owned, key=likeness.get):
@@ -266,8 +268,8 @@ class ShardedGradients(ReducedGradients):
                     run = list(neighbours)
                     start, stop = owned[run[0]].start, round_up(owned[run[-1]].stop, layout.ALIGNMENT)
                     members = {i: slice(owned[i].start - start, owned[i].stop - start) for i in run}
-                    flats = self.params.written[bucket], self.params.seen[bucket], store.flats[bucket]
-                    yield _Slice(members, stage, *(flat[start:stop] for flat in flats))
+                    weights = self.params.part(bucket, start, stop)
+                    yield _Slice(members, stage, *weights, store.part(bucket, start, stop))
 
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
         self._store.scale_later(indices, factor)
@@ -300,9 +302,10 @@ class ShardedGradients(ReducedGradients):
         reducer, store = self._reducer, self._store
         reducer.before_gradients_change()
         store.apply_owed()
-        for work in [reducer.queue.collective.all_gather(flat) for flat in store.flats.values()]:
+        flats = store.to_gather()
+        for work in [reducer.queue.collective.all_gather(flat) for flat in flats.values()]:
             reducer.control.wait(work.wait)
-        store.show_whole()
+        store.show_whole(flats)
 
     def update_weights(self, changed: Callable[[int], bool], update: Callable[[int], None]) -> None:
         self.params.begin_update()

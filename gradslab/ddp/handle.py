@@ -36,12 +36,16 @@ from gradslab.ddp.fusion import fuse
 from gradslab.ddp.gradients import ReducedGradients, ShardedGradients
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook, register
 from gradslab.ddp.join import ModelJoinHook
+from gradslab.ddp.layout import EvenSlices
 from gradslab.ddp.meta.start import InitialWeights, Start, check_initial_weights, device_for, is_on_meta
 from gradslab.ddp.options import Options
+from gradslab.ddp.pooled_queue import PooledQueue
+from gradslab.ddp.pooled_store import PooledStore
 from gradslab.ddp.protocol import Gradients, Replayable
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.reducer import BucketReducer, StepState
 from gradslab.ddp.replicas import ReplicaWatch
+from gradslab.ddp.sharding_reducer import ShardingReducer
 from gradslab.ddp.stats import StepStats
 from gradslab.ddp.status import RankStatus, SyncPoint, union
 from gradslab.ddp.step_guard import StepGuard
@@ -161,22 +165,25 @@ class Reducer(Joinable):
     def _assemble(self, coordinator: Coordinator) -> None:
         module, options, control = self.module, self.options, self.control
         named, widen = named_parameters(module), options.accumulate_allreduce_grads_in_fp32
-        store: GradStore = (
-            FlatStore(named, control.size, widen, self.collective)
-            if options.use_contiguous_buffers
-            else PerParameterStore(named, control.size, widen)
-        )
+        store: GradStore
+        pooled = options.shards_gradients and control.size > 1
+        if pooled:
+            store = PooledStore(named, EvenSlices(control.rank, control.size), widen, self.collective)
+        elif options.use_contiguous_buffers:
+            store = FlatStore(named, control.size, widen, self.collective)
+        else:
+            store = PerParameterStore(named, control.size, widen)
         mask = union(control.gather_json(bytes(p.requires_grad for p in store.parameters).hex()))
         trainable = [index for index, trains in enumerate(mask) if trains]
         size = sum(store.parameters[i].numel() * store.dtype_of(i).itemsize for i in trainable)
         self.bucket_cap_mb = options.bucket_cap_mb or choose_bucket_mb(
-            control, self.collective, self.device, size
+            control, self.collective, self.device, size, pooled
         )
         cap_bytes = int(min(self.bucket_cap_mb * MIB, sys.maxsize))
         store.add_buckets(trainable, cap_bytes)
         tables = set(control.gather_json(lookup_tables(module, store.parameters))[0])
-        queue = BucketQueue(self.collective, control, self.device, tables)
-        self._reducer = reducer = BucketReducer(
+        queue = (PooledQueue if pooled else BucketQueue)(self.collective, control, self.device, tables)
+        self._reducer = reducer = (ShardingReducer if pooled else BucketReducer)(
             store,
             queue,
             coordinator,
@@ -195,7 +202,7 @@ class Reducer(Joinable):
         self._undo: list[Callable[[], object]] = [self._hooks.remove]
         if options.fuse_grad_accumulation and options.use_contiguous_buffers:
             self._undo.append(fuse(module, store.parameters, self._hooks))
-        if control.size > 1 and options.overlap_grad_reduce and options.sync == "backward":
+        if pooled or (control.size > 1 and options.overlap_grad_reduce and options.sync == "backward"):
             self._undo.append(cut_graphs_at_buckets(module, cap_bytes))
         if control.size > 1:
             self._undo.append(watch_forks(reducer, self._leave_to_parent))
@@ -210,6 +217,11 @@ class Reducer(Joinable):
 
     def gradients_for_optimizer(self, shard: bool, share_weights: bool | None, overlap: bool) -> Gradients:
         """Called by all ranks together."""
+        if self._reducer.store.pooled and not shard:
+            raise UsageError(
+                f"With sharding_strategy={self.options.sharding_strategy!r} no rank has whole gradients. "
+                "Build the DistributedOptimizer after wrapping the model, and leave `shard` True."
+            )
         parts = self.module, self._reducer, self._optimizers, self.check_attached, self._inside_no_sync
         if shard and self.control.size > 1:
             return ShardedGradients(*parts, share_weights=share_weights, overlap=overlap)
@@ -350,6 +362,11 @@ class Reducer(Joinable):
     @property
     def grad_buffers(self) -> dict[torch.dtype, MemoryBuffer]:
         """The flat buffer of each gradient type. Parameters unfrozen after wrapping have further ones."""
+        if self._reducer.store.pooled:
+            raise UsageError(
+                f"With sharding_strategy={self.options.sharding_strategy!r} there are no grad_buffers. To "
+                "read the gradients, call optimizer.gather_gradients() on every rank and use .grad."
+            )
         return {b.dtype: b.buffer for b in reversed(self._reducer.store.buckets) if b.buffer is not None}
 
     def rank_state(self) -> dict[str, torch.Tensor]:

@@ -70,7 +70,10 @@ class ModelJoinHook(JoinHook):
         divide_by_all: bool,
     ) -> None:
         if reducer.store.sharded and not divide_by_all:
-            raise UsageError("divide_by_initial_world_size=False needs whole gradients. Pass shard=False.")
+            raise UsageError(
+                "divide_by_initial_world_size=False needs whole gradients. Pass shard=False, and no "
+                "sharding_strategy."
+            )
         self.joinable, self._module, self._reducer, self._channel = joinable, module, reducer, channel
         self._optimizers, self.stock_optimizers = optimizers, stock_optimizers
         self._control, self._divide_by_all = reducer.control, divide_by_all
@@ -207,14 +210,19 @@ class ModelJoinHook(JoinHook):
             store.set_mean(index, earlier[index].clone() if index in earlier else None)
         return earlier
 
-    def around(self, finalize: Callable[[], Summary]) -> Summary:
+    def begin_reduction(self) -> tuple[dict[int, torch.Tensor], int]:
+        """Bring the joined ranks in. Returns the whole means from before, and how many ranks are active."""
         call, earlier = self._describe_earlier()
         active = self.announce(call)
-        if len(active) == self._control.size:
-            return finalize()
-        self._channel.broadcast(list(earlier.values()), active[0])
+        if len(active) < self._control.size:
+            self._channel.broadcast(list(earlier.values()), active[0])
+        return earlier, len(active)
+
+    def around(self, finalize: Callable[[], Summary]) -> Summary:
+        earlier, active = self.begin_reduction()
         summary = finalize()
-        self._rescale(earlier, len(active))
+        if active < self._control.size:
+            self._rescale(earlier, active)
         return summary
 
     def _rescale(self, earlier: dict[int, torch.Tensor], active: int) -> None:

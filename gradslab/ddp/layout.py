@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_high
 
 from gradslab.tensors import round_up
 
@@ -31,11 +32,15 @@ class Span:
     stop: int
     slots: tuple[Slot, ...]
 
-    def padding(self) -> list[int]:
-        """The positions that belong to no slot."""
+    def gaps(self) -> list[slice]:
+        """What belongs to no slot, counted from the span's start."""
         ends = [slot.start for slot in self.slots[1:]] + [self.stop]
-        gaps = (range(slot.stop, end) for slot, end in zip(self.slots, ends, strict=True))
-        return [position for gap in gaps for position in gap]
+        pairs = zip(self.slots, ends, strict=True)
+        return [slice(slot.stop - self.start, end - self.start) for slot, end in pairs if slot.stop < end]
+
+    def padding(self) -> list[int]:
+        """The same, as positions in the buffer."""
+        return [self.start + position for gap in self.gaps() for position in range(gap.start, gap.stop)]
 
 
 class Ownership(ABC):
@@ -88,3 +93,21 @@ def plan(
             position += round_up(size, ALIGNMENT)
         spans.append(Span(start, start + round_up(max(position - start, 1), ALIGNMENT * ranks), tuple(slots)))
     return spans
+
+
+def pool_size(sizes: Sequence[int], lean: bool) -> int:
+    """Elements for buckets of these sizes to take turns in: two of the usual size, beside the largest.
+
+    A `lean` pool holds the largest alone. That costs no time where the ranks themselves do the summing.
+    """
+    usual = 2 * median_high(sizes)
+    return min(sum(sizes), max(*sizes, usual) if lean else max(sizes) + usual)
+
+
+def pool_places(sizes: Sequence[int], capacity: int) -> list[int]:
+    """Where each bucket starts in the pool: after the one before it, or else at the front."""
+    starts, position = [], 0
+    for size in sizes:
+        starts.append(position if position + size <= capacity else 0)
+        position = starts[-1] + size
+    return starts

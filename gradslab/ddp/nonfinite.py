@@ -27,16 +27,24 @@ class NonFiniteTracker:
         self._score: torch.Tensor | None = None
         self._bad_shards: list[tuple[int, int, int]] = []
         """Reduction, bucket and owner."""
+        self._blamed: set[int] = set()
         self._looked_at = self.reductions
+
+    def blame(self, rank: int) -> None:
+        """From a collective that has seen that rank's own values."""
+        self._blamed.add(rank)
 
     def note_local(self, bucket: torch.Tensor) -> None:
         if self._enabled:
             self._sums.append(bucket.sum(dtype=torch.float32 if bucket.itemsize < 4 else None))
 
-    def end_reduction(self) -> None:
+    def end_reduction(self, carries_on: bool) -> None:
+        """`carries_on`: the next one sends this one's result again. If not, all count as the same."""
         self.reductions += 1
         if self._sums:
-            self._totals[self.reductions] = torch.stack(self._sums).sum()
+            key = self.reductions if carries_on else 0
+            earlier = [self._totals[key]] if key in self._totals else []
+            self._totals[key] = torch.stack(self._sums + earlier).sum()
             self._sums, self._score = [], None
 
     def look_at_shards(self, buckets: Iterable[tuple[int, torch.Tensor]]) -> None:
@@ -58,7 +66,9 @@ class NonFiniteTracker:
     def scores(self) -> list[bool]:
         """For each rank, whether it is to blame. Called by all CPU ranks together."""
         own = [(reduction, 0, -1) for reduction, total in self._totals.items() if not total.isfinite()]
-        rows = self._control.gather_json(self._bad_shards + own)
+        rows, seen = zip(
+            *self._control.gather_json([self._bad_shards + own, list(self._blamed)]), strict=True
+        )
         found = [(rank, *entry) for rank, row in enumerate(rows) for entry in row]
         first = min((reduction for _, reduction, _, _ in found), default=None)
         found = [entry for entry in found if entry[1] == first]  # later ones only carry it on
@@ -67,4 +77,4 @@ class NonFiniteTracker:
         blamed = {
             rank for rank, _, bucket, owner in found if rank != owner or (bucket, owner) not in explained
         }
-        return [rank in blamed for rank in range(len(rows))]
+        return [rank in blamed.union(*seen) for rank in range(len(rows))]

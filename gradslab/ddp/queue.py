@@ -47,7 +47,14 @@ class BucketWork(NamedTuple):
     sent: Timestamp
 
 
+def as_real(flat: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
 class BucketQueue:
+    _carries_on = True
+    """Whether a mean that is not cleared travels again with the next reduction."""
+
     def __init__(
         self, collective: Collective, control: Control, device: torch.device, tables: set[int]
     ) -> None:
@@ -76,10 +83,13 @@ class BucketQueue:
         _torch.multiply_each(list(self.residuals.values()), factor)
 
     @property
+    def is_built_in(self) -> bool:
+        return type(self.collective).__module__.startswith("gradslab.")
+
+    @property
     def may_block(self) -> bool:
         """Whether a launch can wait for the other ranks': in users' code, or as a back end connects."""
-        own = type(self.collective).__module__.startswith("gradslab.")
-        return bool(self.comm_hooks) or not (self._on_cpu and own)
+        return bool(self.comm_hooks) or not (self._on_cpu and self.is_built_in)
 
     def note_stream(self) -> None:
         """A model may write one bucket's gradients on several streams."""
@@ -114,7 +124,7 @@ class BucketQueue:
         return store.sharded and self.collective.keeps_foreign_shards and not self.comm_hooks
 
     def _start(self, store: GradStore, bucket: Bucket, flat: torch.Tensor) -> Work:
-        collective, real = self.collective, torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+        collective, real = self.collective, as_real(flat)
         if not self.keeps_local_values(store):
             self.nonfinite.note_local(real)
         for hook in self.comm_hooks.values():
@@ -139,7 +149,7 @@ class BucketQueue:
     def wait(self, store: GradStore, present: bytes) -> list[tuple[BucketWork, Timestamp]]:
         """Wait for everything in flight, and show the results. Returns each with the moment that it ended."""
         ended: list[tuple[BucketWork, Timestamp]] = []
-        undefined = store.sharded and not self.collective.keeps_foreign_shards
+        undefined = store.sharded and not store.pooled and not self.collective.keeps_foreign_shards
         lossy = undefined or self.collective.lossy or bool(self.comm_hooks)
         with ExitStack() as waits:  # all of them, even if one fails, so that none can fail again later
             for each in reversed(self.works):
@@ -149,7 +159,7 @@ class BucketQueue:
         if self.works:
             if lossy:
                 store.clear_padding()
-            self.nonfinite.end_reduction()
+            self.nonfinite.end_reduction(self._carries_on)
             # A later graph capture must not wait for a stream that only the warm-up used.
             self.works, self._ready, self.streams, self._writing = [], {}, self._writing, set()
         return ended

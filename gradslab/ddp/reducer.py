@@ -73,6 +73,7 @@ class Join(Protocol):
     def joined(self) -> bool: ...
     def before_backward(self) -> None: ...
     def before_stock_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def begin_reduction(self) -> object: ...
     def around(self, finalize: Callable[[], Summary]) -> Summary: ...
     def announce(self, call: dict[str, Any]) -> list[int]: ...
 
@@ -141,12 +142,19 @@ class BucketReducer:
     def join(self) -> Join | None:
         return join if (join := self._join()) is not None and join.enabled else None
 
+    @property
+    def mode(self) -> int:
+        return self.store.sharded + 2 * len(self.queue.comm_hooks)
+
     def set_join(self, join: Join | None) -> None:
         """Held weakly: an exception skips the end of a Join context."""
         self._join = (lambda: None) if join is None else weakref.ref(join)
 
-    def shard(self, flat: FlatStore, params: ParamBuffer) -> None:
-        self.store, self.params = ShardedStore(flat, params.ownership), params
+    def keep_params(self, params: ParamBuffer) -> None:
+        """The weights are sharded, and from now on the gradients are too."""
+        self.params = params
+        if isinstance(self.store, FlatStore):
+            self.store = ShardedStore(self.store, params.ownership)  # type: ignore[arg-type]
 
     def begin_backward(self, syncs: bool) -> BackwardPass:
         self.check_usable()
@@ -185,23 +193,35 @@ class BucketReducer:
         return self.join is None and (self._on_cpu or (predicted and not self._interleaved))
 
     def before_gradients_change(self) -> None:
-        if self.params is not None and isinstance(store := self.store, FlatStore):
+        if self.params is not None:
             self.params.synchronize()
-            if self.queue.keeps_local_values(store):
+            if isinstance(store := self.store, FlatStore) and self.queue.keeps_local_values(store):
                 self.queue.nonfinite.look_at_shards(store.buckets_with_gradients())
 
-    def gradient_arrived(self, current: BackwardPass, index: int, gradient: torch.Tensor | None) -> bool:
-        """Autograd has added to `.grad`. Returns whether that now shows this rank's own gradient."""
-        store = self.store
+    def before_gradient(self, current: BackwardPass, index: int, gradient: torch.Tensor | None) -> None:
+        """Autograd is about to add this to `.grad`."""
+        if current.problem is None and gradient is None:
+            self.store.note_direct_write(index)
+        elif current.problem is None:
+            self.store.before_accumulate(index)
+
+    def _accepts(self, current: BackwardPass, index: int, gradient: torch.Tensor | None) -> bool:
         if current.problem is None and (
             torch.is_grad_enabled() or (gradient is not None and gradient.is_sparse)
         ):
-            current.problem = _refusal(store.names[index])
+            current.problem = _refusal(self.store.names[index])
         if current.problem is not None:
             return False
         current.arrivals.append(index)
         if not self._on_cpu:
             self.queue.note_stream()
+        return True
+
+    def gradient_arrived(self, current: BackwardPass, index: int, gradient: torch.Tensor | None) -> bool:
+        """Autograd has added to `.grad`. Returns whether that now shows this rank's own gradient."""
+        if not self._accepts(current, index, gradient):
+            return False
+        store = self.store
         store.after_accumulate(index, gradient)
         return gradient is not None and (store.states[index] != IN_FLIGHT or index in store.late)
 
@@ -233,6 +253,9 @@ class BucketReducer:
             current.refusal = _TWO_THREADS
             raise ReplicaError(_TWO_THREADS)
 
+    def before_end(self, current: BackwardPass) -> None:
+        """Before any of the models that share this backward waits for the other ranks."""
+
     def end_backward(self, current: BackwardPass, interleaving: Interleaving) -> None:
         if current is not self.backward:
             return
@@ -245,14 +268,25 @@ class BucketReducer:
             if self.replicas.enabled and not self.replicas.optimizer_seen:
                 self._unsent = self.store.fingerprint()
             return
-        arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
-        status = RankStatus(point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving)
-        self.finalize(status, problem)
+        self.finalize(self._status_at_end(current, interleaving), problem)
 
-    def finalize(self, status: RankStatus, problem: str | None = None, everything: bool = False) -> Summary:
-        """Finish the reduction with the other ranks, or raise on all. `status` says where this one is."""
+    def _status_at_end(self, current: BackwardPass, interleaving: Interleaving) -> RankStatus:
+        arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
+        return RankStatus(point=SyncPoint.BACKWARD, arrivals=arrivals, interleaving=interleaving)
+
+    def finalize(
+        self,
+        status: RankStatus,
+        problem: str | None = None,
+        everything: bool = False,
+        announced: bool = False,
+    ) -> Summary:
+        """Finish the reduction with the other ranks, or raise on all. `status` says where this one is.
+
+        `announced`: ranks that have joined know of it already.
+        """
         interrupts.expect_backward(self.control.size)
-        run, join = partial(self._finalize, status, problem, everything), self.join
+        run, join = partial(self._finalize, status, problem, everything), None if announced else self.join
         with self.lock:
             try:
                 with torch.no_grad():
@@ -266,7 +300,7 @@ class BucketReducer:
         store, point, self.state = self.store, status.point, StepState.REDUCING
         problem = problem or (None if point == SyncPoint.BACKWARD else self.find_problem())
         changed = problem is not None or store.observe()
-        needed = len(self.queue.works) if problem else self._launch_early(point, everything)
+        needed = self._launch_early(point, everything, problem)
         buffers = self.shared_buffers()
         summary, present, late = self._agree(status._replace(buckets=needed), problem, changed, buffers)
         if summary.high.buckets and self.channel:
@@ -277,7 +311,7 @@ class BucketReducer:
         again.update(store.add_buckets([i for i in store.unbucketed if present[i]], self._cap_bytes))
         for bucket in filter(again.__contains__, store.buckets):
             self.queue.launch(store, bucket)
-        works += self.queue.wait(store, present)
+        works += self._wait(0, present) if again else []
         joined = point == SyncPoint.JOINED
         if error := self.replicas.review_weights(summary, joined, partial(self.align_weights, joined)):
             self._coordinator.fail(error)
@@ -299,8 +333,10 @@ class BucketReducer:
     def shared_buffers(self) -> list[torch.Tensor]:
         return self.structure.buffers() if self.channel and self._options.broadcast_buffers else []
 
-    def _launch_early(self, point: float, everything: bool) -> int:
+    def _launch_early(self, point: float, everything: bool, problem: str | None) -> int:
         """Returns how many buckets this rank needs, and launches them if it may before the exchange."""
+        if problem:
+            return self._launched()
         store, queue, reducing = self.store, self.queue, point <= SyncPoint.ALLREDUCE
         if point >= SyncPoint.OPTIMIZER and (self.stepped or not self.count):
             everything = store.edited()  # with no backward since the last step, it was written by hand
@@ -323,7 +359,7 @@ class BucketReducer:
         unusual = bool(problem or store.late or any(present[index] for index in store.unbucketed))
         status = status._replace(
             model=self.serial,
-            mode=store.sharded + 2 * len(self.queue.comm_hooks),
+            mode=self.mode,
             present=zlib.crc32(present),
             buffers=zlib.crc32(str(shapes).encode()),
             unusual=unusual,
@@ -346,9 +382,7 @@ class BucketReducer:
             status = status._replace(weights_edited=self.replicas.edits.find(self.params.edited()))
         status = self.replicas.annotate(status)
         waits = self._on_cpu or self.join or (status.operation == Operation.step and self.replicas.step_waits)
-        summary = self._coordinator.exchange(
-            status, self._timeout, may_post=status.point == SyncPoint.OPTIMIZER and not waits
-        )
+        summary = self._exchange_status(status, may_post=status.point == SyncPoint.OPTIMIZER and not waits)
         # A rank that skips a layer would launch its bucket on the other side of another collective.
         risk = summary.high.interleaving + summary.differ("arrivals")
         self._interleaved |= risk >= Interleaving.YES and not self._options.static_graph
@@ -360,6 +394,9 @@ class BucketReducer:
         if error := self.replicas.review(status, summary, present):
             self._coordinator.fail(error)
         return summary, present, late
+
+    def _exchange_status(self, status: RankStatus, may_post: bool) -> Summary:
+        return self._coordinator.exchange(status, self._timeout, may_post)
 
     def _swap_details(self, status: RankStatus, summary: Summary, mine: Details) -> tuple[bytes, list[int]]:
         rows = self.control.gather_json([status, mine])
@@ -462,11 +499,14 @@ class BucketReducer:
         self._set_aside |= self.store.take(self.store.buckets[len(self.queue.works) : until], keep)
         self.queue.launch_until(self.store, until)
 
+    def _launched(self) -> int:
+        return len(self.queue.works)
+
     def unfinished(self) -> dict[str, Any] | None:
         syncing = self.backward is not None and self.backward.syncs
         if not (syncing or self.state in (StepState.REDUCING, StepState.INTERRUPTED)):
             return None
-        return {"launched": len(self.queue.works), "kept": list(self.store.kept_in_flight().items())}
+        return {"launched": self._launched(), "kept": list(self.store.kept_in_flight().items())}
 
     @torch.no_grad()
     def unwind(self, unfinished: list[dict[str, Any]], error: str | None, needs_reset: bool) -> None:
@@ -478,15 +518,21 @@ class BucketReducer:
                 f"After backward() had raised, the gradient of {store.names[min(mixed)]} was cleared on "
                 "some ranks only. Call zero_grad() in the same way on every rank."
             )
-        self._launch_empty(launched, keep=error is None)
-        self._wait(launched, bytes(error is None and index in kept for index in range(len(store.names))))
-        store.add(self._set_aside)
-        self._set_aside = {}
+        usable = error is None
+        self._take_back(
+            launched, bytes(usable and index in kept for index in range(len(store.names))), usable
+        )
         store.end_reduction(bytes(len(store.names)), stamp=False)
-        if error is not None and launched:
-            store.zero()
         failed = StepState.NEEDS_RESET if needs_reset else StepState.FAILED
         self.state, self.backward, self._error = failed if error else StepState.IDLE, None, error or ""
+
+    def _take_back(self, launched: int, kept: bytes, usable: bool) -> None:
+        self._launch_empty(launched, keep=usable)
+        self._wait(launched, kept)
+        self.store.add(self._set_aside)
+        self._set_aside = {}
+        if launched and not usable:
+            self.store.zero()
 
 
 def _backward_is_running() -> bool:

@@ -2,9 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from gradslab import _torch
 from gradslab.ddp.store import GradState
@@ -66,11 +67,11 @@ class GradientStandIn(torch.Tensor):
         stand_in = next(tensor for tensor in tensors if isinstance(tensor, cls))
         if (state := stand_in.state()) == GradState.SHARDED:
             raise UsageError(
-                f"The gradient of {stand_in.parameter_name} is sharded over the ranks by a "
-                f"DistributedOptimizer, so `{name}` cannot use it. Clip with optimizer.clip_grad_norm_(), "
-                "and scale the loss with DistributedOptimizer(loss_scale=...) instead of a GradScaler. To "
-                "read or edit gradients, call optimizer.gather_gradients() on every rank and use .grad, or "
-                "pass shard=False."
+                f"The gradient of {stand_in.parameter_name} is sharded over the ranks, so `{name}` cannot "
+                "use it. Clip with a DistributedOptimizer's optimizer.clip_grad_norm_(), and scale the loss "
+                "with DistributedOptimizer(loss_scale=...) instead of a GradScaler. To read or edit "
+                "gradients, call optimizer.gather_gradients() on every rank and use .grad, or pass "
+                "shard=False and no sharding_strategy."
             )
         if state != GradState.IN_FLIGHT or _torch.backward_id() != -1:  # a hook saw it, or is looking
             with _torch.without_subclass_hooks():
@@ -90,3 +91,41 @@ class GradientStandIn(torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> None:
         return None
+
+
+class NoMainGrad:
+    """A parameter's `main_grad` where it has no place in a buffer. A kernel would write to a tensor."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *ignored: Any) -> NoReturn:
+        raise UsageError(
+            f"The gradient of {self._name} is sharded by the model's sharding_strategy, so it has no "
+            "main_grad. Let autograd make the gradient, and read .grad after optimizer.gather_gradients()."
+        )
+
+    __getitem__ = __setitem__ = __add__ = __iadd__ = __mul__ = __imul__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = (each for each in (*args, *(kwargs or {}).values()) if isinstance(each, cls))
+        next(given, cls("a parameter"))._refuse()  # noqa: SLF001 - of this class
+
+    __reduce_ex__ = GradientStandIn.__reduce_ex__  # type: ignore[assignment]
+    __deepcopy__ = GradientStandIn.__deepcopy__
+
+
+def release_gradient(parameter: nn.Parameter, borrowed: bool) -> None:
+    """Leave an ordinary `.grad`, or none. `borrowed`: it is a view of a buffer."""
+    gradient = parameter.grad
+    if isinstance(gradient, GradientStandIn):
+        parameter.grad = None
+    elif gradient is not None and (borrowed or gradient.dtype != parameter.dtype):
+        parameter.grad = gradient.detach().to(parameter.dtype, copy=True)
+    vars(parameter).pop("main_grad", None)

@@ -88,6 +88,11 @@ class StepGuard:
 
     def _check_usable_by(self, optimizer: Optimizer, held: list[int]) -> None:
         kind, gradients = type(optimizer).__name__, self._reducer.store
+        if gradients.pooled:
+            raise UsageError(
+                f"{kind} cannot update {gradients.names[held[0]]}: the model's sharding_strategy leaves each "
+                f"rank only a shard of its gradient. Use gradslab.DistributedOptimizer(model, {kind}, ...)."
+            )
         for index in held:
             parameter, name = gradients.parameters[index], gradients.names[index]
             if parameter.grad is None:

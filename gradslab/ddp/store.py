@@ -5,6 +5,7 @@ as zero. A local gradient meets it, and so does a reduced one, so reducing again
 sharded one does not, and it is converted back before anything is added to it.
 """
 
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -90,16 +91,27 @@ class GradStore(ABC):
     """Parameters are known by their index. Users may clear or assign `.grad`, which `observe` finds."""
 
     sharded = False
+    pooled = False
+    """Whether a rank never holds more than its shard, and a few buckets on their way."""
 
-    def __init__(self, named: dict[str, nn.Parameter], ranks: int, widen: bool) -> None:
+    def __init__(
+        self,
+        named: dict[str, nn.Parameter],
+        ranks: int,
+        widen: bool,
+        groups: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """Each of `groups`, parameters of one type in the model's order, becomes one bucket."""
         self.names, self.parameters = list(named), list(named.values())
         self.buckets: list[Bucket] = []
         self.bucket_of: list[Bucket | None] = [None] * len(named)
+        self.slots: dict[int, layout.Slot] = {}
         self.unbucketed = list(range(len(named)))
         """Parameters that have been frozen since wrapping."""
         self.states = bytearray(len(named))
         self.unscaled = Unscaled(self.parameters)
-        self._ranks, self._widen = ranks, widen
+        self._ranks, self._widen, self._groups = ranks, widen, groups
+        self._widened: list[nn.Parameter] = []
         self._shown: Any = [None] * len(named)
         """What `.grad` was when its state was set."""
         self._averaged = bytearray(len(named))
@@ -110,17 +122,33 @@ class GradStore(ABC):
         dtype = self.parameters[index].dtype
         return torch.float32 if self._widen and dtype.itemsize < 4 else dtype
 
+    def _allow_wide_gradients(self) -> None:
+        self._widened = [p for i, p in enumerate(self.parameters) if self.dtype_of(i) != p.dtype]
+        for parameter in self._widened:
+            parameter.grad_dtype = None
+
+    def _plan(self, indices: Sequence[int], cap_bytes: int) -> list[layout.Span]:
+        """For parameters whose gradients have one type."""
+        if self._groups is None:
+            itemsize = self.dtype_of(indices[0]).itemsize
+            caps = cap_bytes // itemsize, _LAST_BUCKET_BYTES // itemsize
+            # A bucket's weights are gathered as one tensor, so they have one type.
+            dtypes = dict.fromkeys(self.parameters[index].dtype for index in reversed(indices))
+            groups: Any = [[i for i in indices if self.parameters[i].dtype == dtype] for dtype in dtypes]
+        else:
+            caps, wanted = (sys.maxsize, sys.maxsize), set(indices)
+            groups = [group for group in self._groups if not wanted.isdisjoint(group)]
+        spans: list[layout.Span] = []
+        for group in groups:
+            sizes = [(index, self.parameters[index].numel()) for index in group]
+            spans += layout.plan(sizes, *caps, self._ranks, spans[-1].stop if spans else 0)
+        return spans
+
     def add_buckets(self, indices: Sequence[int], cap_bytes: int) -> list[Bucket]:
         """Give parameters buckets, after the existing ones. Called by all ranks together."""
         planned = []
         for dtype in dict.fromkeys(map(self.dtype_of, indices)):
-            sharing = [(i, self.parameters[i]) for i in indices if self.dtype_of(i) == dtype]
-            caps = cap_bytes // dtype.itemsize, _LAST_BUCKET_BYTES // dtype.itemsize
-            spans: list[layout.Span] = []
-            # A bucket's weights are gathered as one tensor, so they have one type.
-            for weight_dtype in dict.fromkeys(p.dtype for _, p in reversed(sharing)):
-                sizes = [(i, p.numel()) for i, p in sharing if p.dtype == weight_dtype]
-                spans += layout.plan(sizes, *caps, self._ranks, spans[-1].stop if spans else 0)
+            spans = self._plan([i for i in indices if self.dtype_of(i) == dtype], cap_bytes)
             buffer = self._allocate(spans[-1].stop, dtype)
             planned += [(span, dtype, [slot.parameter for slot in span.slots], buffer) for span in spans]
         # Backward runs from the last parameter to the first, and a bucket is full when its first is done.
@@ -128,8 +156,8 @@ class GradStore(ABC):
         added = [Bucket(index, *plan) for index, plan in enumerate(planned, len(self.buckets))]
         self.buckets += added
         for bucket in added:
-            for index in bucket.members:
-                self.bucket_of[index] = bucket
+            for slot in bucket.span.slots:
+                self.bucket_of[slot.parameter], self.slots[slot.parameter] = bucket, slot
         self.unbucketed = [i for i in self.unbucketed if self.bucket_of[i] is None]
         return added
 
@@ -283,11 +311,13 @@ class GradStore(ABC):
         for index in range(len(self.states)):
             self._set(index, NONE, None)
 
-    def release(self) -> None:  # noqa: B027 - only a buffer changes the parameters
+    def release(self) -> None:
         """Leave the parameters with ordinary gradients."""
+        for parameter in self._widened:
+            _torch.unset_grad_dtype(parameter)
 
 
-class _WeakTensors(dict[int, Any]):
+class WeakTensors(dict[int, Any]):
     """So that clearing a gradient frees it."""
 
     def __setitem__(self, index: int, tensor: torch.Tensor | None) -> None:
@@ -302,7 +332,7 @@ class PerParameterStore(GradStore):
 
     def __init__(self, named: dict[str, nn.Parameter], ranks: int, widen: bool) -> None:
         super().__init__(named, ranks, widen)
-        self._shown = _WeakTensors()
+        self._shown = WeakTensors()
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
         flat = torch.zeros(bucket.numel, dtype=bucket.dtype, device=self.parameters[0].device)

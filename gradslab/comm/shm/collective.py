@@ -1,5 +1,6 @@
 """CPU ranks on one host, reducing each other's buffers where they lie."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -50,6 +51,33 @@ def sum_into(chunks: Chunks, targets: Sequence[int], scale: float, measure: bool
         if measure and not narrow:
             squares += torch.dot(total, total).item()
     return squares if measure and not narrow else None
+
+
+def sum_to_shard(
+    chunks: Chunks, me: int, scale: float, shard: torch.Tensor, adds: bool, blame: Callable[[int], None]
+) -> float | None:
+    """As `sum_into`, with the result in `shard`, and always measured."""
+    narrow, squares = shard.itemsize < 4, 0.0
+    for copies, target in zip(chunks, shard.split(_CHUNK_BYTES // shard.itemsize), strict=True):
+        first, *others = copies[me], *copies[:me], *copies[me + 1 :]
+        if narrow:
+            total = first.float()
+        elif adds:
+            total, others = target, [first, *others]
+        else:
+            total = torch.add(first, others.pop(0), out=target)
+        in_place = adds and not narrow
+        for copy in others:
+            total.add_(copy, alpha=scale if in_place else 1)
+        if not in_place:
+            total.mul_(scale)
+        if narrow:
+            target.copy_(total.add_(target) if adds else total)
+        squares += (square := torch.dot(total, total).item())
+        for position, copy in () if math.isfinite(square) else enumerate(copies):
+            if not copy.isfinite().all():
+                blame(position)
+    return None if narrow else squares
 
 
 class HostMemory:
@@ -114,6 +142,7 @@ class HostMemory:
 class ShmCollective(TwoPhaseCollective):
     name = "shm"
     keeps_foreign_shards = True
+    sums_in_place = True
 
     def __init__(self, control: Control, timeout: timedelta) -> None:
         self._control, self._rank = control, control.rank
@@ -145,12 +174,29 @@ class ShmCollective(TwoPhaseCollective):
         me, ranks = self._rank, self._control.size
         targets = [me, *(k for k in range(ranks) if gather and k != me)]
         self._count(tensor, 1 + gather)
+        if (chunks := self._chunks_of(tensor)) is None:
+            return self._submit(tensor, lambda shards, _: sum_into(in_chunks(shards[me]), targets, scale))
+        return self._scheduler.submit(partial(sum_into, chunks, targets, scale, not gather))
+
+    def _chunks_of(self, tensor: torch.Tensor) -> Chunks | None:
+        """Every rank's copy of this rank's shard, if the tensor lies in shared memory."""
         key = tensor.data_ptr(), tensor.numel(), tensor.dtype
-        if key not in self._own_chunks:
-            if (copies := self._memory.copies_of(tensor)) is None:
-                return self._submit(tensor, lambda shards, _: sum_into(in_chunks(shards[me]), targets, scale))
-            self._own_chunks[key] = in_chunks([copy.tensor_split(ranks)[me] for copy in copies])
-        return self._scheduler.submit(partial(sum_into, self._own_chunks[key], targets, scale, not gather))
+        if key not in self._own_chunks and (copies := self._memory.copies_of(tensor)) is not None:
+            self._own_chunks[key] = in_chunks([copy.tensor_split(len(copies))[self._rank] for copy in copies])
+        return self._own_chunks.get(key)
+
+    def reduce_into(
+        self,
+        tensor: torch.Tensor,
+        scale: float,
+        shard: torch.Tensor,
+        adds: bool,
+        blame: Callable[[int], None],
+    ) -> Work | None:
+        if (chunks := self._chunks_of(tensor)) is None:
+            return None
+        self._count(tensor, 1)
+        return self._scheduler.submit(partial(sum_to_shard, chunks, self._rank, scale, shard, adds, blame))
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def fetch(shards: list[Copies], start: int) -> None:

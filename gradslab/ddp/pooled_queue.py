@@ -1,0 +1,53 @@
+"""Launches a pooled store's buckets, whose results go to its shards."""
+
+from functools import partial
+
+import torch
+
+from gradslab.comm.protocol import Work
+from gradslab.ddp.pooled_store import PooledStore
+from gradslab.ddp.queue import BucketQueue, as_real
+from gradslab.ddp.store import Bucket, GradStore
+
+
+class _ToShard(Work):
+    """Moves this rank's part of the result out of the buffer."""
+
+    def __init__(self, work: Work, result: torch.Tensor, shard: torch.Tensor, adds: bool) -> None:
+        self._work: Work | None = work
+        self._move = partial(shard.add_ if adds else shard.copy_, result)
+
+    def wait(self) -> None:
+        if (work := self._work) is not None:
+            work.wait()
+            self._work, self.finished_at = None, work.finished_at
+            with torch.no_grad():
+                self._move()
+
+
+class PooledQueue(BucketQueue):
+    _carries_on = False
+    _stream: torch.Stream | None = None
+
+    def note_stream(self) -> None:
+        """The pool's memory passes from bucket to bucket, so each stream that uses it follows the last."""
+        if not self._on_cpu:
+            last, self._stream = self._stream, torch.accelerator.current_stream(self._device)
+            if self._writing and last is not None and last != self._stream:
+                self._stream.wait_stream(last)
+            self._writing.add(self._stream)
+
+    def keeps_local_values(self, store: GradStore) -> bool:
+        return False
+
+    def _start(self, store: PooledStore, bucket: Bucket, flat: torch.Tensor) -> Work:  # type: ignore[override]
+        shard, adds = store.target(bucket)
+        work = None
+        if not self.comm_hooks:
+            arguments = as_real(flat), 1 / self._control.size, as_real(shard), adds, self.nonfinite.blame
+            work = self._control.wait(partial(self.collective.reduce_into, *arguments))
+        if work is None:
+            result = flat[store.ownership.of_span(bucket.span)]
+            work = _ToShard(super()._start(store, bucket, flat), result, shard, adds)
+        store.pool.lend(bucket, partial(self._control.wait, work.wait))
+        return work
