@@ -80,15 +80,21 @@ class Coordinator:
             summary = sequencer.exchange(status, timeout) if sequencer.active else self._swap(status, timeout)
             if rules.decide(summary) is Decision.OUT_OF_STEP:
                 self.fail(rules.out_of_step([RankStatus(*each) for each in control.gather_json(status)]))
-        self._history.record(summary)
+        if summary.low.value != rules.Unfinished.ASKS:  # a rank that has posted it does not see the summary
+            self._history.record(summary)
         return summary
+
+    def post_request(self, status: RankStatus, timeout: timedelta) -> None:
+        """For a predicted backward: ask for a round, which the ranks grant wherever they are."""
+        self._unchecked.append(self.control.post_row(status._replace(went_ahead=-1), timeout))
 
     def _swap(self, status: RankStatus, timeout: timedelta) -> Summary:
         while self._unchecked:
             self._check_matched(self._result(self._unchecked.popleft()))
         row = self.control.reduce_row(status, timeout)
         summary = Summary(*map(RankStatus._make, row))
-        if (summary.high.threw or summary.high.went_ahead) and self._check_matched(summary) is Decision.THREW:
+        went_ahead = summary.low.went_ahead or summary.high.went_ahead
+        if (summary.high.threw or went_ahead) and self._check_matched(summary) is Decision.THREW:
             # That rank is in its handler, and may not be back until this one has been in its own.
             self._interruption = Future()
             self._interruption.set_result(row)

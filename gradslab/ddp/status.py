@@ -46,6 +46,15 @@ class Interleaving(IntEnum):
     YES = 2
 
 
+class Unfinished(IntEnum):
+    """The `value` of a status in backward, from a rank that will be back with another."""
+
+    ASKS = -2
+    """For a round."""
+    ACCUMULATES = -1
+    """Its backward was inside no_sync()."""
+
+
 _WORDS = {
     SyncPoint.BACKWARD: "backward",
     SyncPoint.ALLREDUCE: "allreduce_gradients()",
@@ -83,7 +92,7 @@ class RankStatus(NamedTuple):
     unchanged: float = 0
     """Whether this rank's gradients are as the last reduction left them."""
     went_ahead: float = 0
-    """Whether this rank has acted without waiting for the others' statuses."""
+    """Whether this rank has acted without waiting for the others' statuses; -1 if it asks for a round."""
     threw: float = 0
     thrower: float = ABSTAIN
     active_rank: float = ABSTAIN
@@ -147,7 +156,9 @@ def decide(summary: Summary) -> Decision:
         high.point > SyncPoint.STOCK_OPTIMIZER and summary.differ("point")
     )
     other_state = summary.differ("stepped", "present", "averaged", "buffers") or high.unusual
-    if high.went_ahead and (other_call or other_state or summary.differ("went_ahead", "weights_edited")):
+    if low.went_ahead < 0 and (other_call or high.threw):
+        return Decision.UNMATCHED
+    if high.went_ahead > 0 and (other_call or other_state or summary.differ("went_ahead", "weights_edited")):
         return Decision.UNMATCHED
     if high.threw:
         return Decision.THREW
