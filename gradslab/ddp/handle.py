@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from enum import Enum
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ from gradslab.ddp.protocol import Gradients, Replayable
 from gradslab.ddp.queue import BucketQueue
 from gradslab.ddp.reducer import BucketReducer, StepState
 from gradslab.ddp.replicas import ReplicaWatch
+from gradslab.ddp.sharded.params import ShardedParams, agree_on_units
+from gradslab.ddp.sharded.units import Division
 from gradslab.ddp.sharding_reducer import ShardingReducer
 from gradslab.ddp.stats import StepStats
 from gradslab.ddp.status import RankStatus, SyncPoint, union
@@ -54,6 +56,7 @@ from gradslab.ddp.structure import Structure, lookup_tables, named_parameters
 from gradslab.errors import UsageError
 from gradslab.health.interrupts import interrupts
 from gradslab.runtime import as_timeout, group_device, group_for_wrapping
+from gradslab.shards import Shard
 from gradslab.weak import weakly
 
 _attached: "weakref.WeakKeyDictionary[Reducer, set[int]]" = weakref.WeakKeyDictionary()
@@ -140,8 +143,7 @@ class Reducer(Joinable):
             tensors = [*module.parameters(), *(module.buffers() if options.broadcast_buffers else ())]
             if self._channel is not None:
                 self._channel.broadcast([tensor for tensor in tensors if not start.pending(tensor)], 0)
-            start.fill_rest()
-            self._assemble(coordinator)
+            self._assemble(coordinator, start)
         interrupts.expect_backward(self.control.size)
 
     def _connect(self, device: torch.device | None) -> None:
@@ -162,32 +164,43 @@ class Reducer(Joinable):
             owned = self.collective
         self._disconnect = weakref.finalize(self, _close, owned, self._channel)
 
-    def _assemble(self, coordinator: Coordinator) -> None:
-        module, options, control = self.module, self.options, self.control
-        named, widen = named_parameters(module), options.accumulate_allreduce_grads_in_fp32
-        store: GradStore
-        pooled = options.shards_gradients and control.size > 1
-        if pooled:
-            store = PooledStore(named, EvenSlices(control.rank, control.size), widen, self.collective)
-        elif options.use_contiguous_buffers:
-            store = FlatStore(named, control.size, widen, self.collective)
-        else:
-            store = PerParameterStore(named, control.size, widen)
-        mask = union(control.gather_json(bytes(p.requires_grad for p in store.parameters).hex()))
-        trainable = [index for index, trains in enumerate(mask) if trains]
-        size = sum(store.parameters[i].numel() * store.dtype_of(i).itemsize for i in trainable)
-        self.bucket_cap_mb = options.bucket_cap_mb or choose_bucket_mb(
-            control, self.collective, self.device, size, pooled
+    def _choose_cap(self, parameters: list[nn.Parameter], mask: bytes, pooled: bool) -> int:
+        least = 4 if self.options.accumulate_allreduce_grads_in_fp32 else 1
+        travelling = parameters if self.options.shards_weights else compress(parameters, mask)
+        size = sum(parameter.numel() * max(parameter.itemsize, least) for parameter in travelling)
+        self.bucket_cap_mb = self.options.bucket_cap_mb or choose_bucket_mb(
+            self.control, self.collective, self.device, size, pooled
         )
-        cap_bytes = int(min(self.bucket_cap_mb * MIB, sys.maxsize))
-        store.add_buckets(trainable, cap_bytes)
+        return int(min(self.bucket_cap_mb * MIB, sys.maxsize))
+
+    def _make_store(self, named: dict[str, nn.Parameter], pooled: bool, units: Division | None) -> GradStore:
+        control, widen = self.control, self.options.accumulate_allreduce_grads_in_fp32
+        if pooled:
+            ownership = EvenSlices(control.rank, control.size)
+            return PooledStore(named, ownership, widen, self.collective, units and units.groups)
+        if self.options.use_contiguous_buffers:
+            return FlatStore(named, control.size, widen, self.collective)
+        return PerParameterStore(named, control.size, widen)
+
+    def _assemble(self, coordinator: Coordinator, start: Start) -> None:
+        module, options, control = self.module, self.options, self.control
+        named, pooled = named_parameters(module), options.shards_gradients and control.size > 1
+        parameters = list(named.values())
+        mask = union(control.gather_json(bytes(p.requires_grad for p in parameters).hex()))
+        cap_bytes, units = self._choose_cap(parameters, mask, pooled), None
+        if pooled and options.shards_weights:
+            units = agree_on_units(module, named, mask, cap_bytes, options.bucket_cap_mb is not None, control)
+        else:
+            start.fill_rest()
+        store = self._make_store(named, pooled, units)
+        store.add_buckets([index for index, trains in enumerate(mask) if trains], cap_bytes)
         tables = set(control.gather_json(lookup_tables(module, store.parameters))[0])
         queue = (PooledQueue if pooled else BucketQueue)(self.collective, control, self.device, tables)
         self._reducer = reducer = (ShardingReducer if pooled else BucketReducer)(
             store,
             queue,
             coordinator,
-            Structure(module, named),
+            Structure(module, named, sharded=units is not None),
             ReplicaWatch(coordinator, module, store, self.device, options.replica_check_interval),
             self._channel,
             options,
@@ -195,6 +208,9 @@ class Reducer(Joinable):
             cap_bytes,
             self._timeout,
         )
+        self._shards: ShardedParams | None = None
+        if units is not None and isinstance(reducer, ShardingReducer):
+            self._shards = ShardedParams(module, units, reducer, coordinator, start.fill, self._timeout, self)
         self._guard = StepGuard(reducer, weakly(self._inside_no_sync))
         self._hooks = BackwardHooks(
             module, reducer, lambda: self._sync is _Sync.ON and options.sync == "backward"
@@ -202,7 +218,9 @@ class Reducer(Joinable):
         self._undo: list[Callable[[], object]] = [self._hooks.remove]
         if options.fuse_grad_accumulation and options.use_contiguous_buffers:
             self._undo.append(fuse(module, store.parameters, self._hooks))
-        if pooled or (control.size > 1 and options.overlap_grad_reduce and options.sync == "backward"):
+        if self._shards is not None:
+            self._undo.append(self._shards.hooks.remove)
+        elif pooled or (control.size > 1 and options.overlap_grad_reduce and options.sync == "backward"):
             self._undo.append(cut_graphs_at_buckets(module, cap_bytes))
         if control.size > 1:
             self._undo.append(watch_forks(reducer, self._leave_to_parent))
@@ -243,11 +261,18 @@ class Reducer(Joinable):
             raise UsageError(problem)
 
     def drop(self) -> None:
-        """Detach without copying flat weights: the module is usually about to go too."""
-        self._detach(dropped=True)
+        """Detach without copying flat weights: the module is usually about to go too.
+
+        Sharded weights need the other ranks for that, so their module stays as `attach` leaves one.
+        """
+        if self._shards is None:
+            self._detach(dropped=True)
 
     def detach(self) -> None:
-        """Leave the module as it was before wrapping. Needs no other rank."""
+        """Leave the module as it was before wrapping. Needs no other rank, unless the weights are sharded."""
+        if self._shards is not None and self.attached:
+            self._shards.make_whole()
+            self._shards = None
         self._detach(dropped=False)
 
     def _detach(self, dropped: bool) -> None:
@@ -340,7 +365,16 @@ class Reducer(Joinable):
     def align_weights(self) -> bool:
         """Called by all ranks. Makes weights that differ only by rounding equal, and says whether it did."""
         self._reducer.exchange(SyncPoint.CHECK)
-        return self._reducer.align_weights(joined=False)
+        return self._shards is None and self._reducer.align_weights(joined=False)
+
+    def weight_shard(self, parameter: torch.Tensor) -> Shard | None:
+        """This rank's part of a parameter, to read or write; None if it holds all. Needs no other rank."""
+        return None if self._shards is None else self._shards.shard_of(parameter)
+
+    def weights_written(self) -> None:
+        """Called by all ranks, after they have written to what `weight_shard` gave them."""
+        if self._shards is not None:
+            self._shards.shards_written()
 
     @property
     def may_differ(self) -> bool:
@@ -357,6 +391,8 @@ class Reducer(Joinable):
     def describe(self) -> str:
         way = describe_collective(self.collective, self._note, self.options.compression)
         count = len(self._reducer.store.buckets)
+        if self._shards is not None:
+            return f"{way}, {self._shards.describe()}"
         return f"{way}, {count} bucket{'s' * (count != 1)} of up to {self.bucket_cap_mb:g} MiB"
 
     @property
@@ -389,6 +425,11 @@ class Reducer(Joinable):
     def join_hook(self, joinable: Joinable | None = None, **kwargs: Any) -> JoinHook:
         if self._channel is None:
             return JoinHook()
+        if self._shards is not None:
+            raise UsageError(
+                "Join cannot be used with sharded weights, which every rank must send for each forward. Give "
+                'all ranks equally many steps, or use sharding_strategy="optim_grads".'
+            )
         divide_by_all = kwargs.get("divide_by_initial_world_size", True)
         parts = self.module, self._reducer, self._channel, self._optimizers, self._guard.optimizers
         return ModelJoinHook(joinable or self, *parts, divide_by_all)

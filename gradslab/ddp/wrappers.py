@@ -171,7 +171,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         return super().__getstate__() | {"_reducer": None}
 
     def detach(self) -> nn.Module:
-        """Return the module as it was before wrapping. Dropping the wrapper does the same."""
+        """Return the module as it was before wrapping. With sharded weights, every rank must call it."""
         if self._reducer is not None:
             self._reducer.detach()
         self._reducer = None
@@ -216,7 +216,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         return self.reducer.stats()
 
     def describe(self) -> str:
-        """The collective in use, with the reason for any fallback, and the buckets."""
+        """The collective in use, with the reason for any fallback, and the buckets or the units."""
         return self.reducer.describe()
 
     def rank_state(self) -> dict[str, torch.Tensor]:

@@ -1,0 +1,143 @@
+"""One parameter of a sharded model: this rank's slice of it, and what its data is at the moment.
+
+No storage is ever freed under a tensor. A release only points the parameter elsewhere, and a view that
+somebody still holds keeps its memory, stays the parameter's data, and so follows the training.
+"""
+
+import math
+from enum import Enum
+
+import torch
+from torch import nn
+
+from gradslab import _torch
+from gradslab.ddp.checksums import additive_checksum
+from gradslab.shards import Extent, Shard
+from gradslab.tensors import dense_strides, flatten, memory_order, unflatten
+
+
+class WeightState(Enum):
+    RELEASED = "The data is one NaN, expanded to the parameter's shape."
+    GATHERED = "The data lies in its unit's gathered buffer."
+    HELD = "The data is a whole tensor that the program can see, and may edit at any time."
+    STALE = "It is such a tensor, and the slices have changed since."
+
+
+class Weight:
+    """Its methods need `_torch.raw_tensors()`."""
+
+    def __init__(
+        self, parameter: nn.Parameter, name: str, start: int, offset: int, shard: torch.Tensor
+    ) -> None:
+        """It begins at `start` in its flat buffer. `shard` is for its elements from `offset` on."""
+        self.parameter, self.name, self.start = parameter, name, start
+        self.shard = Shard(shard, Extent(offset, len(shard), tuple(parameter.shape), memory_order(parameter)))
+        self.like = torch.empty_strided(
+            parameter.shape, dense_strides(parameter), dtype=parameter.dtype, device="meta"
+        )
+        self.state = WeightState.HELD
+        self.storage: torch.UntypedStorage | None = None
+        """While it is GATHERED. It has just the parameter's size, so saving sees an ordinary tensor."""
+        self.edits: torch.Tensor | None = None
+        """By how much the program has changed the checksum. Ranks that edit alike get the same."""
+        self._checksum: torch.Tensor | None = None
+        self._write_count = _torch.write_count(parameter)
+        self._placeholder = shard.new_full((), math.nan).expand(parameter.shape)
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether it has been cast, moved or reshaped, which the next step refuses."""
+        parameter, shard = self.parameter, self.shard.data
+        return (parameter.shape, parameter.dtype, parameter.device) != (
+            self.like.shape,
+            shard.dtype,
+            shard.device,
+        )
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether its values are elsewhere than in the gathered buffer."""
+        return self._is_current() and self.parameter.untyped_storage() is not self.storage
+
+    def view_in(self, flat: torch.Tensor) -> torch.Tensor:
+        extent = self.shard.extent
+        return unflatten(flat[self.start :][: self.like.numel()], extent.shape, extent.dim_order)
+
+    def install(self, flat: torch.Tensor) -> None:
+        if self.state is WeightState.RELEASED and self.like.numel():
+            like, first = self.like, self.start * flat.itemsize
+            self.storage = flat.untyped_storage()[first : first + like.nbytes]
+            self.parameter.data = flat.new_empty(0).set_(self.storage, 0, like.shape, like.stride())
+            self.state, self._write_count = WeightState.GATHERED, _torch.write_count(self.parameter)
+
+    def flat(self) -> torch.Tensor:
+        return flatten(self.parameter, self.shard.extent.dim_order)
+
+    def _is_current(self) -> bool:
+        return self.state in (WeightState.GATHERED, WeightState.HELD) and not self.is_changed
+
+    def watch(self) -> None:
+        """Before code that may edit it through `.data`, which leaves no trace."""
+        if self._checksum is None and self._is_current():
+            self._checksum = additive_checksum(self.flat())
+
+    def keep_edits(self) -> None:
+        """Copy this rank's slice of the data to the shard."""
+        if self._is_current():
+            extent = self.shard.extent
+            self.shard.data.copy_(self.flat()[extent.offset : extent.offset + extent.length])
+
+    def count_edits(self) -> torch.Tensor | None:
+        """Returns what it has added to `edits`."""
+        before, self._write_count = self._write_count, _torch.write_count(self.parameter)
+        if not self._is_current() or (self._checksum is None and before == self._write_count):
+            return None
+        now = additive_checksum(self.flat())
+        change, self._checksum = now if self._checksum is None else now - self._checksum, now
+        self.edits = change if self.edits is None else self.edits + change
+        return change
+
+    def take_edits(self) -> torch.Tensor | None:
+        edits, self.edits = self.edits, None
+        return edits
+
+    def keep_new_edits(self) -> None:
+        """Leaves a shard that has been written since, unless the data has too. Waits for the device."""
+        watched = self._checksum is not None
+        if ((change := self.count_edits()) is not None and bool(change)) or not watched:
+            self.keep_edits()
+        self.watch()
+
+    def release(self, sharers: int = 1) -> None:
+        """`sharers` parameters lie in its storage."""
+        if self.state in (WeightState.RELEASED, WeightState.STALE):
+            return
+        self.count_edits()
+        self.keep_edits()
+        storage, self.storage = self.parameter.untyped_storage(), None
+        seen = _torch.storage_users(storage) > sharers or (
+            storage.device.type == "cpu" and storage.is_shared()
+        )
+        if (seen and self.like.numel()) or self.is_changed:
+            self.state = WeightState.HELD
+            self.watch()
+        else:
+            self.parameter.data, self.state, self._checksum = self._placeholder, WeightState.RELEASED, None
+
+    def outdate(self) -> None:
+        if self.state is not WeightState.RELEASED:
+            self.state, self.storage, self._checksum = WeightState.STALE, None, None
+
+    def refresh(self, flat: torch.Tensor) -> None:
+        if self.state is WeightState.STALE:
+            if not self.is_changed:
+                self.parameter.data.copy_(self.view_in(flat))
+            self.state, self._write_count = WeightState.HELD, _torch.write_count(self.parameter)
+            self.watch()
+
+    def make_whole(self, flat: torch.Tensor) -> None:
+        """For good, in memory of its own unless somebody holds its data."""
+        self.release()
+        if self.state is WeightState.RELEASED:
+            self.parameter.data = torch.empty_like(self.like, device=flat.device).copy_(self.view_in(flat))
+            self.state = WeightState.HELD
