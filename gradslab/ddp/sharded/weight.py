@@ -21,6 +21,7 @@ class WeightState(Enum):
     GATHERED = "The data lies in its unit's gathered buffer."
     HELD = "The data is a whole tensor that the program can see, and may edit at any time."
     STALE = "It is such a tensor, and the slices have changed since."
+    WHOLE = "The model is being detached, and the data is the parameter's own for good."
 
 
 class Weight:
@@ -110,7 +111,7 @@ class Weight:
 
     def release(self, sharers: int = 1) -> None:
         """`sharers` parameters lie in its storage."""
-        if self.state in (WeightState.RELEASED, WeightState.STALE):
+        if self.state not in (WeightState.GATHERED, WeightState.HELD):
             return
         self.count_edits()
         self.keep_edits()
@@ -140,4 +141,4 @@ class Weight:
         self.release()
         if self.state is WeightState.RELEASED:
             self.parameter.data = torch.empty_like(self.like, device=flat.device).copy_(self.view_in(flat))
-            self.state = WeightState.HELD
+        self.state = WeightState.WHOLE
