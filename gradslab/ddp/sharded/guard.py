@@ -80,7 +80,9 @@ class ShardedParameter(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _tag(self).owner.reading(_tag(self).weight):
-            return self.__reduce_ex__(protocol)
+            function, arguments, *rest = self.__reduce_ex__(protocol)
+            # The attributes are pickled later, when the tag is among them again.
+            return function, tuple(dict(each) if each is vars(self) else each for each in arguments), *rest
 
 
 def _tag(parameter: torch.Tensor) -> _Tag:
