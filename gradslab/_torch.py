@@ -378,6 +378,15 @@ def state_dict_hooks(optimizer: torch.optim.Optimizer, loading: bool) -> tuple[l
     return before, after
 
 
+def hand_over_hooks(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:
+    """Their handles go on working. A scheduler of `old` does not warn that `old` has not stepped."""
+    for name in [name for name in vars(old) if name.startswith("_optimizer_") and name.endswith("_hooks")]:
+        hooks = getattr(old, name)
+        setattr(old, name, getattr(new, name))
+        setattr(new, name, hooks)
+    old._opt_called = True  # type: ignore[attr-defined]
+
+
 def is_pointwise(name: str) -> bool:
     """Whether the operator of that name computes each element from the same element of its operands."""
     packet = getattr(torch.ops.aten, name, None)

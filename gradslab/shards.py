@@ -10,6 +10,9 @@ from gradslab.tensors import memory_order
 MASTER = "master"
 """The state key of a 16-bit parameter's fp32 copy."""
 
+CLASS_NAME = "optimizer_class"
+"""In a saved parameter group that has a class of its own."""
+
 TORN = "torn"
 """In `NamedState.shared` if an exception has ended a step halfway. Such a state must not be saved."""
 TORN_MESSAGE = (

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from gradslab.checkpoint.backup import Backup
-from gradslab.checkpoint.chunks import Chunk, check_storable
+from gradslab.checkpoint.chunks import DTYPES, Chunk, check_storable
 from gradslab.checkpoint.items import Item, Kind, own_prefix
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import some
 from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
 from gradslab.errors import ReplicaError, UsageError
-from gradslab.shards import MASTER, SCALAR_KEYS, TORN, TORN_MESSAGE, Extent, NamedState, Shard
+from gradslab.shards import CLASS_NAME, MASTER, SCALAR_KEYS, TORN, TORN_MESSAGE, Extent, NamedState, Shard
 from gradslab.tensors import flatten, unflatten
 
 _KERNEL_CHOICES = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -101,6 +101,7 @@ class OptimizerState:
         self._named: Any = optimizer if ours else _StockOptimizer(optimizer, names)
         self._state: NamedState = self._named.named_state()
         self._extents: dict[str, Extent] = self._named.extents()
+        self._master_extents: dict[str, Extent] = optimizer.extents(masters=True) if ours else self._extents
         parameters = {
             name: parameter
             for named, live in zip(self._state.groups, optimizer.param_groups, strict=True)
@@ -158,14 +159,20 @@ class OptimizerState:
         values: Json = {}
         for bit, (name, saved_as) in enumerate(self._saved_as.items()):
             extent, everywhere = self._extents[name], replicated >> bit & 1 and saved_as not in local
-            if not (extent.length or (everywhere and rank == 0)):
-                continue
             (shards, rest), prefix = self._entries(name), own_prefix(rank) if saved_as in local else ""
+            answers = rank == 0 if everywhere else extent.length and extent.offset == 0
             (common if everywhere and extent.length else own).extend(
-                Chunk(prefix + _key(saved_as, key), extent.shape, extent.dim_order, extent.offset, shard.data)
-                for key, shard in shards.items()
+                Chunk(
+                    prefix + _key(saved_as, key),
+                    extent.shape,
+                    extent.dim_order,
+                    each.extent.offset,
+                    each.data,
+                )
+                for key, each in shards.items()
+                if each.extent.length or (answers and not extent.length)
             )
-            if rank == 0 if everywhere else extent.offset == 0:
+            if answers:
                 keys = [key for key in self._state.parameters.get(name, {}) if key in shards]
                 values[saved_as] = {"shards": keys, "values": encoder.encode(rest, saved_as)}
                 values[saved_as] |= {"prefix": prefix} if prefix else {}
@@ -196,6 +203,10 @@ class OptimizerState:
             if found is None:
                 raise UsageError(f"{path} has no group like group {number} ({some(wanted)}). {_REMEDY}")
             saved = unmatched.pop(found)
+            if (theirs := saved.get(CLASS_NAME, kind)) != (ours := live.get(CLASS_NAME, kind)):
+                raise UsageError(
+                    f"{path} holds the state of {theirs} for group {number}, not {ours}. {_REMEDY}"
+                )
             groups.append(live | {key: saved[key] for key in saved if key not in _KERNEL_CHOICES})
         return groups
 
@@ -239,15 +250,18 @@ class OptimizerState:
             self._optimizer.state.clear()
         parameters = {}
         for name, entry in held.items():
-            extent, device = self._extents[name], places[self._devices[name]]
-            shards = {
-                key: Shard(reads.extent(at, extent, device), extent) for key, at in sources[name].items()
-            }
-            parameters[name] = decode(entry["values"], partial(reads.whole, device=device)) | shards
+            device, shards = places[self._devices[name]], {}
+            for key, at in sources[name].items():
+                extent = (self._master_extents if key == MASTER else self._extents)[name]
+                shards[key] = Shard(reads.extent(at, extent, device), extent)
+            # State with a shape of its own, such as a factor, is read by its parameter's owner alone.
+            elsewhere = not self._extents[name].length and math.prod(self._extents[name].shape)
+            stored = partial(_absent, manifest) if elsewhere else partial(reads.whole, device=device)
+            parameters[name] = decode(entry["values"], stored) | shards
         return NamedState(parameters, groups, decode(manifest.document["optimizer"]["shared"], reads.whole))
 
     def load(self, state: NamedState) -> None:
-        self._named.load_named_state(state)
+        self._named.load_named_state(state, **({"consume": True} if self._named is self._optimizer else {}))
 
     def _sources(self, manifest: Manifest, name: str, entry: Json) -> dict[str, str]:
         """Where each of a parameter's state tensors is stored. Saved fp32 weights can serve as masters."""
@@ -258,6 +272,11 @@ class OptimizerState:
         if mastered and manifest.document["tensors"][weights]["dtype"] == "float32":
             sources.setdefault(MASTER, weights)
         return sources
+
+
+def _absent(manifest: Manifest, key: str) -> torch.Tensor:
+    saved = manifest.document["tensors"][key]
+    return torch.empty(0, *saved["shape"], dtype=DTYPES[saved["dtype"]], device="cpu")
 
 
 def _in_order(values: dict[Any, Any]) -> list[tuple[Any, Any]]:

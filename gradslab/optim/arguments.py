@@ -10,7 +10,8 @@ from gradslab.ddp import consistency
 from gradslab.ddp.handle import Reducer
 from gradslab.ddp.optimizer_json import plain_settings
 from gradslab.errors import ReplicaError, UsageError
-from gradslab.optim.membership import Groups, Membership
+from gradslab.optim.groups import Groups
+from gradslab.optim.membership import Membership
 from gradslab.runtime import resolve_group
 
 
@@ -36,6 +37,7 @@ def check_model(reducer: Reducer | None, named: dict[str, nn.Parameter], params:
 
 def check_same_everywhere(reducer: Reducer, groups: Groups, membership: Membership, options: Any) -> None:
     lines = [f"(class, shard, loss_scale, share_weights, skip_nonfinite) = {options}"]
+    lines += [f"group {number} is {inner.name}'s" for number, inner in enumerate(membership.inners)]
     lines += [f"group {number} has {plain_settings(group)}" for number, group in enumerate(groups)]
     lines += [
         f"{membership.names[i]} is in group {number}" for i, number in sorted(membership.group_of.items())

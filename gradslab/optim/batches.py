@@ -4,14 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
+from typing import Any
 
 import torch
 
 from gradslab import _torch
 from gradslab.ddp.layout import ALIGNMENT
 from gradslab.ddp.protocol import OwnedRun
+from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.masters import Master
 from gradslab.tensors import flatten, memory_order, shaped_like
+
+State = dict[str, Any]
+"""One parameter's: a Shard or a plain value for each key."""
+
+DEVICE_BATCH = 1 << 25
+"""Elements. On an accelerator a larger batch needs fewer launches, and more temporary memory."""
 
 
 class Elsewhere:
@@ -34,6 +42,7 @@ class ParamSegment:
 
     run: OwnedRun
     group: int
+    inner: InnerOptimizer
     handle: torch.Tensor
     """The inner optimizer's parameter. It holds data only during a step."""
     start: int = 0
@@ -49,6 +58,8 @@ class Batch:
     master: Master | None = None
     owned: bool = True
     """False for scratch elements."""
+    whole: bool = False
+    """Whether it is the slice of one parameter that its class needs whole. It then has no state."""
 
     def weights(self) -> torch.Tensor:
         """Flat, with each segment at its `start`."""
@@ -96,3 +107,13 @@ def _like(gradients: list[torch.Tensor], values: list[torch.Tensor]) -> list[tor
 
 def working_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+def is_dense(value: Any) -> bool:
+    """False for a tensor that only wraps others, as quantised state may."""
+    return torch.is_tensor(value) and not hasattr(value, "__tensor_flatten__")
+
+
+def plain_attributes(parameter: torch.Tensor) -> dict[str, Any]:
+    """Such as `no_weight_decay`, which some optimizers look for."""
+    return {key: value for key, value in vars(parameter).items() if isinstance(value, int | float | str)}

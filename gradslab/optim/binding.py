@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from gradslab.ddp.protocol import Gradients
-from gradslab.optim.inner import InnerOptimizer
+from gradslab.optim.groups import Groups
 from gradslab.optim.loss_scale import Scaler
-from gradslab.optim.membership import Groups, Membership
-from gradslab.optim.proof import Proof
+from gradslab.optim.membership import Membership
+from gradslab.optim.proof import Proofs
 from gradslab.optim.saving import Saving
 from gradslab.optim.segments import Segments
 from gradslab.optim.updater import Updater
@@ -18,29 +18,21 @@ class Binding:
         self,
         gradients: Gradients,
         membership: Membership,
-        proof: Proof,
-        inner: InnerOptimizer,
+        proofs: Proofs,
         scaler: Scaler,
         groups: Callable[[], Groups],
         reuse_fp32_param: bool,
         skip_nonfinite: bool,
     ) -> None:
         self.gradients, self.membership = gradients, membership
-        self.segments = segments = Segments(gradients, inner, membership, groups, reuse_fp32_param)
+        self.segments = segments = Segments(
+            gradients, membership, proofs.needs_wholes, groups, reuse_fp32_param
+        )
         segments.follow_groups()
-        self.view = view = StateView(segments, gradients, membership, inner)
-        self.saving = Saving(gradients, membership, segments, view, inner, scaler)
+        self.view = view = StateView(segments, gradients, membership)
+        self.saving = Saving(gradients, membership, segments, view, scaler)
         self.updater = Updater(
-            gradients,
-            membership,
-            segments,
-            view,
-            proof,
-            inner,
-            scaler,
-            groups,
-            self.saving,
-            skip_nonfinite,
+            gradients, membership, segments, view, proofs, scaler, groups, self.saving, skip_nonfinite
         )
 
     def take_over(self, old: "Binding") -> None:

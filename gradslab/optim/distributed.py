@@ -20,12 +20,15 @@ from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import UsageError
 from gradslab.optim.arguments import check_model, check_same_everywhere
 from gradslab.optim.binding import Binding
+from gradslab.optim.built import factory_of, take_over
+from gradslab.optim.classes import Classes
+from gradslab.optim.groups import class_of
 from gradslab.optim.inner import InnerOptimizer, OptimizerFactory
 from gradslab.optim.loss_scale import LossScale, Scaler, check_rule
 from gradslab.optim.membership import Membership
 from gradslab.optim.outcome import StepOutcome
-from gradslab.optim.proof import Proof
-from gradslab.shards import Extent, NamedState
+from gradslab.optim.proof import Proofs
+from gradslab.shards import MASTER, Extent, NamedState
 from gradslab.weak import weakly
 
 
@@ -34,7 +37,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     Args:
         model: a LocalDDP or attached module. With `shard=False`, any model.
-        params: parameters or groups of them, as for any optimizer; None for all.
+        optimizer_class: or an optimizer that is already built, whose groups and state are taken over.
+        params: parameters or groups of them, as for any optimizer; None for all. A group may name a class
+            of its own, under "optimizer".
         shard: False keeps whole state on each rank, and allows any optimizer.
         loss_scale: a number, or a `LossScale` for a dynamic one. Then use `scale_loss`.
         reuse_fp32_param: keep only the 16 bits of each fp32 master that its bf16 weight lacks.
@@ -43,6 +48,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             `__torch_function__`, such as TorchScript and vmap, must then call `synchronize()` first.
         skip_nonfinite: all ranks skip a step whose gradients hold a NaN or infinity.
         defaults: for `optimizer_class`. Its fused kernel is used unless `fused` or `foreach` is given.
+            Of these, a group's own class gets only `lr` and `weight_decay`.
     """
 
     reduces_gradients_itself = True
@@ -50,7 +56,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     def __init__(
         self,
         model: nn.Module | Reducer,
-        optimizer_class: OptimizerFactory,
+        optimizer_class: OptimizerFactory | torch.optim.Optimizer,
         params: Iterable[Any] | None = None,
         shard: bool = True,
         *,
@@ -65,7 +71,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             raise UsageError(
                 "Pass the model first, as in DistributedOptimizer(model, torch.optim.AdamW, lr=1e-3)."
             )
-        self.model, self.optimizer_class = model, optimizer_class
+        built = optimizer_class if isinstance(optimizer_class, torch.optim.Optimizer) else None
+        self.model = model
+        self.optimizer_class: Any = optimizer_class if built is None else type(built)
         module = model.module if isinstance(model, Reducer) else unwrap_model(model)
         self._reducer = reducer = reducer_of(module)
         named = named_parameters(reducer.module if reducer else module)
@@ -75,8 +83,16 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         def check() -> None:
             check_rule(loss_scale)
             check_model(reducer, named, params, shard)
-            chosen = named_parameters(module).values() if params is None else params
-            checked.extend(self._build(named, chosen, shard, defaults))
+            if built is None:
+                chosen = named_parameters(module).values() if params is None else params
+                checked.extend(self._build(named, self.optimizer_class, defaults, chosen, shard))
+            elif params is None and not defaults:
+                checked.extend(self._build(named, *factory_of(built), built.param_groups, shard))
+            else:
+                raise UsageError(
+                    f"This {type(built).__name__} is already built, and brings its own parameters and "
+                    f"settings. Leave out {', '.join(defaults) or 'params'}, or pass the class."
+                )
 
         if reducer is None:
             check()
@@ -84,11 +100,16 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         else:
             reducer.control.meet("DistributedOptimizer")
             run_on_all_ranks(reducer.control.gather_json, check)
-            options = self._inner.name, shard, loss_scale, share_weights, skip_nonfinite
-            check_same_everywhere(reducer, without_notes(self, self.param_groups), checked[0], options)
+            options = self._classes.default.name, shard, loss_scale, share_weights, skip_nonfinite
+            pairs = zip(checked[0].inners, self.param_groups, strict=True)
+            groups = [without_notes(inner, [group])[0] for inner, group in pairs]
+            check_same_everywhere(reducer, groups, checked[0], options)
             gradients = reducer.gradients_for_optimizer(shard, share_weights, overlap_param_gather)
         self._scaler = Scaler(loss_scale, gradients.one)
         self._binding = self._bind(gradients, *checked)
+        if built is not None:
+            self.param_groups = built.param_groups
+            self._binding.segments.load(take_over(built, self, checked[0].index_of))
         self._ids = set(map(id, module.parameters()))
         Joinable.__init__(self)
 
@@ -100,40 +121,46 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         return self.param_groups
 
     def _build(
-        self, named: dict[str, nn.Parameter], params: Any, shard: bool, defaults: dict[str, Any]
-    ) -> tuple[Membership, Proof]:
+        self,
+        named: dict[str, nn.Parameter],
+        factory: OptimizerFactory,
+        keywords: dict[str, Any],
+        params: Any,
+        shard: bool,
+    ) -> tuple[Membership, Proofs]:
         device, real = next(iter(named.values())).device, not any(p.is_complex() for p in named.values())
-        inner = InnerOptimizer(self.optimizer_class, defaults, device, fuse=real)
-        super().__init__(params, inner.defaults)
-        membership = Membership(named, self.defaults)
-        membership.follow(self.param_groups)
-        if inner.has_own_class:
-            inner = inner.like_for(self.param_groups, device)
-            for group, settings in zip(self.param_groups, inner.first_settings, strict=False):
-                group.update(settings)
-        proof = Proof(inner, membership, sliced=shard)
-        proof.check_settings(self.param_groups)
-        self._inner = inner
-        return membership, proof
+        self._classes = Classes(factory, keywords, device, fuse=real)
+        super().__init__(params, self._classes.default.defaults)
+        self._classes.begin(self.param_groups, self.defaults)
+        membership, proofs = self._follow(named, shard)
+        for inner in membership.in_use():
+            proofs[inner].check_settings(self.param_groups)
+        return membership, proofs
 
-    def _bind(self, gradients: Gradients, membership: Membership, proof: Proof) -> Binding:
-        groups = weakly(self._groups)
-        return Binding(gradients, membership, proof, self._inner, self._scaler, groups, *self._choices)
+    def _follow(self, named: dict[str, nn.Parameter], shard: bool) -> tuple[Membership, Proofs]:
+        membership = Membership(named, self._classes, self.defaults)
+        membership.follow(self.param_groups)
+        return membership, Proofs(membership, shard, weakly(self._groups))
+
+    def _bind(self, gradients: Gradients, membership: Membership, proofs: Proofs) -> Binding:
+        return Binding(gradients, membership, proofs, self._scaler, weakly(self._groups), *self._choices)
 
     @property
     def _current(self) -> Binding:
         """For a collective call. Like a stock optimizer, this one may be older than the model's wrapper."""
         if self._reducer is None and (reducer := reducer_holding(self._ids)) is not None:
-            membership = Membership(named_parameters(reducer.module), self.defaults)
-            membership.follow(self.param_groups)
-            gradients = reducer.gradients_for_optimizer(False, None, False)
-            binding = self._bind(gradients, membership, Proof(self._inner, membership, sliced=False))
+            parts = self._follow(named_parameters(reducer.module), shard=False)
+            binding = self._bind(reducer.gradients_for_optimizer(False, None, False), *parts)
             binding.take_over(self._binding)
             self._reducer, self._binding = reducer, binding
         return self._binding
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        given = set(param_group) if isinstance(param_group, dict) else set()
         super().add_param_group(param_group)
+        if class_of(param_group) not in (None, self.optimizer_class):
+            for key in self.defaults.keys() - given:  # they are another class's
+                del param_group[key]
         try:
             if "_binding" in vars(self):
                 self._binding.segments.follow_groups()
@@ -143,17 +170,20 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     def __getattr__(self, name: str) -> Any:
         """What the class has beyond torch's Optimizer, such as a schedule-free one's `train` and `eval`."""
-        inner = vars(self).get("_inner")
-        if inner is None or not inner.offers(name):
+        if not (inners := self._offering(name)):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
-        return partial(self._call_method, name) if inner.has_method(name) else inner.get(name)
+        return partial(self._call_method, name) if inners[0].has_method(name) else inners[0].get(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         ours = name in vars(self) or hasattr(type(self), name) or "_binding" not in vars(self)
-        if not ours and self._inner.offers(name) and not self._inner.has_method(name):
-            self._inner.set(name, value)
-        else:
+        inners = [] if ours else [inner for inner in self._offering(name) if not inner.has_method(name)]
+        for inner in inners:
+            inner.set(name, value)
+        if not inners:
             super().__setattr__(name, value)
+
+    def _offering(self, name: str) -> list[InnerOptimizer]:
+        return [inner for inner in vars(self).get("_classes", ()) if inner.offers(name)]
 
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         result = self._binding.updater.call_method(name, args, kwargs)
@@ -219,14 +249,22 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._binding.gradients.synchronize()
 
     def describe(self) -> str:
-        name = getattr(self.optimizer_class, "__name__", "optimizer")
-        return f"{'fused ' * bool(self.defaults.get('fused'))}{name}, {self._binding.gradients.describe()}"
-
-    def extents(self) -> dict[str, Extent]:
-        """The elements of each parameter whose state this rank holds."""
-        binding = self._binding
+        binding, names = self._binding, []
         binding.segments.follow_groups()
-        return {binding.membership.names[i]: binding.gradients.extent(i) for i in binding.membership.group_of}
+        for inner, members in zip(binding.membership.inners, binding.membership.members, strict=True):
+            whole = any(index in binding.segments.wholes for index in members)
+            names.append(
+                f"{'fused ' * bool(inner.defaults.get('fused'))}{inner.name}{' (whole parameters)' * whole}"
+            )
+        return f"{' and '.join(dict.fromkeys(names))}, {binding.gradients.describe()}"
+
+    def extents(self, masters: bool = False) -> dict[str, Extent]:
+        """The elements of each parameter whose state this rank holds, or else whose `masters`."""
+        binding, key = self._binding, MASTER if masters else None
+        binding.segments.follow_groups()
+        return {
+            binding.membership.names[i]: binding.segments.extent(i, key) for i in binding.membership.group_of
+        }
 
     def named_state(self, *, hooks: bool = True) -> NamedState:
         """This rank's state by parameter name, for checkpoints. Its tensors may alias the live state."""
@@ -236,9 +274,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """Raise what `load_named_state` would. Reads no tensor's values, and changes nothing."""
         self._binding.saving.check_named_state(state)
 
-    def load_named_state(self, state: NamedState, *, hooks: bool = True) -> None:
-        """Takes shards that cover this rank's `extents()`."""
-        self._binding.saving.load_named_state(self, state, hooks)
+    def load_named_state(self, state: NamedState, *, hooks: bool = True, consume: bool = False) -> None:
+        """Takes shards that cover this rank's `extents()`. `consume` drops each from `state` as it goes."""
+        self._binding.saving.load_named_state(self, state, hooks, consume)
 
     @property
     def state(self) -> Any:

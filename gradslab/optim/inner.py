@@ -13,7 +13,7 @@ import torch
 
 from gradslab import _torch
 from gradslab.errors import UsageError
-from gradslab.optim.membership import Groups, settings_of
+from gradslab.optim.groups import Groups, settings_of
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 _ELEMENTWISE = (
@@ -32,7 +32,7 @@ _ELEMENTWISE = (
 _SET_FOR_A_STEP = "grad_scale", "found_inf"
 
 
-def _is_torchs(value: Any) -> bool:
+def is_torchs(value: Any) -> bool:
     return (getattr(value, "__module__", None) or "").startswith("torch.optim.")
 
 
@@ -77,11 +77,11 @@ class InnerOptimizer:
         self.first_settings = list(map(settings_of, self._optimizer.param_groups))
         made = list(filter(torch.is_tensor, self.state))
         self._starts_with_state = any(list(map(self.state.pop, made)))
-        self.is_stock = _is_torchs(kind)
+        self.is_stock = is_torchs(kind)
         self.is_elementwise = self.is_stock and self.name in _ELEMENTWISE
         """Known to be, whatever its settings."""
-        self.has_stock_step = _is_torchs(self._optimizer.step)
-        self.has_own_class = not _is_torchs(type(self._optimizer))
+        self.has_stock_step = is_torchs(self._optimizer.step)
+        self.has_own_class = not is_torchs(type(self._optimizer))
 
     def like_for(self, groups: Groups, device: torch.device) -> "InnerOptimizer":
         """Another of its kind, with no state."""
@@ -136,7 +136,7 @@ class InnerOptimizer:
             except (RuntimeError, AssertionError):
                 return False
 
-        if not (_is_torchs(type(self._optimizer)) and self.defaults.get("fused")):
+        if not (is_torchs(type(self._optimizer)) and self.defaults.get("fused")):
             return False, False
         return honours(after(1), 4, grad_scale=4), honours(after(None), math.nan, found_inf=1)
 
@@ -153,6 +153,12 @@ class InnerOptimizer:
 
     def set(self, name: str, value: Any) -> None:
         setattr(self._optimizer, name, value)
+
+    def attributes(self) -> str:
+        """What it keeps beside its groups and its parameters' state, to tell whether a call changes them."""
+        held = vars(self._optimizer) | {key: v for key, v in self.state.items() if not torch.is_tensor(key)}
+        ours = ("state", "param_groups", *_SET_FOR_A_STEP)
+        return repr([(key, value) for key, value in held.items() if key not in ours])
 
     def own_state(self) -> dict[str, Any]:
         """What its `state_dict()` has beside its parameters' state and its groups."""
@@ -176,23 +182,28 @@ class InnerOptimizer:
         finally:
             self.state.update(held)
 
-    def placed(self, key: str, value: Any, group: dict[str, Any]) -> Any:
+    def placed(self, key: str, value: Any, group: dict[str, Any], weight_type: torch.dtype) -> Any:
         """A copy of loaded or assigned state, in the form that torch's optimizers expect."""
         counts = key == "step" and self.has_stock_step
         if counts and isinstance(value, int | float):
             value = torch.tensor(value, device="cpu")
         if not torch.is_tensor(value):
-            return value
+            nested = any(True for _ in _torch.tensors_in(value))
+            return _torch.move_tensors(value, self._device) if nested else value
         on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
         dtype = torch.float32 if counts and (group.get("fused") or not value.is_floating_point()) else None
+        if value.dtype == weight_type and value.itemsize < 4:  # from an optimizer that had no masters
+            dtype = torch.float32
         return value.to("cpu" if on_host else self._device, dtype, copy=True)
 
     def _has_momentum(self, tensor: torch.Tensor) -> bool:
         return self.state.get(tensor, {}).get("momentum_buffer") is not None
 
-    def can_skip(self, groups: Groups, tensors: Iterable[tuple[int, torch.Tensor]]) -> bool:
+    def can_skip(
+        self, groups: dict[int, dict[str, Any]], tensors: Iterable[tuple[int, torch.Tensor]]
+    ) -> bool:
         """Whether a flag that only the device knows can skip a step of `tensors`, given with their groups."""
-        if not (self._skips and all(group.get("fused") for group in groups)):
+        if not (self._skips and all(group.get("fused") for group in groups.values())):
             return False
         # SGD's first step makes momentum buffers, and would leave them unwritten.
         return not isinstance(self._optimizer, torch.optim.SGD) or all(
@@ -255,6 +266,9 @@ class InnerOptimizer:
             divisor = factor.reciprocal().float()
         elif factor is not None:
             _torch.multiply_each([tensor.grad for tensor in everything], factor)  # type: ignore[misc]
+        if skip is not None and not self._skips:
+            self._step_and_undo(groups, tensors, skip.bool())
+            return
         vars(optimizer).update(grad_scale=divisor, found_inf=skip)
         batches = [tensors]
         if isinstance(optimizer, torch.optim.SGD) and len(set(map(self._has_momentum, everything))) > 1:
@@ -263,3 +277,16 @@ class InnerOptimizer:
         for batch in batches:
             with self._holding(groups, batch):
                 optimizer.step()
+
+    def _step_and_undo(self, groups: Groups, tensors: list[list[torch.Tensor]], skip: torch.Tensor) -> None:
+        """For a class whose state lies wholly on the device. One tensor at a time keeps the copies small."""
+        if not any(tensors):
+            self.step(groups, tensors)
+        for number, members in enumerate(tensors):
+            for tensor in members:
+                weight, state = tensor.detach().clone(), self.state[tensor]
+                before = {key: value.clone() for key, value in state.items()}
+                tensor.grad = tensor.grad.masked_fill(skip, 0)  # type: ignore[union-attr]
+                self.step(groups, [[tensor] * (k == number) for k in range(len(groups))])
+                for old, new in ((weight, tensor.detach()), *((before[key], state[key]) for key in before)):
+                    torch.where(skip, old, new, out=new)

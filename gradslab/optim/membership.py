@@ -7,19 +7,18 @@ import torch
 from torch import nn
 
 from gradslab.errors import UsageError
-
-Groups = list[dict[str, Any]]
-
-
-def settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+from gradslab.optim.classes import Classes
+from gradslab.optim.groups import Groups
+from gradslab.optim.inner import InnerOptimizer
 
 
 class Membership:
-    def __init__(self, named: dict[str, nn.Parameter], defaults: dict[str, Any]) -> None:
+    def __init__(self, named: dict[str, nn.Parameter], classes: Classes, defaults: dict[str, Any]) -> None:
         self.names, self.parameters = list(named), list(named.values())
         self.index_of = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        self._defaults = defaults
+        self.classes, self._defaults = classes, defaults
+        self.inners: list[InnerOptimizer] = []
+        """Each group's class."""
         self.members: list[list[int]] = []
         """Each group's parameters, by their index in the model."""
         self.group_of: dict[int, int] = {}
@@ -27,12 +26,10 @@ class Membership:
         self._seen: list[list[torch.Tensor]] = []
 
     def follow(self, groups: Groups) -> None:
-        """Changes nothing if it raises. `group_of` is a new object whenever it has changed."""
-        for group in groups:
-            if not group.keys() >= self._defaults.keys():
-                group.update(self._defaults | group)
+        """Changes nothing if it raises. `group_of` is a new object whenever it, or a class, has changed."""
+        inners = self.classes.of_groups(groups, self._defaults)
         lists = [group["params"] for group in groups]
-        if len(lists) == len(self._seen) and all(map(_same, lists, self._seen)):
+        if inners == self.inners and all(map(_same, lists, self._seen)):
             return
         members = [list(map(self._index, params)) for params in lists]
         group_of: dict[int, int] = {}
@@ -45,8 +42,15 @@ class Membership:
                     )
                 group_of[index] = number
         self.members, self._seen = members, list(map(list, lists))
-        if group_of != self.group_of:
-            self.group_of, self.indices = group_of, frozenset(group_of)
+        if group_of != self.group_of or inners != self.inners:
+            self.inners, self.group_of, self.indices = inners, group_of, frozenset(group_of)
+
+    def groups_of(self, inner: InnerOptimizer) -> list[int]:
+        return [number for number, each in enumerate(self.inners) if each is inner]
+
+    def in_use(self) -> list[InnerOptimizer]:
+        """The classes that have a group."""
+        return list(dict.fromkeys(self.inners))
 
     def _index(self, parameter: Any) -> int:
         if (index := self.index_of.get(id(parameter))) is not None:

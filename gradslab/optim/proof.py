@@ -4,24 +4,27 @@ Every rank has the same groups, shapes and step counts, so all decide alike with
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from gradslab import _torch
 from gradslab.errors import UsageError
-from gradslab.optim.batches import Active
+from gradslab.optim.batches import Active, plain_attributes
+from gradslab.optim.groups import Groups, settings_of
 from gradslab.optim.inner import InnerOptimizer
-from gradslab.optim.membership import Groups, Membership, settings_of
-from gradslab.optim.segments import Segments, plain_attributes
-from gradslab.optim.trial import Sample, Trial, shrunk
+from gradslab.optim.membership import Membership
+from gradslab.optim.segments import Segments
+from gradslab.optim.trial import Sample, Split, Trial, shrunk
 
 _SCALES = 1.0, 1e-6, 1.0, 0.03, 1.0, 1e3, 1e6
 """Of the gradients in a trial's steps, so that a threshold on a norm is met from both sides."""
 _ALL_ELEMENTS, _FEW_ELEMENTS = 1 << 20, 256
 _CPU = torch.device("cpu")
+_WHOLE = Split.PARAMETERS, Split.SHARES
 
 
 def _signature(group: dict[str, Any]) -> str:
@@ -34,7 +37,7 @@ def _signature(group: dict[str, Any]) -> str:
             return value
         return bool(value) if isinstance(value, int | float) else type(value)
 
-    return repr([(key, kind(v)) for key, v in group.items() if key not in ("params", "param_names", "lr")])
+    return repr([(key, kind(v)) for key, v in settings_of(group).items() if key != "lr"])
 
 
 def _without_zeros(groups: Groups) -> Groups:
@@ -49,8 +52,15 @@ def _unnoticed() -> Iterator[None]:
 
 
 class Proof:
-    def __init__(self, inner: InnerOptimizer, membership: Membership, sliced: bool) -> None:
-        self._inner, self._membership, self._sliced = inner, membership, sliced
+    """For one class. Its methods take all the optimizer's groups."""
+
+    def __init__(self, inner: InnerOptimizer, membership: Membership, shard: bool) -> None:
+        self._inner, self._membership, self._shard = inner, membership, shard
+        self.split: Split | None = (Split.SLICES if inner.is_elementwise else None) if shard else Split.NONE
+        """Chosen once, when the class first has a parameter, since it says where the state lies."""
+        self.settled = False
+        """Whether the running step has the settings and parameters of the last."""
+        self._on_device = False
         self._device = membership.parameters[0].device
         self._proved: set[Any] = set()
         self._current: tuple[list[str], object] | None = None
@@ -59,75 +69,134 @@ class Proof:
         self._rehearsed: Active | None = None
         self._last_method: tuple[str, Any, Any] | None = None
 
-    def _samples(self, thorough: bool) -> list[list[Sample]]:
+    @property
+    def can_undo(self) -> bool:
+        """Whether a step may be taken one parameter at a time, and undone by restoring tensors."""
+        return self._on_device and self.settled
+
+    def _own(self, per_group: list[Any]) -> list[Any]:
+        return [per_group[number] for number in self._membership.groups_of(self._inner)]
+
+    def _samples(self, split: Split, thorough: bool) -> list[list[Sample]]:
         """Each group's shapes: all that differ, or a small one for each number of dimensions."""
-        kinds: list[dict[Any, Sample]] = [{} for _ in self._membership.members]
-        for found, indices in zip(kinds, self._membership.members, strict=True):
+        members = self._own(self._membership.members)
+        kinds: list[dict[Any, Sample]] = [{} for _ in members]
+        for found, indices in zip(kinds, members, strict=True):
             for parameter in filter(torch.numel, map(self._membership.parameters.__getitem__, indices)):
                 shape, attributes = tuple(parameter.shape), tuple(plain_attributes(parameter).items())
                 found.setdefault((shape, attributes) if thorough else len(shape), (shape, attributes))
         limit = max(_FEW_ELEMENTS, thorough * _ALL_ELEMENTS // max(sum(map(len, kinds)), 1))
         samples = [[(shrunk(shape, limit), more) for shape, more in found.values()] for found in kinds]
+        if split in _WHOLE:  # one of each kind for each of the trial's calls
+            return [[(shape or (1,), more) for shape, more in each for _ in range(3)] for each in samples]
         # Neighbours are updated as one, so there must be two even of a kind that has a single element.
         return [each * 2 if sum(math.prod(shape) for shape, _ in each) < 8 else each for each in samples]
 
-    def _stepped(self, groups: Groups, device: torch.device, thorough: bool) -> tuple[Trial, bool]:
-        trial = Trial(self._inner, groups, self._samples(thorough), device, self._sliced)
+    def _stepped(
+        self, groups: Groups, device: torch.device, split: Split, thorough: bool
+    ) -> tuple[Trial, bool]:
+        trial = Trial(self._inner, groups, self._samples(split, thorough), device, split)
         if self._inner.has_method("train"):
             trial.call("train", (), {})
-        return trial, all([trial.step(scale) for scale in _SCALES])  # noqa: C419 - all steps are wanted
+        steps = map(trial.step, _SCALES)
+        return trial, all(list(steps) if split is Split.NONE else steps)
 
-    def _tried(self, groups: Groups, thorough: bool) -> tuple[Trial, bool]:
+    def _tried(self, groups: Groups, split: Split, thorough: bool) -> tuple[Trial, bool]:
         """On the CPU if the class can run there, which spares the device a wait."""
         if self._device != _CPU:
             with suppress(Exception):
-                return self._stepped(groups, _CPU, thorough)
-        return self._stepped(groups, self._device, thorough)
+                return self._stepped(groups, _CPU, split, thorough)
+        return self._stepped(groups, self._device, split, thorough)
 
-    def _refusal(
-        self, why: str = "its update of one element depends on others, or on the shape"
-    ) -> Exception:
-        return UsageError(
-            f"{self._inner.name} is not elementwise, as far as a trial of its groups' settings shows: {why}. "
-            "It cannot work on flat shards. Pass shard=False."
+    def _refusal(self, split: Split, why: str | None = None) -> str:
+        shows = "as far as a trial of its groups' settings shows"
+        if split is Split.SLICES:
+            why = why or "its update of one element depends on others, or on the shape"
+            return (
+                f"{self._inner.name} has been given flat shards, but is not elementwise now, {shows}: {why}. "
+                "Build the optimizer with such settings from the start, or pass shard=False."
+            )
+        why = why or "its update of one parameter needs the others, as for a sum over all, or is random"
+        return (
+            f"{self._inner.name} cannot be sharded, {shows}: {why}. Pass shard=False, on a model with no "
+            "sharding_strategy."
         )
 
-    def check_settings(self, groups: Groups) -> None:
-        """Does nothing unless they have changed in a way that could matter."""
-        current = list(map(_signature, groups)) if self._sliced else [], self._membership.members
+    def check_settings(self, groups: Groups) -> bool:
+        """Does nothing unless they have changed in a way that could matter. Returns whether they have."""
+        groups, members = self._own(groups), self._membership.members
+        watched = self._shard or (self._device != _CPU and not self._inner.is_elementwise)
+        current = list(map(_signature, groups)) if watched else [], members
         if self._current is not None and current[0] == self._current[0] and current[1] is self._current[1]:
-            return
-        if self._sliced and not self._inner.is_elementwise:
-            with _unnoticed():
-                self._prove_elementwise(groups, current[0])
-        elif not self._inner.is_stock and self._current is None:
-            with _unnoticed():
-                self._check_reached(groups)
+            return False
+        with _unnoticed():
+            if not self._shard:
+                self._check_unsharded(groups)
+            elif not self._inner.is_elementwise and any(self._own(members)):
+                self.split = self._choose(groups, [self.split] if self.split else [Split.SLICES, *_WHOLE])
         self._current, self._rehearsed = current, None
+        return True
 
-    def _prove_elementwise(self, groups: Groups, signatures: list[str]) -> None:
-        key = repr((signatures, self._samples(thorough=True)))
-        try:
-            alongside, agree = self._tried(groups, thorough=False)
-            moved = True
-            if agree and key not in self._proved:
-                trial, agree = self._tried(groups, thorough=True)
-                if agree and not all(trial.moved):
-                    trial, agree = self._tried(_without_zeros(groups), thorough=True)
-                moved = any(trial.moved)
-        except Exception as error:
-            raise self._refusal(f"it raised {type(error).__name__}: {error}") from error
-        if not agree:
-            raise self._refusal()
-        if not moved:
-            raise self._refusal("it moved no weight, which proves nothing")
-        self._proved.add(key)
-        self._alongside = None if self._inner.has_stock_step else alongside
+    def _choose(self, groups: Groups, splits: list[Split]) -> Split:
+        """The first that gives the plain result."""
+        for split in splits:
+            try:
+                trial, why = self._prove(groups, split)
+            except Exception as error:
+                trial, why = None, f"it raised {type(error).__name__}: {error}"
+                self._check_accepted(groups)
+            if trial is not None:
+                self._alongside = trial if self._shard and not self._inner.has_stock_step else None
+                self._on_device = split is Split.PARAMETERS and trial.on_device
+                return split
+        raise UsageError(self._refusal(splits[-1], why))
 
-    def _check_reached(self, groups: Groups) -> None:
+    def _prove(self, groups: Groups, split: Split) -> tuple[Trial | None, str | None]:
+        """A small trial to go on with, or else why there is none."""
+        thorough = split is Split.SLICES  # whole parameters keep their shapes, so only slices can show more
+        key = repr((split, list(map(_signature, groups)), self._samples(split, thorough)))
+        small, agree = self._tried(groups, split, thorough=False)
+        if agree and key not in self._proved:
+            trial, agree = self._tried(groups, split, thorough) if thorough else (small, agree)
+            if agree and not all(trial.moved):
+                trial, agree = self._tried(_without_zeros(groups), split, thorough)
+            if agree and not any(trial.moved):
+                return None, "it moved no weight, which proves nothing"
+        if agree:
+            self._proved.add(key)
+        return small if agree else None, None
+
+    def _check_accepted(self, groups: Groups) -> None:
+        """Whether the class itself refuses a parameter, as Muon does a bias."""
+        for group, indices in zip(groups, self._own(self._membership.members), strict=True):
+            shapes = {
+                shrunk(tuple(self._membership.parameters[i].shape), _FEW_ELEMENTS): i
+                for i in reversed(indices)
+            }
+            for shape, index in sorted(shapes.items(), key=itemgetter(1)):
+                tensor = torch.zeros(shape, dtype=torch.float32, device=self._device)
+                try:
+                    self._inner.build([settings_of(group) | {"params": [tensor]}])
+                except ValueError as error:
+                    raise UsageError(
+                        f"{self._inner.name} rejects {self._membership.names[index]}: {error}. Put such "
+                        'parameters in a group with another class, as in "optimizer": torch.optim.AdamW.'
+                    ) from error
+
+    def _check_unsharded(self, groups: Groups) -> None:
         """Whole tensors may go to any class that takes them from its groups."""
+        if (
+            self._device != _CPU
+            and not self._inner.is_elementwise
+            and (self._current is None or self._on_device)
+        ):
+            self._on_device = False
+            with suppress(UsageError):  # only to learn whether it can skip a step on the device
+                self._choose(groups, [Split.SLICES, Split.PARAMETERS])
+        if self._inner.is_stock or self._current is not None:
+            return
         try:
-            trial, _ = self._stepped(groups, _CPU, thorough=False)
+            trial, _ = self._stepped(groups, _CPU, Split.NONE, thorough=False)
         except Exception:
             return  # so will the real step, if it is at fault
         if any(plain and not ours for plain, ours in zip(trial.moved, trial.ours_moved, strict=True)):
@@ -137,23 +206,25 @@ class Proof:
             )
 
     def check_step(self, groups: Groups, segments: Segments, active: Active, present: bytes) -> None:
-        self.check_settings(groups)
-        if self._sliced and active is not self._rehearsed:
+        self.settled = not self.check_settings(groups)
+        if self.split is Split.SLICES and active is not self._rehearsed:
             self._rehearse(groups, segments, active)
-        if self._alongside is not None:
-            firsts = (next(filter(present.__getitem__, m), None) for m in self._membership.members)
-            counters = [
-                {} if i is None else _counters(segments.inner_state(segments.segment_of(i))) for i in firsts
-            ]
+        if self._alongside is not None and self.split is not None:
+            firsts = (next(filter(present.__getitem__, m), None) for m in self._own(self._membership.members))
+            counters = [{} if index is None else segments.counters(index) for index in firsts]
+            if self.split in _WHOLE:  # any other number may be one parameter's own
+                counters = [each and {key: each[key] for key in each.keys() & {"step"}} for each in counters]
             with _unnoticed():
-                self._alongside.follow(groups, counters)
+                self._alongside.follow(self._own(groups), counters)
                 if not self._alongside.step(1.0):
-                    raise self._refusal("at this step its update depends on other elements, or on the shape")
+                    raise UsageError(self._refusal(self.split))
 
     def _rehearse(self, groups: Groups, segments: Segments, active: Active) -> None:
         """Settings and state that do not fit would raise in mid-update, at another point on each rank."""
         kinds: dict[Any, tuple[int, dict[str, Any]]] = {}
-        for segment in (segment for each in active.values() for segment in each):
+        for segment in (
+            segment for each in active.values() for segment in each if segment.inner is self._inner
+        ):
             state = segments.inner_state(segment)
             kind = segment.group, tuple(sorted((key, value is None) for key, value in state.items()))
             index = min(segment.run.members)
@@ -162,7 +233,9 @@ class Proof:
             if state and (key := (_signature(groups[number]), keys)) not in self._proved:
                 try:
                     with _unnoticed():
-                        self._step_once(groups, number, state)
+                        self._step_once(
+                            self._own(groups), self._membership.groups_of(self._inner).index(number), state
+                        )
                 except Exception as error:
                     raise UsageError(
                         f"{self._inner.name} cannot step {self._membership.names[index]} with the settings "
@@ -194,28 +267,39 @@ class Proof:
                 f"DistributedOptimizer passes only numbers and strings to {title}, whose groups do not hold "
                 "the model's own tensors. Use that optimizer directly on model.parameters()."
             )
+        groups, split = self._own(groups), self.split or Split.NONE
         calls = [each for each in (self._last_method, call) if each is not None]
         if (key := repr((calls, list(map(_signature, groups))))) not in self._proved:
             try:
                 with _unnoticed():
-                    trial, steps_agree = self._tried(groups, thorough=False)
+                    trial, steps_agree = self._tried(groups, split, thorough=False)
                     agree = not steps_agree or all(trial.call(*each) for each in calls)
             except Exception:
-                agree = not self._sliced
+                agree = not self._shard
             if not agree:
+                other = "is not elementwise" if split is Split.SLICES else "needs all parameters together"
                 raise UsageError(
-                    f"{title} uses the gradients{', or is not elementwise' * self._sliced}, so "
+                    f"{title} uses the gradients{f', or {other}' * self._shard}, so "
                     "DistributedOptimizer cannot run it. Use that optimizer directly on model.parameters()."
                 )
             self._proved.add(key)
         self._last_method = call
 
 
+class Proofs(dict[InnerOptimizer, Proof]):
+    """Each class's."""
+
+    def __init__(self, membership: Membership, shard: bool, groups: Callable[[], Groups]) -> None:
+        self._membership, self._shard, self._groups = membership, shard, groups
+
+    def __missing__(self, inner: InnerOptimizer) -> Proof:
+        return self.setdefault(inner, Proof(inner, self._membership, self._shard))
+
+    def needs_wholes(self, inner: InnerOptimizer) -> bool:
+        if self[inner].split is None:
+            self[inner].check_settings(self._groups())
+        return self[inner].split in _WHOLE
+
+
 def _is_elements(value: Any) -> bool:
     return torch.is_tensor(value) and value.dim() > 0
-
-
-def _counters(state: dict[str, Any]) -> dict[str, Any] | None:
-    """Those that the host can read without waiting."""
-    readable = {k: v for k, v in state.items() if not torch.is_tensor(v) or (v.is_cpu and not v.dim())}
-    return readable if state else None

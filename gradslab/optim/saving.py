@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from gradslab.ddp.gradients import ShardedGradients
 from gradslab.ddp.protocol import Gradients
 from gradslab.errors import UsageError
 from gradslab.optim import state as conversions
-from gradslab.optim.inner import InnerOptimizer
+from gradslab.optim.batches import State
+from gradslab.optim.groups import Groups, settings_of, without_class
 from gradslab.optim.loss_scale import Scaler
-from gradslab.optim.membership import Groups, Membership, settings_of
+from gradslab.optim.membership import Membership
 from gradslab.optim.part import local
-from gradslab.optim.segments import Segments, State
+from gradslab.optim.segments import Segments
 from gradslab.optim.view import StateView
-from gradslab.shards import TORN, TORN_MESSAGE, NamedState, Shard
+from gradslab.shards import CLASS_NAME, MASTER, TORN, TORN_MESSAGE, NamedState, Shard
 
 _KERNEL_CHOICES = "fused", "foreach", "capturable"
 _KEYS = "state", "param_groups", "gradslab"
@@ -37,11 +39,10 @@ class Saving:
         membership: Membership,
         segments: Segments,
         view: StateView,
-        inner: InnerOptimizer,
         scaler: Scaler,
     ) -> None:
         self._gradients, self._membership, self._segments, self._view = gradients, membership, segments, view
-        self._inner, self._scaler = inner, scaler
+        self._scaler = scaler
         self._consolidated: tuple[int, dict[int, dict[str, Any]]] | None = None
         """The rank that has the whole state, and there that state."""
         self._torn = False
@@ -76,11 +77,27 @@ class Saving:
 
     def _own(self, states: dict[int, State]) -> dict[int, State]:
         trained = self._membership.indices & states.keys()
-        return {i: conversions.narrowed(states[i], self._gradients.extent(i)) for i in sorted(trained)}
+        return {
+            i: conversions.narrowed(states[i], partial(self._segments.extent, i)) for i in sorted(trained)
+        }
+
+    def _classes(self) -> dict[str, Any]:
+        """By the key of what each saves of its own."""
+        default = self._membership.classes.default
+        others = (inner for inner in self._membership.in_use() if inner is not default)
+        return {"inner": default} | {f"inner {number}": inner for number, inner in enumerate(others, 1)}
 
     def _shared(self) -> dict[str, Any]:
-        own = self._inner.own_state()
-        return self._scaler.state() | ({"inner": own} if own else {})
+        own = {key: state for key, inner in self._classes().items() if (state := inner.own_state())}
+        return self._scaler.state() | own
+
+    def _saved(self, groups: Groups) -> Groups:
+        """With the name of a group's own class in its place, so that loading them runs no code."""
+        default = self._membership.classes.default
+        return [
+            without_class(group) | ({} if inner is default else {CLASS_NAME: inner.name})
+            for group, inner in zip(groups, self._membership.inners, strict=True)
+        ]
 
     def _pack_own(self, states: dict[int, State], groups: Groups, shared: dict[str, Any]) -> dict[str, Any]:
         gradients, members = self._gradients, self._membership.members
@@ -88,16 +105,27 @@ class Saving:
         for index, state in self._own(states).items():
             if gradients.sharded:  # neighbours share one step count
                 state = {
-                    key: value.clone() if torch.is_tensor(value) else value for key, value in state.items()
+                    key: value.clone() if torch.is_tensor(value) and not value.dim() else value
+                    for key, value in state.items()
                 }
             tensors[index] = conversions.to_tensors(state, gradients.parameters[index])
-        extents = {i: gradients.extent(i) for each in members for i in each if gradients.sharded}
-        return conversions.pack(groups, members, tensors, extents, shared)
+        extents = {
+            "extents": {i: self._segments.extent(i) for each in members for i in each if gradients.sharded}
+        }
+        if masters := {
+            i: gradients.extent(i) for i in self._segments.wholes if i in self._membership.indices
+        }:
+            extents["master_extents"] = masters
+        return conversions.pack(self._saved(groups), members, tensors, extents, shared)
 
     def _gathered(self, keep: bool) -> dict[int, dict[str, Any]]:
         states = {index: state for index, state in self.states().items() if index in self._membership.indices}
+        whole = sorted(filter(self._segments.wholes.__contains__, states))
+        states |= {index: {k: v for k, v in states[index].items() if k == MASTER} for index in whole}
         with torch.no_grad():
-            return conversions.gather_states(self._gradients, states, keep)  # type: ignore[arg-type]
+            gathered = conversions.gather_states(self._gradients, states, keep)  # type: ignore[arg-type]
+            owned = self._segments.wholes.gathered(whole, keep)
+        return gathered | {index: state | gathered.get(index, {}) for index, state in owned.items()}
 
     def consolidate(self, to: int) -> None:
         if isinstance(self._gradients, ShardedGradients):
@@ -114,7 +142,9 @@ class Saving:
             to, states = self._consolidated or (None, {})
         if self._gradients.sharded and (whole or (warns and to == self._gradients.rank)):
             states = self._gathered(keep=True) if whole else {i: dict(state) for i, state in states.items()}
-            packed = conversions.pack(face.param_groups, self._membership.members, states, {}, self._shared())
+            packed = conversions.pack(
+                self._saved(face.param_groups), self._membership.members, states, {}, self._shared()
+            )
         else:
             packed = self._pack_own(self.states(), face.param_groups, self._shared())
             if warns and to is None:
@@ -126,10 +156,12 @@ class Saving:
             packed = self.state_dict(face, whole=False, warns=False)
             states, groups, shared = self._unpack(packed)
             added = {key: value for key, value in packed.items() if key not in _KEYS}
-            shared = {key: value for key, value in shared.items() if key not in ("version", "extents")}
+            shared = {
+                key: value for key, value in shared.items() if key not in ("version", *conversions.EXTENTS)
+            }
             shared |= {"stock": added} if added else {}
         else:
-            states, groups, shared = self._own(self.states()), face.param_groups, self._shared()
+            states, groups, shared = self._own(self.states()), self._saved(face.param_groups), self._shared()
         names, shared = self._membership.names, shared | ({TORN: True} if self._torn else {})
         groups = [
             settings_of(group) | {"params": [names[index] for index in members]}
@@ -141,10 +173,10 @@ class Saving:
         saved, shared = conversions.unpack(state_dict)
         self._check_groups(state_dict["param_groups"])
         order, states = [index for members in self._membership.members for index in members], {}
-        for index, (values, extent) in zip(order, saved, strict=True):
-            wanted, parameter = self._gradients.extent(index), self._gradients.parameters[index]
-            offset, length = extent or (0, parameter.numel())
-            held = replace(wanted, offset=offset, length=length)
+        for index, (values, ranges) in zip(order, saved, strict=True):
+            wanted, parameter = self._segments.extent(index), self._gradients.parameters[index]
+            held, master = (each and replace(wanted, offset=each[0], length=each[1]) for each in ranges)
+            held = held or replace(wanted, offset=0, length=parameter.numel())
             if not conversions.covers(held, wanted):
                 raise conversions.other_shard_error(self._membership.names[index])
             if not isinstance(values, Mapping) or any(
@@ -154,7 +186,7 @@ class Saving:
                     f"The saved state of {self._membership.names[index]} is no dict of dense values."
                 )
             states[index] = conversions.from_tensors(
-                {k: local(v) for k, v in values.items()}, parameter, held
+                {k: local(v) for k, v in values.items()}, parameter, held, master
             )
         return states, state_dict["param_groups"], shared
 
@@ -171,26 +203,32 @@ class Saving:
                 f"The saved parameter groups have sizes {saved}, and this optimizer's {own}. "
                 "Build the optimizer with the same groups."
             )
+        for number, (group, inner) in enumerate(zip(groups, self._membership.inners, strict=True)):
+            if group.get(CLASS_NAME, inner.name) != inner.name:
+                raise UsageError(
+                    f"The saved group {number} is {group[CLASS_NAME]}'s, and this optimizer's is "
+                    f"{inner.name}'s. Build the optimizer with the same groups."
+                )
 
     def _check(self, states: dict[int, State], groups: Groups, shared: dict[str, Any]) -> None:
         self._check_groups(groups)
-        elementwise = self._gradients.sharded or self._inner.is_elementwise
         for index, values in states.items():
-            conversions.check_fits(
-                self._membership.names[index], values, self._gradients.extent(index), elementwise
-            )
+            extents, elementwise = partial(self._segments.extent, index), self._segments.is_elementwise(index)
+            conversions.check_fits(self._membership.names[index], values, extents, elementwise)
         self._scaler.check(shared)
 
     def check_named_state(self, state: NamedState) -> None:
         self._check(*self._by_index(state))
 
-    def load_named_state(self, face: torch.optim.Optimizer, state: NamedState, hooks: bool) -> None:
+    def load_named_state(
+        self, face: torch.optim.Optimizer, state: NamedState, hooks: bool, consume: bool
+    ) -> None:
         unpacked = self._by_index(state)
         if hooks and any(_torch.state_dict_hooks(face, loading=True)):
             self._check(*unpacked)
             self.load_state_dict(face, state.shared.get("stock", {}) | self._pack_own(*unpacked))
         else:
-            self.load(face.param_groups, *unpacked)
+            self.load(face.param_groups, *unpacked, consume=consume)
 
     def load_state_dict(self, face: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
         before, after = _torch.state_dict_hooks(face, loading=True)
@@ -201,16 +239,26 @@ class Saving:
         for hook in after:
             hook(face)
 
-    def load(self, live: Groups, states: dict[int, State], groups: Groups, shared: dict[str, Any]) -> None:
+    def load(
+        self,
+        live: Groups,
+        states: dict[int, State],
+        groups: Groups,
+        shared: dict[str, Any],
+        consume: bool = False,
+    ) -> None:
         """All that can be refused comes first."""
         self._check(states, groups, shared)
-        settings = copy.deepcopy(list(map(settings_of, groups)))
-        states = {
-            index: {key: _own(value) for key, value in state.items()} for index, state in states.items()
-        }
+        settings = copy.deepcopy(
+            [{k: v for k, v in settings_of(g).items() if k != CLASS_NAME} for g in groups]
+        )
+        given, states = states, {i: {key: _own(value) for key, value in s.items()} for i, s in states.items()}
+        for state in given.values() if consume else ():
+            state.clear()
         self._gradients.synchronize()
-        if "inner" in shared:
-            self._inner.load_own_state(shared["inner"])
+        for key, inner in self._classes().items():
+            if key in shared:
+                inner.load_own_state(shared[key])
         self._consolidated, self.edited = None, False
         self._view.forget()
         for group, saved in zip(live, settings, strict=True):

@@ -8,31 +8,41 @@ import torch
 
 from gradslab.ddp.layout import ALIGNMENT
 from gradslab.ddp.protocol import Gradients, OwnedRun
-from gradslab.optim.batches import Active, Batch, Elsewhere, ParamSegment, working_type
+from gradslab.optim.batches import (
+    DEVICE_BATCH,
+    Active,
+    Batch,
+    Elsewhere,
+    ParamSegment,
+    State,
+    is_dense,
+    plain_attributes,
+    working_type,
+)
+from gradslab.optim.groups import Groups
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.masters import Master, Remainder
-from gradslab.optim.membership import Groups, Membership
-from gradslab.shards import MASTER, Shard
+from gradslab.optim.membership import Membership
+from gradslab.optim.wholes import Wholes
+from gradslab.shards import MASTER, Extent, Shard
 from gradslab.tensors import flatten, memory_order, round_up, shaped_like
-
-State = dict[str, Any]
-"""One parameter's: a Shard or a plain value for each key."""
-
-DEVICE_BATCH = 1 << 25
-"""Elements. On an accelerator a larger batch needs fewer launches, and more temporary memory."""
 
 
 class Segments:
     def __init__(
         self,
         gradients: Gradients,
-        inner: InnerOptimizer,
         membership: Membership,
+        needs_wholes: Callable[[InnerOptimizer], bool],
         groups: Callable[[], Groups],
         reuse_fp32_param: bool,
     ) -> None:
-        self._gradients, self._inner, self._membership, self._groups = gradients, inner, membership, groups
-        self._reuse = reuse_fp32_param
+        self._gradients, self._membership, self._groups = gradients, membership, groups
+        self._needs_wholes, self._reuse = needs_wholes, reuse_fp32_param
+        trained = {index for index in self._whole_now() if gradients.parameters[index].requires_grad}
+        self.wholes = Wholes(gradients, trained)  # type: ignore[arg-type]
+        self._class_of: dict[int, InnerOptimizer] = {}
+        """Whose each parameter's state is, also while it is in no group."""
         self._group_of: dict[int, int] = {}
         self._batches: list[Batch] = []
         self._homes: dict[int, tuple[Batch, ParamSegment]] = {}
@@ -42,13 +52,64 @@ class Segments:
         self._waiting: dict[int, State] = {}
         """The state of parameters that have no segment, as when they are in no group."""
 
+    def _whole_now(self) -> set[int]:
+        pairs = zip(self._membership.inners, self._membership.members, strict=True)
+        return {
+            i
+            for inner, members in pairs
+            if self._gradients.sharded and self._needs_wholes(inner)
+            for i in members
+        }
+
     def follow_groups(self) -> None:
-        """A parameter takes its state along to another group, and keeps it while it is in none."""
+        """A parameter takes its state along to another group of its class, and keeps it while in none."""
         self._membership.follow(self._groups())
         if (now := self._membership.group_of) is not self._group_of:
-            moved = [index for index in self._homes if now.get(index) != self._group_of[index]]
+            whole, inners = self._whole_now(), self._membership.inners
+            new = {
+                i: inners[number] for i, number in now.items() if self._class_of.get(i) is not inners[number]
+            }
+            moved = [
+                index for index in self._homes if now.get(index) != self._group_of[index] or index in new
+            ]
             self._group_of, self._active = now, None
-            self._place_again(self._dissolve(moved), may_read=False)
+            dissolved = self._dissolve(moved)
+            for index, inner in new.items():
+                self._change_class(index, inner, index in whole)
+            self._place_again(dissolved, may_read=False)
+
+    def _change_class(self, index: int, inner: InnerOptimizer, whole: bool) -> None:
+        """Another class's state means nothing to this one. The master stays."""
+        state = self._waiting.pop(index, {})
+        if index in self._class_of:
+            state = {key: value for key, value in state.items() if key == MASTER}
+        self._class_of[index] = inner
+        self.wholes.remove(index)
+        if whole:
+            self.wholes.add(index, inner)
+            state = self._give_to_owner(index, state)
+        if state:
+            self._waiting[index] = state
+
+    def _give_to_owner(self, index: int, state: State) -> State:
+        """Returns what stays with the slice."""
+        group = self._groups()[self._group_of[index]] if index in self._group_of else {}
+        self.wholes.put(index, {key: value for key, value in state.items() if key != MASTER}, group)
+        return {key: value for key, value in state.items() if key == MASTER}
+
+    def extent(self, index: int, key: str | None = None) -> Extent:
+        """The elements for which this rank holds a parameter's state, or that key of it."""
+        return (
+            self.wholes.extent(index)
+            if index in self.wholes and key != MASTER
+            else self._gradients.extent(index)
+        )
+
+    def is_elementwise(self, index: int) -> bool:
+        """Whether each tensor of the parameter's state must be a single number, or have its shape."""
+        if self._gradients.sharded:
+            return index not in self.wholes
+        return self._class_of.get(index, self._membership.classes.default).is_elementwise
 
     def active(self) -> Active:
         """The segments of the parameters that have gradients. The same object for as long as that holds."""
@@ -87,7 +148,8 @@ class Segments:
         batches = {self._homes[index][0] for index in indices if index in self._homes}
         states = {index: state for batch in batches for index, state in self._state_of(batch).items()}
         for index in states:
-            self._inner.state.pop(self._homes.pop(index)[1].handle, None)
+            segment = self._homes.pop(index)[1]
+            segment.inner.state.pop(segment.handle, None)
         if batches:
             self._batches = [batch for batch in self._batches if batch not in batches]
         self._waiting.update(states)
@@ -102,14 +164,17 @@ class Segments:
             return
         states = {index: self._waiting.pop(index, {}) for index in indices}
         likeness = {
-            i: (self._group_of[i], present[i], _scalars(state, may_read)) for i, state in states.items()
+            i: (i,) if i in self.wholes else (self._group_of[i], present[i], _scalars(state, may_read))
+            for i, state in states.items()
         }
         filling: dict[torch.dtype, Batch] = {}
         first_new, self._active = len(self._batches), None
         for run in self._gradients.runs(likeness):
             weight = run.seen
             batch = filling.get(weight.dtype)
-            if batch is None or weight.is_cpu or batch.numel >= DEVICE_BATCH:
+            if next(iter(run.members)) in self.wholes:
+                self._batches.append(batch := Batch([], whole=True))
+            elif batch is None or weight.is_cpu or batch.numel >= DEVICE_BATCH:
                 self._batches.append(batch := Batch([]))
                 filling[weight.dtype] = batch
             self._add(batch, run)
@@ -118,20 +183,20 @@ class Segments:
             dtype = working_type(self._gradients.parameters[index].dtype)
             elsewhere.setdefault((dtype, repr(likeness[index])), []).append(index)
         for (dtype, _), alike in elsewhere.items():
-            self._batches.append(batch := Batch([], owned=False))
+            self._batches.append(batch := Batch([], owned=False, whole=alike[0] in self.wholes))
             self._add(batch, Elsewhere(alike, dtype, self._gradients.one.device))
         for batch in self._batches[first_new:]:
-            self._fill(batch, states)
+            self._fill(batch, {i: states.pop(i) for segment in batch.segments for i in segment.run.members})
 
     def _add(self, batch: Batch, run: OwnedRun) -> None:
         index, weight = next(iter(run.members)), run.seen
         handle = weight.new_empty(0, dtype=working_type(weight.dtype))
-        if not self._inner.is_stock:
+        if not (inner := self._class_of[index]).is_stock:
             handle.requires_grad_(handle.is_floating_point() or handle.is_complex())
             if not self._gradients.sharded:
                 handle = self._handles.setdefault(index, handle)
                 vars(handle).update(plain_attributes(self._gradients.parameters[index]))
-        batch.segments.append(segment := ParamSegment(run, self._group_of[index], handle, batch.numel))
+        batch.segments.append(segment := ParamSegment(run, self._group_of[index], inner, handle, batch.numel))
         batch.numel += round_up(weight.numel(), ALIGNMENT)
         self._homes.update(dict.fromkeys(run.members, (batch, segment)))
 
@@ -159,18 +224,18 @@ class Segments:
                         join(segment, key, weight.new_zeros(weight.numel(), dtype=kind)), weight
                     )
                 elif key != MASTER:
-                    state[key] = self._inner.placed(key, value, groups[segment.group])
+                    state[key] = segment.inner.placed(key, value, groups[segment.group], dtype)
             if state:
-                self._inner.state[segment.handle] = state
+                segment.inner.state[segment.handle] = state
 
     def _state_of(self, batch: Batch, wanted: Collection[int] | None = None) -> dict[int, State]:
         masters, states = None if batch.master is None else batch.master.read(batch.weights()), {}
         for segment in batch.segments:
-            weight, held = segment.run.seen, dict(self._inner.state.get(segment.handle, {}))
+            weight, held = segment.run.seen, dict(self.inner_state(segment))
             flats = {
                 key: flatten(value, memory_order(weight))
                 for key, value in held.items()
-                if torch.is_tensor(value) and value.shape == weight.shape
+                if is_dense(value) and value.shape == weight.shape
             }
             if masters is not None:
                 held[MASTER] = flats[MASTER] = masters[segment.start :]
@@ -194,23 +259,47 @@ class Segments:
             states = {index: states[index] for index in wanted if index in states}
         if any(batch.master for batch in batches):
             self._gradients.refresh()
-        return states | {i: state for b in batches for i, state in self._state_of(b, wanted).items()}
+        states |= {i: state for b in batches for i, state in self._state_of(b, wanted).items()}
+        whole = (index for index in self.wholes if wanted is None or index in wanted)
+        return states | {index: self.wholes.state(index) | states.get(index, {}) for index in whole}
+
+    def version(self, index: int) -> object:
+        """Another object whenever the parameter's state has moved to new tensors."""
+        return self.wholes.version(index) if index in self.wholes else self.segment_of(index)
+
+    def counters(self, index: int) -> dict[str, Any] | None:
+        """What every rank's host can read of a parameter's state without waiting. None if it has none."""
+        if index in self.wholes:
+            return self.wholes.counters(index)
+        state = self.inner_state(self.segment_of(index))
+        readable = {k: v for k, v in state.items() if not torch.is_tensor(v) or (v.is_cpu and not v.dim())}
+        return readable if state else None
+
+    def on_device(self, index: int) -> bool:
+        """Whether the parameter has its state, and the host has no part of that."""
+        if index in self.wholes:
+            return self.wholes.on_device(index)
+        state = self.inner_state(self.segment_of(index))
+        return bool(state) and all(is_dense(value) and not value.is_cpu for value in state.values())
 
     def segment_of(self, index: int) -> ParamSegment | None:
         return self._homes[index][1] if index in self._homes else None
 
     def inner_state(self, segment: ParamSegment | None) -> dict[str, Any]:
-        return {} if segment is None else self._inner.state.get(segment.handle, {})
+        return {} if segment is None else segment.inner.state.get(segment.handle, {})
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def replace(self, states: dict[int, State], keep_masters: bool) -> None:
-        """Each Shard must cover this rank's extent. Nothing keeps a reference to the given tensors."""
+        """Each Shard must cover this rank's extent. The given tensors are copied and let go, one by one."""
         affected = {*self._dissolve(states), *states}
         for index, state in states.items():
             master = self._waiting.pop(index, {}).get(MASTER) if keep_masters else None
-            if master is not None or state:
-                self._waiting[index] = ({} if master is None else {MASTER: master}) | state
+            kept = {} if master is None else {MASTER: master}
+            kept |= self._give_to_owner(index, state) if index in self.wholes else state
+            state.clear()
+            if kept:
+                self._waiting[index] = kept
         self._active = None
         self._place_again(affected & self._waiting.keys(), may_read=True)
         for index in states.keys() & self._waiting.keys():
@@ -219,8 +308,10 @@ class Segments:
     def load(self, states: dict[int, State]) -> None:
         """As `replace`, for all parameters."""
         for _, segment in self._homes.values():
-            self._inner.state.pop(segment.handle, None)
-        self._batches, self._homes, self._waiting = [], {}, {}
+            segment.inner.state.pop(segment.handle, None)
+        for index in self.wholes:
+            self.wholes.put(index, {}, {})
+        self._batches, self._homes, self._waiting, self._active = [], {}, {}, None
         self.replace(states, keep_masters=False)
 
 
@@ -230,17 +321,12 @@ def _own(value: Any) -> Any:
     return value.clone() if torch.is_tensor(value) else value
 
 
-def plain_attributes(parameter: torch.Tensor) -> dict[str, Any]:
-    """Such as `no_weight_decay`, which some optimizers look for."""
-    return {key: value for key, value in vars(parameter).items() if isinstance(value, int | float | str)}
-
-
 def _scalars(state: State, may_read: bool) -> list[tuple[str, Any]]:
     """What must be equal for two parameters to be updated as one. In a step, the device is not read."""
 
     def kind(value: Any) -> Any:
         if torch.is_tensor(value):
-            return value.tolist() if may_read or value.is_cpu else id(value)
+            return value.tolist() if (may_read or value.is_cpu) and not value.dim() else id(value)
         return (
             (Shard, value.data.is_floating_point() or value.data.dtype) if isinstance(value, Shard) else value
         )

@@ -1,6 +1,6 @@
 """Converts between state by parameter and torch's `state_dict` form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,11 +9,15 @@ import torch
 
 from gradslab.ddp.gradients import ShardedGradients
 from gradslab.errors import UsageError
-from gradslab.optim.segments import State
-from gradslab.shards import SCALAR_KEYS, Extent, Shard
+from gradslab.optim.batches import State, is_dense
+from gradslab.shards import MASTER, SCALAR_KEYS, Extent, Shard
 from gradslab.tensors import dtype_name, flatten, shaped_like
 
 FORMAT_VERSION = 1
+EXTENTS = "extents", "master_extents"
+
+Extents = Callable[[str], Extent]
+"""By state key. A master may lie on other ranks than the rest."""
 
 
 def covers(held: Extent, wanted: Extent) -> bool:
@@ -21,16 +25,18 @@ def covers(held: Extent, wanted: Extent) -> bool:
     return held.shape == wanted.shape and (inside or not wanted.length)
 
 
-def narrowed(state: State, wanted: Extent) -> State:
-    """From Shards that cover `wanted`."""
+def narrowed(state: State, extents: Extents) -> State:
+    """From Shards that cover their `extents`."""
 
-    def cut(shard: Shard) -> Shard:
+    def cut(shard: Shard, wanted: Extent) -> Shard:
+        if shard.extent == wanted:
+            return shard
         start = max(wanted.offset - shard.extent.offset, 0)
         return Shard(
             shard.data[start : start + wanted.length], replace(wanted, dim_order=shard.extent.dim_order)
         )
 
-    return {key: cut(v) if isinstance(v, Shard) and v.extent != wanted else v for key, v in state.items()}
+    return {key: cut(v, extents(key)) if isinstance(v, Shard) else v for key, v in state.items()}
 
 
 def to_tensors(state: State, parameter: torch.Tensor) -> dict[str, Any]:
@@ -42,13 +48,16 @@ def to_tensors(state: State, parameter: torch.Tensor) -> dict[str, Any]:
     return {key: convert(value) if isinstance(value, Shard) else value for key, value in state.items()}
 
 
-def from_tensors(saved: dict[str, Any], parameter: torch.Tensor, extent: Extent) -> State:
-    """The inverse of `to_tensors`, for state that was saved with the given extent."""
-    whole = extent.length == parameter.numel()
-    shape = parameter.shape if whole else (extent.length,)
+def from_tensors(
+    saved: dict[str, Any], parameter: torch.Tensor, held: Extent, master: Extent | None = None
+) -> State:
+    """The inverse of `to_tensors`, for state that was saved with the extent `held`, or a `master`'s own."""
 
     def convert(key: str, value: Any) -> Any:
-        if not torch.is_tensor(value) or key in SCALAR_KEYS or value.shape != shape:
+        extent = master if key == MASTER and master is not None else held
+        whole = extent.length == parameter.numel()
+        shape = parameter.shape if whole else (extent.length,)
+        if not is_dense(value) or key in SCALAR_KEYS or value.shape != shape:
             return value
         return Shard(flatten(value, extent.dim_order) if whole else value, extent)
 
@@ -59,26 +68,28 @@ def pack(
     groups: list[dict[str, Any]],
     members: list[list[int]],
     states: dict[int, dict[str, Any]],
-    extents: dict[int, Extent],
+    extents: dict[str, dict[int, Extent]],
     shared: dict[str, Any],
 ) -> dict[str, Any]:
     """A `state_dict`, which numbers parameters by their place in `groups`."""
     key_of = {index: key for key, index in enumerate(chain.from_iterable(members))}
-    held = {key_of[index]: [extent.offset, extent.length] for index, extent in extents.items()}
+    held = {
+        name: {key_of[i]: [e.offset, e.length] for i, e in each.items()} for name, each in extents.items()
+    }
     return {
         "state": {key: states[index] for index, key in key_of.items() if states.get(index)},
         "param_groups": [
             group | {"params": [key_of[index] for index in indices]}
             for group, indices in zip(groups, members, strict=True)
         ],
-        "gradslab": {"version": FORMAT_VERSION, "extents": held} | shared,
+        "gradslab": {"version": FORMAT_VERSION, "extents": {}} | held | shared,
     }
 
 
 def unpack(
     state_dict: dict[str, Any],
-) -> tuple[list[tuple[dict[str, Any], list[int] | None]], dict[str, Any]]:
-    """Each parameter's state, with its offset and length if it is a shard; and the values that all share."""
+) -> tuple[list[tuple[dict[str, Any], list[Any]]], dict[str, Any]]:
+    """Each parameter's state, with an offset and length, or None, for each of `EXTENTS`; and the rest."""
     groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
     if not (
         isinstance(groups, list | tuple)
@@ -90,19 +101,22 @@ def unpack(
     if shared.get("version", 0) > FORMAT_VERSION:
         raise UsageError("This optimizer state was saved by a newer gradslab. Upgrade to load it.")
     keys = (key for group in state_dict["param_groups"] for key in group["params"])
-    return [(state_dict["state"].get(key, {}), shared.get("extents", {}).get(key)) for key in keys], shared
+    return [
+        (state_dict["state"].get(key, {}), [shared.get(name, {}).get(key) for name in EXTENTS])
+        for key in keys
+    ], shared
 
 
-def check_fits(name: str, state: State, wanted: Extent, elementwise: bool) -> None:
+def check_fits(name: str, state: State, extents: Extents, elementwise: bool) -> None:
     for key, value in state.items():
-        tensor = value.data if isinstance(value, Shard) else value
+        wanted, tensor = extents(key), value.data if isinstance(value, Shard) else value
         if isinstance(value, Shard) and (
             tensor.layout != torch.strided or tensor.shape != (value.extent.length,)
         ):
             raise UsageError(f"The saved {key} of {name} is not a dense tensor of the size that it states.")
         if isinstance(value, Shard) and not covers(value.extent, wanted):
             raise other_shard_error(name)
-        if elementwise and torch.is_tensor(value) and value.dim():
+        if (elementwise or key == MASTER) and torch.is_tensor(value) and value.dim():
             raise UsageError(
                 f"The saved {key} of {name} has shape {tuple(value.shape)}, and the parameter "
                 f"{wanted.shape}. Load a state that was saved from the same model."
@@ -145,7 +159,9 @@ def gather_states(
                 wanted.setdefault((key, kind["dtype"]), set()).add(index)
     for (key, dtype), indices in wanted.items():
         mine = (index for index in indices if gradients.extent(index).length)
-        parts = {i: narrowed({key: states[i][key]}, gradients.extent(i))[key].data for i in mine}
+        parts = {
+            i: narrowed({key: states[i][key]}, lambda _, i=i: gradients.extent(i))[key].data for i in mine
+        }
         for index, tensor in gradients.gather_whole(parts, indices, getattr(torch, dtype), keep).items():
             whole[index][key] = tensor
     return whole

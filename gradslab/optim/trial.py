@@ -2,19 +2,30 @@
 
 import math
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import torch
 
 from gradslab import _torch
+from gradslab.optim.batches import is_dense
+from gradslab.optim.groups import Groups, settings_of
 from gradslab.optim.inner import InnerOptimizer
-from gradslab.optim.membership import Groups, settings_of
 
 Sample = tuple[tuple[int, ...], tuple[tuple[str, Any], ...]]
 """A parameter's shape and attributes."""
 
 _RATE = 0.1
 """Large, so that a small term of the update is not lost in rounding."""
+
+
+class Split(Enum):
+    """How the ranks share a class's work, from the finest way on."""
+
+    SLICES = "Each rank updates runs of elements, wherever they cut the parameters."
+    PARAMETERS = "Each rank updates whole parameters, a few in each call."
+    SHARES = "Each rank updates whole parameters, all in one call, since the class counts its calls."
+    NONE = "Every rank updates everything."
 
 
 def shrunk(shape: tuple[int, ...], limit: int) -> tuple[int, ...]:
@@ -27,6 +38,8 @@ def shrunk(shape: tuple[int, ...], limit: int) -> tuple[int, ...]:
 def _close(got: Any, want: Any, slack: float = 0.0) -> bool:
     if not (torch.is_tensor(got) and torch.is_tensor(want)):
         return type(got) is type(want) and repr(got) == repr(want)
+    if not (is_dense(got) and is_dense(want)):
+        got, want = got.float(), want.float()
     if got.shape != want.shape or torch.equal(got, want):
         return got.shape == want.shape
     got, want = got.float(), want.float()
@@ -35,9 +48,10 @@ def _close(got: Any, want: Any, slack: float = 0.0) -> bool:
 
 
 class Trial:
-    """With `sliced`, gradslab's side has each group's parameters as one flat tensor, cut in two.
+    """In slices, gradslab's side has each group's parameters as one flat tensor, cut in two.
 
-    The two parts are then updated in separate calls, as on two ranks.
+    The two parts are then updated in separate calls, as on two ranks. Whole parameters are dealt to two of
+    three optimizers, which stand for three ranks.
     """
 
     def __init__(
@@ -46,8 +60,9 @@ class Trial:
         groups: Groups,
         samples: list[list[Sample]],
         device: torch.device,
-        sliced: bool,
+        split: Split,
     ) -> None:
+        self._split, sliced = split, split is Split.SLICES
         self._device, self._sliced, self._generator = device, sliced, torch.Generator().manual_seed(0)
         self._starts = [[10 * self._draw(shape) for shape, _ in group] for group in samples]
         self._wholes = [[start.clone().requires_grad_() for start in group] for group in self._starts]
@@ -60,6 +75,13 @@ class Trial:
         pairs = zip(self._copy(groups), self._wholes, strict=True)
         self._plain = inner.build([settings | {"params": list(tensors)} for settings, tensors in pairs])
         self._ours = inner.like_for(self._groups, device)
+        self._others = [
+            inner.like_for(self._groups, device) for _ in range(2) if not sliced and split is not Split.NONE
+        ]
+        self._settings: list[Groups] = []
+        """As each call has left them."""
+        self.on_device = True
+        """Whether every step so far has changed nothing but weights, and tensors with dimensions."""
         self.moved = [not any(map(torch.numel, group)) for group in self._starts]
         """For each group, whether the plain side has changed its weights."""
         self.ours_moved = list(self.moved)
@@ -105,7 +127,13 @@ class Trial:
         """Whether both sides did the same."""
         self._prepare(scale, ours_too=True)
         self._plain.step()
-        self._on_parts(self._ours.step)
+        before = repr(self._groups), self._ours.attributes()
+        self._on_parts(lambda inner, tensors: inner.step(self._groups, tensors))
+        values = [
+            value for group in self._wholes for t in group for value in self._plain.state.get(t, {}).values()
+        ]
+        self.on_device &= before == (repr(self._groups), self._ours.attributes())
+        self.on_device &= all(is_dense(value) and value.dim() > 0 for value in values)
         return self._agree()
 
     def call(self, name: str, args: Any, kwargs: Any) -> bool:
@@ -113,8 +141,8 @@ class Trial:
         self._prepare(1.0, ours_too=False)
         with torch.random.fork_rng(devices=[]):
             want = getattr(self._plain, name)(*args, **kwargs)
-        results = self._on_parts(lambda groups, tensors: self._ours.call(name, args, kwargs, groups, tensors))
-        alike = want is self._plain or all(_close(got, want) for got in results) or not self._sliced
+        results = self._on_parts(lambda inner, tensors: inner.call(name, args, kwargs, self._groups, tensors))
+        alike = want is self._plain or all(_close(got, want) for got in results) or self._split is Split.NONE
         return self._agree() and alike
 
     def _prepare(self, scale: float, ours_too: bool) -> None:
@@ -127,13 +155,27 @@ class Trial:
                 whole.copy_(start)
                 whole.grad = gradient
 
-    def _on_parts(self, action: Callable[[Groups, list[list[torch.Tensor]]], Any]) -> list[Any]:
+    def _calls(self) -> list[tuple[InnerOptimizer, list[slice]]]:
+        """Each with its tensors of every group."""
+        if self._split is Split.NONE:
+            return [(self._ours, [slice(None)])]
+        if self._sliced:
+            return [(self._ours, [slice(k, k + 1)]) for k in (0, 1)]
+        first, second, third = (slice(k, None, 3) for k in range(3))
+        own = [[first, second]] if self._split is Split.SHARES else [[first], [second]]
+        return [*((self._ours, each) for each in own), (self._others[0], [third]), (self._others[1], [])]
+
+    def _on_parts(self, action: Callable[[InnerOptimizer, list[list[torch.Tensor]]], Any]) -> list[Any]:
         if self._sliced:
             self._move_state()
-        calls = (
-            [[group[k : k + 1] for group in self._parts] for k in (0, 1)] if self._sliced else [self._parts]
-        )
-        results = [action(self._groups, tensors) for tensors in calls]
+        results, self._settings, states = [], [], self._ours.state
+        for inner, places in self._calls():
+            tensors = [[tensor for place in places for tensor in group[place]] for group in self._parts]
+            lent = [tensor for group in tensors for tensor in group if inner is not self._ours]
+            inner.state.update({tensor: states.pop(tensor) for tensor in lent if tensor in states})
+            results.append(action(inner, tensors))
+            states.update({tensor: inner.state.pop(tensor) for tensor in lent if tensor in inner.state})
+            self._settings.append(inner.last_settings)
         self._groups = self._ours.last_settings
         return results
 
@@ -156,10 +198,29 @@ class Trial:
                 self.moved[number] |= bool(want.nan_to_num(0).any())
                 self.ours_moved[number] |= bool(got.any())
                 agree &= _close(got, want, slack=4e-7 * float(start.abs().max()))
-                agree &= not self._sliced or self._same_state(number)
+                if self._split is not Split.NONE:
+                    agree &= self._same_slices(number) if self._sliced else self._same_wholes(number)
+                    agree &= self._same_settings(number)
         return agree
 
-    def _same_state(self, number: int) -> bool:
+    def _same_settings(self, number: int) -> bool:
+        plain = settings_of(self._plain.param_groups[number])
+        calls = self._settings[-1:] if self._sliced else self._settings
+        complete = self._sliced or all(groups[number].keys() == plain.keys() for groups in calls)
+        return complete and all(
+            _close(v, plain.get(key)) for groups in calls for key, v in groups[number].items()
+        )
+
+    def _same_wholes(self, number: int) -> bool:
+        pairs = zip(self._parts[number], self._wholes[number], strict=True)
+        states = (
+            [dict(self._ours.state.get(part, {})), dict(self._plain.state.get(whole, {}))]
+            for part, whole in pairs
+        )
+        tensors = [[list(_torch.tensors_in(state)) for state in pair] for pair in states]
+        return all(len(got) == len(want) and all(map(_close, got, want)) for got, want in tensors)
+
+    def _same_slices(self, number: int) -> bool:
         """Each value must have one element for each of its parameter's, or be the same for all."""
         wholes, parts = self._wholes[number], self._parts[number]
         states = [self._plain.state.get(w, {}) for w in wholes] + [self._ours.state.get(p, {}) for p in parts]
@@ -169,16 +230,17 @@ class Trial:
             values = [state[key] for state in states]
             if torch.is_tensor(last) and last.dim():
                 shapes = [getattr(value, "shape", None) for value in values]
-                same = shapes == [tensor.shape for tensor in wholes + parts] and _close(
-                    _joined(values[len(wholes) :]), _joined(values[: len(wholes)])
+                same = (
+                    is_dense(last)
+                    and shapes == [tensor.shape for tensor in wholes + parts]
+                    and _close(_joined(values[len(wholes) :]), _joined(values[: len(wholes)]))
                 )
             else:
                 nested = not torch.is_tensor(last) and any(True for _ in _torch.tensors_in(last))
                 same = not nested and all(_close(value, last) for value in values)
             if not same:
                 return False
-        plain = settings_of(self._plain.param_groups[number])
-        return all(_close(value, plain.get(key)) for key, value in self._groups[number].items())
+        return True
 
 
 def _is_rate(value: Any) -> bool:

@@ -8,7 +8,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,21 +18,20 @@ from gradslab.ddp.protocol import Gradients, OwnedRun, Request
 from gradslab.ddp.status import Operation
 from gradslab.device import is_capturing
 from gradslab.errors import ReplicaError, UsageError
-from gradslab.optim.batches import Active, Batch
+from gradslab.optim.batches import Active
+from gradslab.optim.groups import Groups
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.loss_scale import Scaler
-from gradslab.optim.masters import Remainder
-from gradslab.optim.membership import Groups, Membership
+from gradslab.optim.membership import Membership
 from gradslab.optim.outcome import LateOutcome, StepOutcome
-from gradslab.optim.proof import Proof
+from gradslab.optim.proof import Proofs
 from gradslab.optim.saving import Saving
 from gradslab.optim.segments import Segments
 from gradslab.optim.state import to_tensors
+from gradslab.optim.update import Action, Update
 from gradslab.optim.view import StateView
 
 Number = float | torch.Tensor
-Action = Callable[[Groups, list[list[torch.Tensor]]], Any]
-"""A call of the inner optimizer, on each group's tensors."""
 
 _ARGUMENTS = {Operation.clip_grad_norm_: ("max_norm", "norm_type"), Operation.scale_gradients: ("factor",)}
 
@@ -49,15 +47,15 @@ class Updater:
         membership: Membership,
         segments: Segments,
         view: StateView,
-        proof: Proof,
-        inner: InnerOptimizer,
+        proofs: Proofs,
         scaler: Scaler,
         groups: Callable[[], Groups],
         saving: Saving,
         skip_nonfinite: bool,
     ) -> None:
         self._gradients, self._membership, self._segments, self._view = gradients, membership, segments, view
-        self._proof, self._inner, self._scaler, self._saving = proof, inner, scaler, saving
+        self._proofs, self._scaler, self._saving = proofs, scaler, saving
+        self._classes_seen = len(membership.classes)
         self._groups, self._skips = groups, skip_nonfinite or scaler.enabled
         self.outcome = StepOutcome()
         self._unread: deque[LateOutcome] = deque()
@@ -71,7 +69,10 @@ class Updater:
     @property
     def defaults(self) -> dict[str, Any] | None:
         """Whose keys the ranks compare. Any key may steer an unknown class, and shards would hide that."""
-        return None if self._gradients.sharded and not self._inner.is_stock else self._inner.defaults
+        inners = list(self._membership.classes)
+        if self._gradients.sharded and not all(inner.is_stock for inner in inners):
+            return None
+        return {key: value for inner in inners for key, value in inner.defaults.items()}
 
     @property
     def state(self) -> dict[int, dict[str, Any]]:
@@ -86,8 +87,12 @@ class Updater:
         """Takes over the user's edits. One that is refused is refused on all ranks."""
 
         def as_json() -> dict[str, Any]:
-            settings = list(map(plain_settings, self._groups()))
-            return call() | {"groups": settings, "members": self._membership.members}
+            settings = [
+                plain_settings(group) | {k: v for k, v in group.items() if v is None or isinstance(v, str)}
+                for group in self._groups()
+            ]
+            classes = [] if problem else list(map(self._membership.classes.number, self._groups()))
+            return call() | {"groups": settings, "classes": classes, "members": self._membership.members}
 
         with self._gradients.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
             problem, edited = None, False
@@ -98,7 +103,15 @@ class Updater:
                 problem = str(error)
             if edited:
                 self._saving.note_edit()
-            yield Request(self._serial, arguments, as_json, problem, edited, self._saving.edited)
+            seen, self._classes_seen = self._classes_seen, len(self._membership.classes)
+            yield Request(
+                self._serial,
+                arguments,
+                as_json,
+                problem,
+                edited or seen < self._classes_seen,
+                self._saving.edited,
+            )
 
     @_torch.never_compiled
     def call(self, operation: Operation, *arguments: Number) -> Any:
@@ -130,14 +143,21 @@ class Updater:
     def call_method(self, name: str, args: Any, kwargs: Any) -> Any:
         """One of the inner optimizer's own. It sees the weights and their state, and may change both."""
         with self._request({}, lambda: {"method": [name, args, kwargs]}) as request:
-            if request.problem is None:
-                self._proof.check_method(self._groups(), name, args, kwargs)
+            for inner in self._having(name) if request.problem is None else ():
+                self._proofs[inner].check_method(self._groups(), name, args, kwargs)
             self._gradients.begin_edit(request)
             return self._run_method(name, args, kwargs)
 
+    def _having(self, method: str) -> list[InnerOptimizer]:
+        return [inner for inner in self._membership.in_use() if inner.has_method(method)]
+
     def _run_method(self, name: str, args: Any, kwargs: Any) -> Any:
-        action = partial(self._inner.call, name, args, kwargs)
-        return self._update(self._segments.everything(), action, self._indices.__contains__, stepping=False)
+        def action(inner: InnerOptimizer, groups: Groups, tensors: Any, factor: object) -> Any:
+            return inner.call(name, args, kwargs, groups, tensors)
+
+        self._saving.note_change()
+        update = self._update(self._segments.everything(), self._having(name), action, stepping=False)
+        return update.run(self._indices.__contains__)
 
     def replay(self, call: dict[str, Any]) -> None:
         if "refusal" in call:
@@ -148,7 +168,8 @@ class Updater:
             groups += [{} for _ in call["members"][len(groups) :]]
             for group, members in zip(groups, call["members"], strict=True):
                 group["params"] = [parameters[index] for index in members]
-        for group, settings in zip(groups, call["groups"], strict=True):
+        for group, number, settings in zip(groups, call["classes"], call["groups"], strict=True):
+            self._membership.classes.assign(group, number)
             apply_settings(group, settings)
         with self._request({}, dict):
             if "method" in call:
@@ -191,8 +212,8 @@ class Updater:
 
     def _step(self) -> None:
         active, present = self._segments.active(), self._segments.present()
-        if not is_capturing(self._gradients.one.device):
-            self._proof.check_step(self._groups(), self._segments, active, present)
+        for inner in () if is_capturing(self._gradients.one.device) else self._membership.in_use():
+            self._proofs[inner].check_step(self._groups(), self._segments, active, present)
         with self._saving.stepping():
             self._update_or_skip(active, present)
 
@@ -203,7 +224,13 @@ class Updater:
             return bool(present[index]) and index in indices
 
         def update(skip: torch.Tensor | None) -> None:
-            self._update(active, partial(self._inner.step, factor=factor, skip=skip), changed, stepping=True)
+            def step(
+                inner: InnerOptimizer, groups: Groups, tensors: Any, factor: torch.Tensor | None
+            ) -> None:
+                inner.step(groups, tensors, factor, skip)
+
+            self._saving.note_change()
+            self._update(active, self._membership.in_use(), step, True, factor).run(changed)
 
         skipped = ~gradients.finite(indices, _runs(active)) if self._skips else None
         factor = gradients.owed(indices)
@@ -213,54 +240,38 @@ class Updater:
         if skipped is not None:
             growth = self._scaler.update(skipped)
             self._report(skipped)
-        if skipped is not None and not skipped.is_cpu and self._can_skip_on_device(active):
+        if skipped is not None and not skipped.is_cpu and not self._cannot_skip(active):
             update(skipped.float())
         elif not self.outcome.skipped:
             update(None)
         elif not gradients.one.is_cpu:  # a rank that has not read the flag gathers the weights
-            gradients.update_weights(changed, lambda stage: None)
+            self._update(active, self._membership.in_use(), None, stepping=True).run(changed)
         gradients.end_step(skipped, growth)
         if self._scaler.enabled:
             gradients.note_unscaled(indices, self._scaler.scale, growth)
 
-    def _can_skip_on_device(self, active: Active) -> bool:
-        return self._inner.can_skip(
-            self._groups(), ((s.group, s.handle) for each in active.values() for s in each)
-        )
+    def _cannot_skip(self, active: Active) -> list[InnerOptimizer]:
+        """The classes for which the host must know whether the step is skipped."""
 
-    def _update(self, active: Active, action: Action, changed: Callable[[int], bool], stepping: bool) -> Any:
-        """However many calls that takes, and at least one, the groups' own counters advance once."""
-        groups = self._groups()
-        results: list[Any] = []
-        scratch = [batch for batch in active if not batch.owned]
-        by_stage: dict[int, list[Batch]] = {}
-        for batch in (batch for batch in active if batch.owned):
-            by_stage.setdefault(active[batch][0].run.stage, []).append(batch)
-        # A remainder's fp32 value exists only during its own call, if the class allows several.
-        divisible = self._gradients.sharded or self._inner.is_stock
+        def can_skip(inner: InnerOptimizer) -> bool:
+            segments = (segment for each in active.values() for segment in each if segment.inner is inner)
+            if self._proofs[inner].can_undo:
+                return all(self._segments.on_device(i) for segment in segments for i in segment.run.members)
+            groups = {number: self._groups()[number] for number in self._membership.groups_of(inner)}
+            return inner.can_skip(groups, ((segment.group, segment.handle) for segment in segments))
 
-        def run(batches: list[Batch]) -> None:
-            tensors: list[list[torch.Tensor]] = [[] for _ in groups]
-            with ExitStack() as stack:
-                for batch in batches if results else batches + scratch:
-                    stack.enter_context(batch.opened(active[batch], stepping))
-                    for segment in active[batch]:
-                        tensors[segment.group].append(segment.handle)
-                results.append(action(groups, tensors))
+        return [inner for inner in self._membership.in_use() if not can_skip(inner)]
 
-        def update(stage: int) -> None:
-            batches = by_stage.get(stage, [])
-            alone = dict.fromkeys(b for b in batches if divisible and isinstance(b.master, Remainder))
-            for together in filter(None, [[b for b in batches if b not in alone], *([b] for b in alone)]):
-                run(together)
-
-        self._saving.note_change()
-        self._gradients.update_weights(changed, update)
-        if not results:
-            run([])
-        for group, settings in zip(groups, self._inner.last_settings, strict=True):
-            group.update(settings)
-        return results[0]
+    def _update(
+        self,
+        active: Active,
+        classes: list[InnerOptimizer],
+        action: Action | None,
+        stepping: bool,
+        factor: torch.Tensor | None = None,
+    ) -> Update:
+        parts = self._gradients, self._membership, self._proofs, self._segments.wholes, self._groups()
+        return Update(*parts, active, classes, action, stepping, factor)
 
     def _report(self, skipped: torch.Tensor) -> None:
         gradients = self._gradients
@@ -272,14 +283,14 @@ class Updater:
                 self._unread.popleft().read()
 
     def _check_capturable(self, operation: Operation) -> None:
-        name, groups = self._inner.name, self._groups()
         if operation is Operation.count_zero_gradients:
             raise UsageError("count_zero_gradients() reads the device. Call it outside the graph capture.")
-        if not all(group.get("capturable", True) for group in groups):
-            raise UsageError(f"To capture a step in a graph, give {name} capturable=True.")
-        if self._skips and not self._can_skip_on_device(self._segments.active()):
+        for group, inner in zip(self._groups(), self._membership.inners, strict=True):
+            if not group.get("capturable", True):
+                raise UsageError(f"To capture a step in a graph, give {inner.name} capturable=True.")
+        if self._skips and (unable := self._cannot_skip(self._segments.active())):
             raise UsageError(
-                f"This step cannot be captured in a graph: {name} has no kernel that can skip it on the "
-                "device, or has not stepped yet. Warm up with a fused Adam, AdamW or SGD, or pass "
-                "skip_nonfinite=False and no loss_scale."
+                f"This step cannot be captured in a graph: {unable[0].name} has no kernel that can skip it "
+                "on the device, or has not stepped yet. Warm up with Muon or a fused Adam, AdamW or SGD, or "
+                "pass skip_nonfinite=False and no loss_scale."
             )

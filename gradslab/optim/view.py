@@ -17,12 +17,12 @@ import torch
 from gradslab import _torch
 from gradslab.ddp.protocol import Gradients
 from gradslab.errors import UsageError
-from gradslab.optim.inner import InnerOptimizer
+from gradslab.optim.batches import State, is_dense
 from gradslab.optim.membership import Membership
 from gradslab.optim.part import Place, StatePart, elements_for, local
-from gradslab.optim.segments import Segments, State
+from gradslab.optim.segments import Segments
 from gradslab.optim.state import to_tensors
-from gradslab.shards import MASTER, SCALAR_KEYS, Shard
+from gradslab.shards import MASTER, SCALAR_KEYS, Extent, Shard
 from gradslab.tensors import flatten
 
 
@@ -52,15 +52,13 @@ class _Shown(NamedTuple):
 @dataclass
 class _Loan:
     entry: _Entry
-    segment: object = None
+    version: object = None
     shown: dict[str, _Shown] = field(default_factory=dict)
 
 
 class StateView:
-    def __init__(
-        self, segments: Segments, gradients: Gradients, membership: Membership, inner: InnerOptimizer
-    ) -> None:
-        self._segments, self._gradients, self._inner = segments, gradients, inner
+    def __init__(self, segments: Segments, gradients: Gradients, membership: Membership) -> None:
+        self._segments, self._gradients, self._inner = segments, gradients, membership.classes.default
         self._index_of = membership.index_of
         self._table: _Table | None = None
         self._loans: dict[int, _Loan] = {}
@@ -113,7 +111,7 @@ class StateView:
             loan = self._loans.get(index) or _Loan(_Entry())
             own = isinstance(entry, _Entry) and adopted.setdefault(id(entry), index) == index
             kept = {key: shown for key, shown in loan.shown.items() if entry.get(key) is shown.value}
-            self._loans[index] = _Loan(entry if own else _Entry(), loan.segment, kept)  # type: ignore[arg-type]
+            self._loans[index] = _Loan(entry if own else _Entry(), loan.version, kept)  # type: ignore[arg-type]
         self._asked = False
         return bool(changed or written)
 
@@ -135,7 +133,7 @@ class StateView:
         written, doubtful = set(), {}
         for index, loan in self._loans.items():
             for key, shown in loan.shown.items():
-                if torch.is_tensor(shown.value) and key != MASTER:
+                if is_dense(shown.value) and key != MASTER:
                     value = local(shown.value)
                     if _torch.write_count(value) != shown.writes or value.data_ptr() != shown.address:
                         written.add((index, key))
@@ -170,15 +168,23 @@ class StateView:
         return state
 
     def _converted(self, index: int, key: str, value: Any, held: Any) -> Any:
-        parameter, extent = self._gradients.parameters[index], self._gradients.extent(index)
-        if not torch.is_tensor(value):
+        parameter, extent = self._gradients.parameters[index], self._segments.extent(index, key)
+        if not is_dense(value):
             return value
         was_shard, name = isinstance(held, Shard), f"{key} of {self._gradients.names[index]}"
+        if (
+            isinstance(value, StatePart)
+            and index in self._segments.wholes
+            and value.place.extent.shape != extent.shape
+        ):
+            shape = value.place.extent.shape
+            data = elements_for(Place(name, parameter, value.place.extent, shape), value)
+            return data if extent.length else data.new_empty(0, *shape)
         if isinstance(value, StatePart):
             extent = value.place.extent if value.place.parameter is parameter else extent
         elif value.shape == parameter.shape and (value.dim() or key not in SCALAR_KEYS):
             return Shard(flatten(value, extent.dim_order), type(extent).whole(parameter))
-        elif not (was_shard or (value.dim() and (self._gradients.sharded or self._inner.is_elementwise))):
+        elif not (was_shard or (value.dim() and self._segments.is_elementwise(index))):
             return value
         elif value.shape != (extent.length,) or not self._gradients.sharded:
             raise UsageError(
@@ -198,8 +204,8 @@ class StateView:
         weak = {
             index: (
                 weakref.ref(loan.entry),
-                loan.segment,
-                {key: weakref.ref(s.value) for key, s in loan.shown.items() if torch.is_tensor(s.value)},
+                loan.version,
+                {key: weakref.ref(s.value) for key, s in loan.shown.items() if is_dense(s.value)},
             )
             for index, loan in self._loans.items()
         }
@@ -208,11 +214,11 @@ class StateView:
             yield
         finally:
             self._table, tensors = table() if table is not None and weak is self._lapsed else None, {}
-            for index, (entry, segment, references) in self._lapsed.items():
+            for index, (entry, version, references) in self._lapsed.items():
                 alive = {key: t for key, reference in references.items() if (t := reference()) is not None}
                 if (kept := entry()) is not None or alive or self._table is not None:
                     self._loans[index], tensors[index] = (
-                        _Loan(_Entry() if kept is None else kept, segment),
+                        _Loan(_Entry() if kept is None else kept, version),
                         alive,
                     )
             self._show(tensors, keep_loans=False)
@@ -228,11 +234,11 @@ class StateView:
         for index in (index for index, state in states.items() if state and index not in self._loans):
             self._loans[index] = _Loan(_Entry())
         for index in states.keys() & self._loans.keys() if keep_loans else self._loans:
-            loan, segment = self._loans[index], self._segments.segment_of(index)
+            loan, version = self._loans[index], self._segments.version(index)
             loan.shown = self._shown(
-                index, states.get(index, {}), tensors.get(index, {}), segment is not loan.segment
+                index, states.get(index, {}), tensors.get(index, {}), version is not loan.version
             )
-            loan.segment = segment
+            loan.version = version
             loan.entry.clear()
             loan.entry.update({key: shown.value for key, shown in loan.shown.items()})
         if table is not None:
@@ -247,24 +253,35 @@ class StateView:
         self, index: int, state: State, earlier: dict[str, torch.Tensor], moved: bool
     ) -> dict[str, _Shown]:
         parameter, sharded = self._gradients.parameters[index], self._gradients.sharded
+        whole = index in self._segments.wholes
         live, shown = self._segments.inner_state(self._segments.segment_of(index)), {}
         for key, value in to_tensors(state, parameter).items():
             held = state[key]
-            if not torch.is_tensor(value):
-                shown[key] = _Shown(copy.copy(value) if sharded else value, held)
+            if not is_dense(value):
+                shown[key] = _Shown(copy.copy(value) if sharded and not whole else value, held)
                 continue
-            copied = key == MASTER or (sharded and not isinstance(held, Shard))
+            extent = held.extent if isinstance(held, Shard) else _extent_of(value) if whole else None
+            copied = key == MASTER or (sharded and extent is None)
             if not sharded and key in live and parameter.dim():
                 value = live[key]  # whatever its memory order
             value = data = value.clone() if copied else value.detach()
-            if sharded and isinstance(held, Shard):
+            if sharded and extent is not None:
                 name = f"{key} of {self._gradients.names[index]}"
-                value = StatePart.of(data, Place(name, parameter, held.extent, held.extent.shape))
+                value = StatePart.of(
+                    data if extent.length else data.view(-1), Place(name, parameter, extent, extent.shape)
+                )
             if (old := earlier.get(key)) is not None and key != MASTER:
                 value = _followed(old, value, moved or copied)
             before = data.clone() if copied and key != MASTER else None
             shown[key] = _Shown(value, held, data.data_ptr(), _torch.write_count(local(value)), before)
         return shown
+
+
+def _extent_of(value: torch.Tensor) -> Extent | None:
+    """Of state with a shape of its own, such as a factor: all on the owner, else none. None for a number."""
+    elsewhere = value.shape[:1] == (0,)
+    shape = tuple(value.shape[elsewhere:])
+    return Extent(0, value.numel(), shape, tuple(range(len(shape)))) if shape else None
 
 
 def _moved(shown: _Shown) -> bool:

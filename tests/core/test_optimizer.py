@@ -40,12 +40,6 @@ class Lion(torch.optim.Optimizer):
                 p.data.sub_(average.lerp_(p.grad, 0.1).mul(100).tanh(), alpha=group["lr"])
 
 
-class Lars(Lion):
-    def step(self, closure=None):
-        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
-            p.data.sub_(p.grad * p.data.norm() / p.grad.norm() * 1e-3)
-
-
 def two_collectives():
     """On the CPU one keeps the weights in shared memory."""
     return SHARDED[1:3] if device() == "cpu" else available(SHARDED)
@@ -295,8 +289,11 @@ def test_the_gather_overlaps_and_any_read_waits_for_it():
 
 def check_refusals():
     model = wrap(Stack())
-    for kind in (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon, Lars):
-        with pytest.raises(UsageError, match=f"{kind.__name__} is not elementwise"):
+    for kind, says in (
+        (torch.optim.LBFGS, "is not elementwise"),
+        (torch.optim.Muon, r"rejects layers\.0\.bias"),
+    ):
+        with pytest.raises(UsageError, match=f"{kind.__name__} {says}"):
             DistributedOptimizer(model, kind, lr=0.1)
     with pytest.raises(UsageError, match="not in the wrapped model"):
         DistributedOptimizer(model, torch.optim.SGD, [nn.Parameter(torch.ones(1))])

@@ -131,21 +131,19 @@ def check_methods():
 
 def check_proof():
     model = wrap(Stack())
-    matrices = [p for p in model.parameters() if p.dim() > 1]
-    matrices[0].slow = True
+    next(model.parameters()).slow = True
     rules = [
         lambda p, group, step: p.grad + 1e-4 * p * (p.ndim > 1),
         lambda p, group, step: p.grad / max(1, p.grad.norm() / 1e4),
         lambda p, group, step: p.grad / p.shape[-1],
         lambda p, group, step: p.grad * (0.5 if hasattr(p, "slow") else 1),
-        lambda p, group, step: p.grad * 0,
     ]
-    for kind in (Adafactor, Counting, *(partial(Rule, rule=rule) for rule in rules)):
-        with pytest.raises(UsageError, match=r"not elementwise.*shard=False"):
-            DistributedOptimizer(model, kind, lr=0.0)
     by_setting = partial(Rule, rule=lambda p, group, step: unit(p) if group["unit"] else p.grad, unit=False)
-    with pytest.raises(UsageError, match="not elementwise"):
-        DistributedOptimizer(model, by_setting, [{"params": matrices, "unit": True}], lr=0.1)
+    for kind in (Adafactor, Counting, by_setting, *(partial(Rule, rule=rule) for rule in rules)):
+        optimizer = DistributedOptimizer(model, kind, [{"params": model.parameters(), "unit": True}], lr=0.0)
+        assert ("whole parameters" in optimizer.describe()) == (ranks() > 1)
+    with pytest.raises(UsageError, match=r"moved no weight.*shard=False"):
+        DistributedOptimizer(model, partial(Rule, rule=lambda p, group, step: p.grad * 0), lr=0.0)
     with pytest.raises(UsageError, match="OwnList keeps its own list"):
         DistributedOptimizer(model, OwnList, shard=False, lr=0.1)
 

@@ -46,14 +46,14 @@ class Pair:
             )
         ]
 
-    def backward(self, unused=(), times=1):
+    def backward(self, unused=(), times=1, source=0):
         """The gradients are multiples of 1/8, so that their mean is exact in 16 bits too."""
         self.count += 1
         generator, loss = torch.Generator().manual_seed(self.count), 0
         for number, (mine, theirs) in enumerate(zip(self.mine, self.theirs, strict=True)):
             mean = (torch.randint(1, 16, mine.shape, generator=generator) / 8).to(device())
             if number not in unused:
-                loss = loss + (mine.float() * mean * (ranks() if rank() == 0 else 0)).sum()
+                loss = loss + (mine.float() * mean * (ranks() if rank() == source else 0)).sum()
                 theirs.grad = torch.zeros_like(theirs).add_(
                     mean * times if theirs.grad is None else theirs.grad + mean * times
                 )

@@ -1,0 +1,87 @@
+"""Takes over an optimizer that is already built: its class, settings, attributes, hooks and state."""
+
+import copy
+import inspect
+from typing import Any, NoReturn
+
+import torch
+
+from gradslab import _torch
+from gradslab.errors import UsageError
+from gradslab.optim.batches import State
+from gradslab.optim.inner import OptimizerFactory, is_torchs
+from gradslab.optim.state import from_tensors
+from gradslab.shards import Extent
+
+_KERNELS = "fused", "foreach"
+
+
+def factory_of(built: torch.optim.Optimizer) -> tuple[OptimizerFactory, dict[str, Any]]:
+    """What makes optimizers like this one for other tensors, and the keywords to call it with."""
+    kind = type(built)
+    if _refuse in _torch.state_dict_hooks(built, loading=False)[0]:
+        _refuse(built)
+    if not is_torchs(kind):
+        return _Copies(built), {}
+    taken = inspect.signature(kind).parameters
+    given = {key: value for key, value in built.defaults.items() if key in taken}
+    return kind, {key: value for key, value in given.items() if key not in _KERNELS or value is not None}
+
+
+class _Copies:
+    """Only its attributes tell what a class was built with, so they are copied and no constructor runs."""
+
+    def __init__(self, built: torch.optim.Optimizer) -> None:
+        self._kind, self.__name__ = type(built), type(built).__name__
+        common = vars(torch.optim.Optimizer([{"params": []}], {})).keys() - {"defaults"}
+        # A scheduler has put its own `step` among the attributes.
+        own = {key: value for key, value in vars(built).items() if key not in common and key != "step"}
+        loose = {key: value for key, value in built.state.items() if not torch.is_tensor(key)}
+        self._template = object.__new__(self._kind)
+        seen: dict[int, Any] = {id(built): self._template}
+        problem = "holds another optimizer, or its own list of the parameters"
+        try:
+            if not any(isinstance(value, torch.optim.Optimizer) for value in own.values()):
+                self._attributes, self._loose = copy.deepcopy((own, loose), seen)
+                if not any(id(p) in seen for group in built.param_groups for p in group["params"]):
+                    return
+        except Exception as error:
+            problem = f"cannot be copied ({type(error).__name__}: {error})"
+        raise UsageError(
+            f"This {self.__name__} {problem}, so DistributedOptimizer cannot take it over. Pass its class "
+            "and settings, or a function that builds it for given parameters."
+        )
+
+    def __call__(self, params: Any) -> torch.optim.Optimizer:
+        made = object.__new__(self._kind)
+        attributes, loose = copy.deepcopy((self._attributes, self._loose), {id(self._template): made})
+        vars(made).update(attributes)
+        torch.optim.Optimizer.__init__(made, params, attributes["defaults"])
+        made.state.update(loose)
+        return made
+
+
+def take_over(
+    built: torch.optim.Optimizer, successor: torch.optim.Optimizer, index_of: dict[int, int]
+) -> dict[int, State]:
+    """Returns the state by parameter. The groups stay shared, so that a scheduler of `built` still works."""
+    for group in built.param_groups if successor.defaults.get("fused") else ():
+        if all(key in group and group[key] is None for key in _KERNELS):
+            group["fused"] = True
+    states = {
+        index_of[id(parameter)]: from_tensors(state, parameter, Extent.whole(parameter))
+        for parameter, state in built.state.items()
+        if id(parameter) in index_of
+    }
+    built.state.clear()
+    _torch.hand_over_hooks(built, successor)
+    built.register_step_pre_hook(_refuse)
+    built.register_state_dict_pre_hook(_refuse)
+    built.register_load_state_dict_pre_hook(_refuse)
+    return states
+
+
+def _refuse(built: torch.optim.Optimizer, *ignored: Any) -> NoReturn:
+    raise UsageError(
+        f"A DistributedOptimizer has taken over this {type(built).__name__} and its state. Use that one."
+    )

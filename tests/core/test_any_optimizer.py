@@ -1,0 +1,329 @@
+"""Classes that need whole parameters, groups with classes of their own, and optimizers that are built."""
+
+import io
+import os
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adafactor, AdamW, Muon
+from torch.optim.lr_scheduler import ExponentialLR
+
+import gradslab
+from gradslab import DistributedOptimizer, GradslabError, ReplicaError, UsageError
+from gradslab.optim import wholes
+from tests.core.support import SHARDED, Stack, available, device, rank, ranks, wrap
+from tests.core.test_optimizer_classes import Averaging, Counting, OwnList, Rule
+from tests.core.test_optimizer_edits import BIAS, GAIN, KERNEL, WEIGHT, Layers, Pair
+from tests.ranks import run_ranks
+
+WIDE = bool(os.environ.get("GRADSLAB_OPTIMIZERS"))
+STRATEGIES = [None]
+BF16 = {"dtype": torch.bfloat16, "reuse_fp32_param": True}
+OTHER_WEIGHT = 4
+
+
+class Lamb(torch.optim.Optimizer):
+    """With a count, a number, a list and 8-bit blocks in its state."""
+
+    def __init__(self, params, lr, weight_decay=None):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                mean = p.grad + (0.5 * state["codes"] * state["scales"][0] if state else 0)
+                scale = mean.abs().amax(-1, keepdim=True) / 100 + 1e-9
+                state.update(codes=(mean / scale).round().to(torch.int8), scales=[scale])
+                state.update(step=state.get("step", 0) + 1, trust=p.norm() / mean.norm())
+                p.sub_(mean * state["trust"], alpha=group["lr"] / state["step"])
+
+
+class Prodigy(torch.optim.Optimizer):
+    """Its rate depends on a sum over all parameters."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        used = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        total = sum(p.grad.abs().sum() for p in used)
+        for p in used:
+            p.sub_(p.grad / total)
+
+
+class NormalAveraging(Averaging):
+    def step(self, closure=None):
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            p.grad = p.grad / p.grad.norm()
+        super().step()
+
+
+class Several:
+    """One stock optimizer for each group."""
+
+    def __init__(self, optimizers):
+        self.optimizers = optimizers
+
+    @property
+    def param_groups(self):
+        return [group for each in self.optimizers for group in each.param_groups]
+
+    @property
+    def state(self):
+        return {p: state for each in self.optimizers for p, state in each.state.items()}
+
+    def step(self):
+        for each in self.optimizers:
+            each.step()
+
+
+class Mixed(Pair):
+    """Muon for one matrix, Adafactor for the other and the kernel, and AdamW for the rest."""
+
+    GROUPS = (
+        (Muon, [WEIGHT], {"lr": 0.02, "adjust_lr_fn": "match_rms_adamw"}),
+        (Adafactor, [KERNEL, OTHER_WEIGHT], {}),
+        (AdamW, [GAIN, BIAS, 5], {}),
+    )
+
+    def __init__(self, dtype=torch.float32, wrapping=(), groups=GROUPS, **options):
+        self.model = wrap(Layers().to(dtype), **{"bucket_cap_mb": 1e-3} | dict(wrapping))
+        self.mine = list(self.model.parameters())
+        self.theirs = [nn.Parameter(p.detach().float().clone()) for p in Layers().to(dtype).parameters()]
+        named = [
+            {"params": [self.mine[i] for i in some]} | more | ({} if kind is AdamW else {"optimizer": kind})
+            for kind, some, more in groups
+        ]
+        shared = {"lr": 0.01, "weight_decay": 0.05}
+        self.ours = DistributedOptimizer(self.model, AdamW, named, eps=1e-6, **shared, **options)
+        self.stock = Several(
+            [
+                kind(
+                    [self.theirs[i] for i in some], **shared | more | ({"eps": 1e-6} if kind is AdamW else {})
+                )
+                for kind, some, more in groups
+            ]
+        )
+        self.kept, self.count = ({}, {}), 0
+
+
+def setups():
+    for strategy in STRATEGIES:
+        collectives = available(SHARDED) if WIDE or not strategy else available(SHARDED)[:1]
+        for number, collective in enumerate(collectives):
+            wrapping = collective | {"sharding_strategy": strategy}
+            for narrow in (False, True) if WIDE else (number % 2 == (strategy is None),):
+                more = {"accumulate_allreduce_grads_in_fp32": True} if narrow else {}
+                yield {"wrapping": wrapping | more} | (BF16 if narrow else {})
+
+
+def check_one_clip_and_one_skip(setup):
+    pair = Mixed(loss_scale=8, **setup)
+    for step in range(5):
+        pair.clear()
+        pair.backward(unused=[OTHER_WEIGHT] * (step in (0, 3)))
+        if step == 2:
+            (pair.mine[BIAS].sum() * (float("nan") if rank() == 0 else 0)).backward()
+        else:
+            norm = pair.ours.clip_grad_norm_(1e9 if step else 16)
+            torch.testing.assert_close(norm, torch.nn.utils.get_total_norm(gradients(pair)))
+            nn.utils.clip_grad_norm_(pair.theirs, 1e9 if step else 16)
+            pair.stock.step()
+        pair.ours.step()
+        assert pair.ours.last_step.skipped == (step == 2)
+    pair.check(str(setup))
+
+
+def gradients(pair):
+    return [p.grad for p in pair.theirs if p.grad is not None]
+
+
+def check_classes():
+    for kind in (Lamb, Counting, NormalAveraging):
+        pair = Pair(kind, **BF16 if kind is Lamb else {})
+        for method in ("train", "eval", "train"):
+            if kind is NormalAveraging:
+                pair.both(lambda o, ps, kept, method=method: getattr(o, method)())
+            if method == "train":
+                pair.step(unused=[KERNEL])
+                pair.step()
+        check(pair, kind.__name__)
+    model = wrap(Stack())
+    with pytest.raises(UsageError, match=r"Prodigy cannot be sharded.*sum over all"):
+        DistributedOptimizer(model, AdamW, [{"params": model.parameters(), "optimizer": Prodigy}], lr=1)
+    with pytest.warns(UserWarning, match="only a note"):
+        DistributedOptimizer(model, AdamW, [{"params": model.parameters(), "optimizer": "muon"}])
+
+
+def check(pair, label=""):
+    """A scalar parameter has a dimension inside the optimizer, which shows in state of other shapes."""
+    state = pair.stock.state[pair.theirs[GAIN]]
+    if "scales" in state:
+        state["scales"] = [state["scales"][0].view(1)]
+    pair.check(label)
+
+
+def edit_state(o, ps, kept):
+    o.state[ps[WEIGHT]]["momentum_buffer"][2:5] = 0
+    factored = o.state[ps[OTHER_WEIGHT]]
+    factored["row_var"][3] = 2
+    factored["col_var"] = factored["col_var"] * 2
+    assert float(factored["step"]) == 3
+    factored["step"].fill_(10)
+    o.state[ps[KERNEL]]["row_var"] = torch.ones(4, 3, 3, 1, device=device())
+
+
+def check_edits():
+    pair = Mixed(**BF16, wrapping={"accumulate_allreduce_grads_in_fp32": True})
+    for _ in range(3):
+        pair.step()
+    pair.both(edit_state)
+    pair.step()
+    pair.check("edited")
+    assert float(pair.ours.state[pair.mine[OTHER_WEIGHT]]["step"]) == 11
+    if ranks() > 1:
+        with pytest.raises(UsageError, match=r"row_var of layers\.1\.weight is sharded"):
+            (factor := pair.ours.state[pair.mine[OTHER_WEIGHT]]["row_var"]).div_(factor.norm())
+
+    # To another class, which starts afresh from the master; and to a new group of the same.
+    muon, adafactor, adamw = pair.stock.optimizers
+    groups = pair.ours.param_groups
+    groups[2]["params"].append(groups[0]["params"].pop())
+    adamw.param_groups[0]["params"].append(muon.param_groups[0]["params"].pop())
+    pair.ours.add_param_group({"params": groups[1]["params"].pop(), "optimizer": Adafactor, "lr": 0.1})
+    moved = adafactor.param_groups[0]["params"].pop()
+    pair.stock.optimizers.append(Adafactor([moved], lr=0.1, weight_decay=0.05))
+    pair.stock.optimizers[-1].state[moved] = adafactor.state.pop(moved)
+    muon.state.clear()
+    pair.step()
+    pair.check("moved")
+
+    del pair.ours.state[pair.mine[KERNEL]]["row_var"]
+    with pytest.raises(GradslabError if ranks() > 1 else KeyError, match="row_var"):
+        pair.step()
+
+
+def check_state_dicts():
+    pair = Mixed(**BF16, wrapping={"accumulate_allreduce_grads_in_fp32": True})
+    pair.step()
+    for take in (pair.ours.state_dict, pair.ours.full_state_dict):
+        torch.save(take(), file := io.BytesIO())
+        pair.ours.state.clear()
+        pair.ours.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        pair.both(lambda o, ps, kept: o.state[ps[KERNEL]]["row_var"][1].mul_(2))
+        pair.step()
+        pair.check(take.__name__)
+    whole = pair.ours.full_state_dict()
+    pair.ours.consolidate_state_dict(to=ranks() - 1)
+    if rank() == ranks() - 1:
+        torch.testing.assert_close(pair.ours.state_dict()["state"], whole["state"])
+    whole["param_groups"][0]["optimizer_class"] = "Lion"
+    with pytest.raises(UsageError, match="group 0 is Lion's"):
+        pair.ours.load_state_dict(whole)
+
+
+def check_built():
+    for kind in (AdamW, Adafactor, Counting):
+        pair = Pair(kind)
+        pair.model = wrap(Layers())
+        pair.mine = list(pair.model.parameters())
+        built = kind([{"params": pair.mine[:3]}, {"params": pair.mine[3:], "lr": 0.1}], lr=0.01)
+        pair.stock = kind([{"params": pair.theirs[:3]}, {"params": pair.theirs[3:], "lr": 0.1}], lr=0.01)
+        schedulers, calls = [ExponentialLR(each, 0.5) for each in (built, pair.stock)], []
+        with pair.model.no_sync():
+            for optimizer, parameters in ((built, pair.mine), (pair.stock, pair.theirs)):
+                for parameter in parameters:
+                    parameter.grad = parameter.detach().cos()
+                optimizer.step()
+        built.register_step_post_hook(lambda *ignored, calls=calls: calls.append(None))
+        pair.clear()
+        pair.ours = DistributedOptimizer(pair.model, built)
+        for _ in range(2):
+            pair.step()
+            for scheduler in schedulers:
+                scheduler.step()
+        pair.check(kind.__name__)
+        assert len(calls) == 2 and not built.state
+        for use in (built.state_dict, partial(DistributedOptimizer, pair.model, built)):
+            with pytest.raises(UsageError, match="has taken over"):
+                use()
+    with pytest.raises(UsageError, match="Leave out lr"):
+        DistributedOptimizer(pair.model, SGD(pair.mine), lr=1)
+    with pytest.raises(UsageError, match="own list of the parameters"):
+        DistributedOptimizer(pair.model, OwnList(pair.mine, lr=1))
+
+
+def check_join():
+    pair = Mixed(groups=[(Adafactor, [KERNEL, WEIGHT], {}), (AdamW, [GAIN, BIAS, 5], {})])
+    with pair.model.join():
+        for step in range(3 if rank() == 1 else 1):
+            if step == 1:
+                pair.ours.add_param_group({"params": pair.mine[OTHER_WEIGHT], "optimizer": Adafactor})
+                pair.stock.optimizers.append(Adafactor([pair.theirs[OTHER_WEIGHT]], 0.01, weight_decay=0.05))
+            pair.clear()
+            pair.backward(source=1)
+            pair.ours.step(), pair.stock.step()
+    pair.model.check_replicas()
+    for mine, theirs in zip(pair.mine, pair.theirs, strict=True) if rank() == 1 else ():
+        torch.testing.assert_close(mine, theirs)
+    with pytest.raises(ReplicaError, match="new class"), pair.model.join():
+        if rank() == 0:
+            pair.ours.param_groups[0]["optimizer"] = partial(Rule, rule=lambda p, group, step: p.grad, lr=1)
+            pair.step()
+
+
+def check_balance():
+    model = wrap(nn.Sequential(nn.Embedding(500, 8), Stack(depth=2 * ranks())).to(device()))
+    matrices = [layer.weight for layer in model.module[1].layers]
+    groups = [{"params": matrices, "optimizer": Muon}, {"params": model.module[0].weight}]
+    lengths = [extent.length for extent in DistributedOptimizer(model, AdamW, groups).extents().values()]
+    assert sorted(lengths[:-1]) == [0] * (len(matrices) - 2) + [64, 64]
+
+
+def check_checkpoints(folder, saved_before):
+    """Goes on from the checkpoint of another rank count, and leaves its own."""
+    groups = [(Muon, [WEIGHT], {}), (Adafactor, [KERNEL], {}), (Lamb, [OTHER_WEIGHT], {})]
+    groups += [(AdamW, [GAIN, BIAS, 5], {})]
+    wrapping = {
+        "accumulate_allreduce_grads_in_fp32": True,
+        "sharding_strategy": STRATEGIES[-1 - saved_before % len(STRATEGIES)],
+    }
+    pair = Mixed(groups=groups, **BF16, wrapping=wrapping)
+    for _ in range(saved_before):
+        pair.clear()
+        pair.backward()
+        pair.stock.step()
+    if saved_before:
+        gradslab.load_checkpoint(folder, pair.model, pair.ours)
+        pair.check("loaded")
+        assert pair.ours.state[pair.mine[OTHER_WEIGHT]]["step"] == saved_before
+    pair.step()
+    pair.check("resumed")
+    gradslab.save_checkpoint(folder, pair.model, pair.ours, iteration=saved_before + 1)
+    other = Mixed(groups=[(Adafactor, [WEIGHT], {}), *groups[1:]], **BF16, wrapping=wrapping)
+    with pytest.raises(UsageError, match="state of Muon for group 0, not Adafactor"):
+        gradslab.load_checkpoint(folder, other.model, other.ours)
+
+
+def check_all(folder, saved_before):
+    wholes._CPU_ROUND = wholes.DEVICE_BATCH = 100
+    check_checkpoints(folder, saved_before)
+    for setup in setups() if ranks() > 1 else [{}]:
+        check_one_clip_and_one_skip(setup)
+    check_classes()
+    check_edits()
+    check_state_dicts()
+    check_built()
+    if ranks() > 1:
+        check_join()
+        check_balance()
+
+
+def test_any_optimizer_gives_the_plain_result(tmp_path):
+    for number, (size, where) in enumerate([(3, "cpu"), (2, "sim"), (1, "cpu")]):
+        run_ranks(size, check_all, tmp_path, number, device=where)
