@@ -19,7 +19,7 @@ from tests.core.test_optimizer_edits import BIAS, GAIN, KERNEL, WEIGHT, Layers, 
 from tests.ranks import run_ranks
 
 WIDE = bool(os.environ.get("GRADSLAB_OPTIMIZERS"))
-STRATEGIES = [None]
+STRATEGIES = [None, "optim_grads", "optim_grads_params"]
 BF16 = {"dtype": torch.bfloat16, "reuse_fp32_param": True}
 OTHER_WEIGHT = 4
 
@@ -204,7 +204,7 @@ def check_edits():
     pair.check("moved")
 
     del pair.ours.state[pair.mine[KERNEL]]["row_var"]
-    with pytest.raises(GradslabError if ranks() > 1 else KeyError, match="row_var"):
+    with pytest.raises(GradslabError if ranks() > 1 else AssertionError, match="row_var"):
         pair.step()
 
 

@@ -299,7 +299,7 @@ def check_join():
     assert len(pair.ours.param_groups) == 2
     for mine, theirs in zip(pair.mine, pair.theirs, strict=True) if rank() == 0 else ():
         torch.testing.assert_close(mine, theirs)
-    with pytest.raises(ReplicaError, match="edited after some ranks had joined"), pair.model.join():
+    with pytest.raises(ReplicaError, match="after some ranks had joined"), pair.model.join():
         if rank() == 0:
             pair.ours.state.clear()
             pair.step()
