@@ -124,7 +124,7 @@ class Reducer(Joinable):
         deferred = asked and isinstance(module, nn.Module) and is_on_meta(module)
         device = device_for(module, self.process_group, named_device) if deferred else _device_of(module)
         coordinator = coordinator_for(self.process_group, device)
-        self.control = coordinator.control
+        self.control, self._sequencer = coordinator.control, coordinator.sequencer
         coordinator.recover()
         self.control.meet("wrap")
         check = partial(_check_arguments, module, options, initial_weights, deferred)
@@ -425,14 +425,9 @@ class Reducer(Joinable):
     def join_hook(self, joinable: Joinable | None = None, **kwargs: Any) -> JoinHook:
         if self._channel is None:
             return JoinHook()
-        if self._shards is not None:
-            raise UsageError(
-                "Join cannot be used with sharded weights, which every rank must send for each forward. Give "
-                'all ranks equally many steps, or use sharding_strategy="optim_grads".'
-            )
         divide_by_all = kwargs.get("divide_by_initial_world_size", True)
         parts = self.module, self._reducer, self._channel, self._optimizers, self._guard.optimizers
-        return ModelJoinHook(joinable or self, *parts, divide_by_all)
+        return ModelJoinHook(joinable or self, *parts, divide_by_all, self._sequencer)
 
     @property
     def join_device(self) -> torch.device:

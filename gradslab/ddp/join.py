@@ -21,9 +21,11 @@ from gradslab.ddp.late_checks import HasGroups
 from gradslab.ddp.optimizer_json import apply_settings, describe_optimizer, plain_settings, rebuild_state
 from gradslab.ddp.protocol import Replayable
 from gradslab.ddp.reducer import BucketReducer
+from gradslab.ddp.sequencer import Sequencer
 from gradslab.ddp.stand_in import GradientStandIn
 from gradslab.ddp.status import Operation, RankStatus, Summary, SyncPoint
 from gradslab.errors import ReplicaError, UsageError
+from gradslab.weak import weakly
 
 
 @dataclass
@@ -68,6 +70,7 @@ class ModelJoinHook(JoinHook):
         optimizers: Mapping[int, Replayable],
         stock_optimizers: Mapping[torch.optim.Optimizer, int],
         divide_by_all: bool,
+        sequencer: Sequencer,
     ) -> None:
         if reducer.store.sharded and not divide_by_all:
             raise UsageError(
@@ -84,6 +87,8 @@ class ModelJoinHook(JoinHook):
         _contexts[self._control], self._hooks = weakref.ref(self._context), self._context.hooks
         self._hooks[reducer.serial] = self
         reducer.set_join(self)
+        self._sequencer = sequencer
+        sequencer.announce_with(weakly(self._announce_need))
 
     @property
     def enabled(self) -> bool:
@@ -94,20 +99,30 @@ class ModelJoinHook(JoinHook):
         first = [hook.joinable for hook in self._hooks.values() if _torch.join_settings(hook.joinable)[1]]
         if not first:
             raise UsageError("Put the gradslab model first in the list given to Join.")
-        if (work := Join.notify_join_context(first[-1])) is not None:
-            self._control.wait(work.wait)
         reducer, context = self._reducer, self._context
         stock = (optimizer for hook in self._hooks.values() for optimizer in hook.stock_optimizers)
         holds_back = "release" not in call and any(map(_steps_when_joined, stock))
-        self._listen(call | {"model": reducer.serial, "hold_back": holds_back})
+        while True:
+            self._sequencer.run_out()
+            if (work := Join.notify_join_context(first[-1])) is not None:
+                self._control.wait(work.wait)
+            heard = self._listen(call | {"model": reducer.serial, "hold_back": holds_back})
+            if "serve" in call or "serve" not in heard:
+                break
+            self._sequencer.serve_once()
         if _updates(call) and len(context.active) < self._control.size:
             self._copy_weights(context.active)
         return context.active
 
+    def _announce_need(self) -> None:
+        """Sharded weights need the joined ranks in forward too."""
+        if self._reducer.join is self and not self.joined:
+            self.announce({"serve": True})
+
     def _listen(self, call: dict[str, Any] | None) -> dict[str, Any]:
         calls = self._control.gather_json(call)
         self._context.active = [rank for rank, each in enumerate(calls) if each is not None]
-        heard = calls[self._context.active[0]]
+        heard = next((each for each in calls if each and "serve" in each), calls[self._context.active[0]])
         self._context.held_back = heard["hold_back"]
         if error := heard.get("error"):
             self._reducer.set_join(None)
@@ -129,7 +144,9 @@ class ModelJoinHook(JoinHook):
 
     def repeat(self, call: dict[str, Any], active: list[int]) -> None:
         reducer = self._reducer
-        if "release" in call:
+        if "serve" in call:
+            self._sequencer.serve_once()
+        if "release" in call or "serve" in call:
             return
         if "optimizer" not in call:
             earlier = self._receive_earlier(call, active[0])
@@ -147,6 +164,8 @@ class ModelJoinHook(JoinHook):
     @torch.no_grad()
     def _copy_weights(self, sources: list[int]) -> None:
         """Give all ranks the weights on which `sources` agree, whatever in the loop has changed them."""
+        if self._sequencer.shards(self._reducer.serial):
+            return  # an edit that the joined ranks have missed is refused at the next step
         parameters = list(self._module.parameters())
         sums = zip(parameters, *self._control.gather_json(checksums(parameters)), strict=True)
         stale = [p for p, *each in sums if len(set(each)) > 1 == len({each[rank] for rank in sources})]

@@ -13,7 +13,8 @@ import math
 import weakref
 import zlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Protocol
@@ -37,7 +38,9 @@ class Member(Protocol):
         """The unit's size, in parts of what is gathered ahead of use."""
 
     def gather(self, unit: int) -> None: ...
-    def evict(self, unit: int) -> None: ...
+    def evict(self, unit: int, reusable: bool) -> None:
+        """`reusable`: a gather follows, which may take over the memory."""
+
     def reduce(self, unit: int, part: int) -> None: ...
     def before_waiting(self) -> None: ...
 
@@ -65,6 +68,7 @@ class Sequencer:
         """Keeps them alive while there are steps."""
         self._open_calls = dict.fromkeys((Level.FORWARD_END, Level.CALL_END), 0)
         self._timeout = timedelta.max
+        self._announce: Callable[[], object] = bool
         self._plans: dict[float, Plan] = {}
         self._pass: _Pass | None = None
         self._steps: list[Entry] = []
@@ -75,6 +79,9 @@ class Sequencer:
     @property
     def active(self) -> bool:
         return bool(self._agreed)
+
+    def shards(self, serial: int) -> bool:
+        return serial in self._agreed
 
     @property
     def in_backward(self) -> bool:
@@ -121,13 +128,35 @@ class Sequencer:
                     "Another rank has dropped this model, and its part of the sharded weights with it. Keep "
                     "the model on every rank, or call detach() on all first."
                 )
-            self._round(RankStatus(need=encode(level, entry)), self._timeout)
+            self._ask(level, entry)
 
     def end(self, level: Level) -> None:
         """Serve the ranks that have not got this far."""
-        need = encode(level, Entry())
-        while self._round(RankStatus(need=need), self._timeout).low.need < need:
+        while self._ask(level, Entry()) < encode(level, Entry()):
             pass
+
+    def _ask(self, level: Level, entry: Entry) -> float:
+        """Returns the need that is being served."""
+        if level is not Level.BACKWARD:
+            self._announce()
+        return self._round(RankStatus(need=encode(level, entry)), self._timeout).low.need
+
+    def announce_with(self, announce: Callable[[], object]) -> None:
+        """For Join, whose ranks may be waiting elsewhere. `announce` has them call `serve_once`."""
+        self._announce = announce
+
+    def serve_once(self) -> None:
+        self._round(RankStatus(), self._timeout)
+        self.run_out()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For a call that all ranks are known to be in."""
+        announce, self._announce = self._announce, bool
+        try:
+            yield
+        finally:
+            self._announce = announce
 
     def exchange(self, status: RankStatus, timeout: timedelta) -> Summary:
         """The statuses, once no rank needs anything."""
@@ -168,10 +197,19 @@ class Sequencer:
         while self._cursor < stop:
             entry = self._steps[self._cursor]
             if entry.part:
-                self._in_use[entry.model].reduce(entry.unit, entry.part)
+                self._reduce(entry)
             else:
                 self._move_window(entry)
             self._cursor += 1
+
+    def _reduce(self, entry: Entry) -> None:
+        """The end of backward holds the most gradients, and has no more use for weights."""
+        planned = self._pass is not None and not self._pass.missed
+        rest = (self._steps[position] for position in range(self._cursor, len(self._steps)))
+        if planned and len(self._steps) > 1 and all(each.part for each in rest):
+            for old in list(self._window):
+                self._evict(old)
+        self._in_use[entry.model].reduce(entry.unit, entry.part)
 
     def _move_window(self, entry: Entry) -> None:
         members, window = self._in_use, self._window
@@ -180,17 +218,17 @@ class Sequencer:
         )
         for old in [each for each in window if each not in wanted]:
             if len(window.keys() | wanted) > _KEPT:
-                self._evict(old)
+                self._evict(old, reusable=True)
         for new in wanted:
             if new not in window:
                 members[new.model].gather(new.unit)
                 window[new] = None
         window[entry] = window.pop(entry)
 
-    def _evict(self, entry: Entry) -> None:
+    def _evict(self, entry: Entry, reusable: bool = False) -> None:
         del self._window[entry]
         if (member := self._members.get(entry.model)) is not None:
-            member.evict(entry.unit)
+            member.evict(entry.unit, reusable)
 
     def _round(self, status: RankStatus, timeout: timedelta) -> Summary:
         self.run_out()

@@ -81,9 +81,11 @@ class UnitGathers:
                 flat.gather(buffer, lambda whole: control.wait(partial(start, whole)))
         self._gathered.add(unit)
 
-    def evict(self, unit: int) -> None:
+    def evict(self, unit: int, reusable: bool) -> None:
         self._gathered.discard(unit)
         self._release(unit)
+        if not reusable:
+            self._spare.clear()
 
     def reduce(self, unit: int, part: int) -> None:
         reducer = self._reducer
@@ -259,13 +261,14 @@ class UnitGathers:
 
     def for_each_whole(self, units: Sequence[int], action: Callable[[Weight, torch.Tensor], None]) -> None:
         """Called by all ranks together, each with any units."""
-        for unit in units:
-            self._need(unit, Level.READ)
-            with _torch.raw_tensors():
-                for flat in self.units[unit]:
-                    for weight in flat.weights.values():
-                        action(weight, flat.whole)
-        self.end(Level.CALL_END)
+        with self._sequencer.together():
+            for unit in units:
+                self._need(unit, Level.READ)
+                with _torch.raw_tensors():
+                    for flat in self.units[unit]:
+                        for weight in flat.weights.values():
+                            action(weight, flat.whole)
+            self.end(Level.CALL_END)
 
     def close(self) -> None:
         """Called by all ranks together. Leaves whole, ordinary parameters."""
