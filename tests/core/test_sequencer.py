@@ -34,7 +34,7 @@ class Model:
         self.whole.add(unit)
         self.most = max(self.most, len(self.whole))
 
-    def evict(self, unit):
+    def evict(self, unit, reusable):
         self.whole.remove(unit)
 
     def reduce(self, unit, part):
