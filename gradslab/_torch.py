@@ -252,14 +252,21 @@ def without_subclass_hooks() -> Any:
 
 
 @contextmanager
-def raw_tensors() -> Iterator[None]:
-    """Operations that no subclass, mode or graph of the program sees, on tensors that any code may use."""
+def outside_modes() -> Iterator[None]:
+    """Operations that no graph, autocast or dispatch mode sees, on tensors that any code may use."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
         torch._C._DisableTorchDispatch(),
     ):
+        yield
+
+
+@contextmanager
+def raw_tensors() -> Iterator[None]:
+    """As `outside_modes`, and no subclass sees them either."""
+    with outside_modes(), torch._C.DisableTorchFunction():
         yield
 
 

@@ -129,7 +129,8 @@ class UnitGathers:
     def _with_others(self, call: Callable[[], None]) -> None:
         self._failed = True
         try:
-            call()
+            with _torch.outside_modes():  # a selective checkpoint would count the operations
+                call()
         except (CommunicationError, ReplicaError) as error:
             if _ALONE in str(error) or _torch.backward_id() != -1:
                 raise
@@ -199,7 +200,8 @@ class UnitGathers:
     def _release(self, unit: int) -> None:
         if self._users[unit] or unit in self._gathered:
             return
-        self._wait(unit)
+        with _torch.outside_modes():
+            self._wait(unit)
         with _torch.raw_tensors():
             for flat in self.units[unit]:
                 flat.release(self._spare)
