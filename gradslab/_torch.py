@@ -385,6 +385,10 @@ def state_dict_hooks(optimizer: torch.optim.Optimizer, loading: bool) -> tuple[l
     return before, after
 
 
+SET_BY_SCHEDULERS = {"step", "_opt_called"}
+"""Among an optimizer's attributes."""
+
+
 def hand_over_hooks(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:
     """Their handles go on working. A scheduler of `old` does not warn that `old` has not stepped."""
     for name in [name for name in vars(old) if name.startswith("_optimizer_") and name.endswith("_hooks")]:

@@ -15,6 +15,7 @@ from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.model_state import some
 from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
+from gradslab.checkpoint.wrapped import unwrapped, wrapped
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.shards import CLASS_NAME, MASTER, SCALAR_KEYS, TORN, TORN_MESSAGE, Extent, NamedState, Shard
 from gradslab.tensors import flatten, unflatten
@@ -66,7 +67,11 @@ class _StockOptimizer:
 
 
 def _as_shard(name: str, key: str, value: Any, extent: Extent) -> Any:
-    if not isinstance(value, torch.Tensor) or tuple(value.shape) != extent.shape:
+    if (
+        not isinstance(value, torch.Tensor)
+        or tuple(value.shape) != extent.shape
+        or unwrapped(value) is not value
+    ):
         return value
     if not extent.shape and key in SCALAR_KEYS:
         return value
@@ -130,7 +135,7 @@ class OptimizerState:
         shards = {key: entries[key] for key in sorted(entries, key=str) if isinstance(entries[key], Shard)}
         if not all(isinstance(key, str | int) for key in shards):
             raise UsageError(f"The optimizer's state of {name} has a key that is no string. Rename it.")
-        return shards, {key: value for key, value in entries.items() if key not in shards}
+        return shards, {key: unwrapped(value) for key, value in entries.items() if key not in shards}
 
     def items(self, replicated: int) -> list[Item]:
         items = []
@@ -255,9 +260,10 @@ class OptimizerState:
                 extent = (self._master_extents if key == MASTER else self._extents)[name]
                 shards[key] = Shard(reads.extent(at, extent, device), extent)
             # State with a shape of its own, such as a factor, is read by its parameter's owner alone.
-            elsewhere = not self._extents[name].length and math.prod(self._extents[name].shape)
+            elsewhere = self._extents[name].length < min(1, math.prod(self._extents[name].shape))
             stored = partial(_absent, manifest) if elsewhere else partial(reads.whole, device=device)
-            parameters[name] = decode(entry["values"], stored) | shards
+            values = decode(entry["values"], stored)
+            parameters[name] = {key: wrapped(value, elsewhere) for key, value in values.items()} | shards
         return NamedState(parameters, groups, decode(manifest.document["optimizer"]["shared"], reads.whole))
 
     def load(self, state: NamedState) -> None:

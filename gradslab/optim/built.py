@@ -21,28 +21,34 @@ def factory_of(built: torch.optim.Optimizer) -> tuple[OptimizerFactory, dict[str
     kind = type(built)
     if _refuse in _torch.state_dict_hooks(built, loading=False)[0]:
         _refuse(built)
-    if not is_torchs(kind):
+    taken = list(inspect.signature(kind).parameters)[1:]
+    if not is_torchs(kind) and (any(_own_state(built)) or not built.defaults.keys() >= set(taken)):
         return _Copies(built), {}
-    taken = inspect.signature(kind).parameters
     given = {key: value for key, value in built.defaults.items() if key in taken}
     return kind, {key: value for key, value in given.items() if key not in _KERNELS or value is not None}
 
 
+def _own_state(built: torch.optim.Optimizer) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The attributes that are its class's own, and the state that is no parameter's."""
+    common = vars(torch.optim.Optimizer([{"params": []}], {})).keys() | _torch.SET_BY_SCHEDULERS
+    own = {key: value for key, value in vars(built).items() if key not in common}
+    return own, {key: value for key, value in built.state.items() if not torch.is_tensor(key)}
+
+
 class _Copies:
-    """Only its attributes tell what a class was built with, so they are copied and no constructor runs."""
+    """Where only its attributes tell what it was built with, they are copied and no constructor runs."""
 
     def __init__(self, built: torch.optim.Optimizer) -> None:
         self._kind, self.__name__ = type(built), type(built).__name__
-        common = vars(torch.optim.Optimizer([{"params": []}], {})).keys() - {"defaults"}
-        # A scheduler has put its own `step` among the attributes.
-        own = {key: value for key, value in vars(built).items() if key not in common and key != "step"}
-        loose = {key: value for key, value in built.state.items() if not torch.is_tensor(key)}
+        own, loose = _own_state(built)
         self._template = object.__new__(self._kind)
         seen: dict[int, Any] = {id(built): self._template}
         problem = "holds another optimizer, or its own list of the parameters"
         try:
             if not any(isinstance(value, torch.optim.Optimizer) for value in own.values()):
-                self._attributes, self._loose = copy.deepcopy((own, loose), seen)
+                self._attributes, self._loose = copy.deepcopy(
+                    (own | {"defaults": built.defaults}, loose), seen
+                )
                 if not any(id(p) in seen for group in built.param_groups for p in group["params"]):
                     return
         except Exception as error:

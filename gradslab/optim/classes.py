@@ -44,10 +44,10 @@ class Classes:
                 del group[key]
             group[CLASS] = self._factories[number]
 
-    def begin(self, groups: Groups, defaults: dict[str, Any]) -> None:
-        """With the groups that the optimizer is built for."""
+    def begin(self, groups: Groups, defaults: dict[str, Any], fresh: bool) -> None:
+        """With the groups that the optimizer is built for. A constructor may change only `fresh` ones."""
         own = [group for group in groups if class_of(group) in (None, self._factories[0])]
-        self._inners[0] = self._introduced(self.default, own, defaults)
+        self._inners[0] = self._introduced(self.default, own if fresh else list(map(dict, own)), defaults)
         for label in (group.get(CLASS) for group in own if CLASS not in defaults):
             if isinstance(label, str) and label.lower() not in self.default.name.lower():
                 warnings.warn(

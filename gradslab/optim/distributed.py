@@ -87,7 +87,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
                 chosen = named_parameters(module).values() if params is None else params
                 checked.extend(self._build(named, self.optimizer_class, defaults, chosen, shard))
             elif params is None and not defaults:
-                checked.extend(self._build(named, *factory_of(built), built.param_groups, shard))
+                checked.extend(self._build(named, *factory_of(built), built.param_groups, shard, fresh=False))
             else:
                 raise UsageError(
                     f"This {type(built).__name__} is already built, and brings its own parameters and "
@@ -127,11 +127,12 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         keywords: dict[str, Any],
         params: Any,
         shard: bool,
+        fresh: bool = True,
     ) -> tuple[Membership, Proofs]:
         device, real = next(iter(named.values())).device, not any(p.is_complex() for p in named.values())
         self._classes = Classes(factory, keywords, device, fuse=real)
         super().__init__(params, self._classes.default.defaults)
-        self._classes.begin(self.param_groups, self.defaults)
+        self._classes.begin(self.param_groups, self.defaults, fresh)
         membership, proofs = self._follow(named, shard)
         for inner in membership.in_use():
             proofs[inner].check_settings(self.param_groups)

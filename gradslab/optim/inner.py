@@ -50,7 +50,8 @@ class InnerOptimizer:
         """Some classes take note of their `groups` when they are built."""
         if not callable(factory) or isinstance(factory, torch.optim.Optimizer):
             raise UsageError(
-                "Pass the optimizer's class, as in DistributedOptimizer(model, torch.optim.AdamW, lr=1e-3)."
+                f"Pass the optimizer's class, not a {type(factory).__name__}, as in "
+                "DistributedOptimizer(model, torch.optim.AdamW, lr=1e-3)."
             )
         kind = factory.func if isinstance(factory, partial) else factory
         self.name = getattr(kind, "__name__", type(kind).__name__)

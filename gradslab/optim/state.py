@@ -25,18 +25,16 @@ def covers(held: Extent, wanted: Extent) -> bool:
     return held.shape == wanted.shape and (inside or not wanted.length)
 
 
+def _cut(shard: Shard, wanted: Extent) -> Shard:
+    if shard.extent == wanted:
+        return shard
+    start = max(wanted.offset - shard.extent.offset, 0)
+    return Shard(shard.data[start : start + wanted.length], replace(wanted, dim_order=shard.extent.dim_order))
+
+
 def narrowed(state: State, extents: Extents) -> State:
     """From Shards that cover their `extents`."""
-
-    def cut(shard: Shard, wanted: Extent) -> Shard:
-        if shard.extent == wanted:
-            return shard
-        start = max(wanted.offset - shard.extent.offset, 0)
-        return Shard(
-            shard.data[start : start + wanted.length], replace(wanted, dim_order=shard.extent.dim_order)
-        )
-
-    return {key: cut(v, extents(key)) if isinstance(v, Shard) else v for key, v in state.items()}
+    return {key: _cut(v, extents(key)) if isinstance(v, Shard) else v for key, v in state.items()}
 
 
 def to_tensors(state: State, parameter: torch.Tensor) -> dict[str, Any]:
@@ -159,9 +157,7 @@ def gather_states(
                 wanted.setdefault((key, kind["dtype"]), set()).add(index)
     for (key, dtype), indices in wanted.items():
         mine = (index for index in indices if gradients.extent(index).length)
-        parts = {
-            i: narrowed({key: states[i][key]}, lambda _, i=i: gradients.extent(i))[key].data for i in mine
-        }
+        parts = {i: _cut(states[i][key], gradients.extent(i)).data for i in mine}
         for index, tensor in gradients.gather_whole(parts, indices, getattr(torch, dtype), keep).items():
             whole[index][key] = tensor
     return whole

@@ -2,21 +2,38 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from gradslab import _torch
 from gradslab.optim.batches import is_dense
 from gradslab.optim.groups import Groups, settings_of
 from gradslab.optim.inner import InnerOptimizer
+from gradslab.tensors import operation_name
 
 Sample = tuple[tuple[int, ...], tuple[tuple[str, Any], ...]]
 """A parameter's shape and attributes."""
 
 _RATE = 0.1
 """Large, so that a small term of the update is not lost in rounding."""
+_REDUCTIONS = {
+    "norm",
+    "sum",
+    "mean",
+    "median",
+    "std",
+    "var",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "dot",
+    "similarity",
+}
 
 
 class Split(Enum):
@@ -45,6 +62,21 @@ def _close(got: Any, want: Any, slack: float = 0.0) -> bool:
     got, want = got.float(), want.float()
     slack += 1e-5 * float(want.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(got, want, rtol=0, atol=slack, equal_nan=True)
+
+
+class _Reductions(TorchFunctionMode):
+    """A class that takes a norm may act on it only for other values than a trial's, as AdamP does."""
+
+    seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and not _REDUCTIONS.isdisjoint(
+            operation_name(function).split("_")
+        ):
+            given, made = (next(iter(_torch.tensors_in(each)), None) for each in (args, result))
+            self.seen |= given is not None and made is not None and made.numel() < given.numel()
+        return result
 
 
 class Trial:
@@ -80,6 +112,7 @@ class Trial:
         ]
         self._settings: list[Groups] = []
         """As each call has left them."""
+        self._watch = _Reductions()
         self.on_device = True
         """Whether every step so far has changed nothing but weights, and tensors with dimensions."""
         self.moved = [not any(map(torch.numel, group)) for group in self._starts]
@@ -98,11 +131,8 @@ class Trial:
         return [part for part in flat.tensor_split([len(flat) // 3]) if len(part)]
 
     def _copy(self, groups: Groups) -> Groups:
-        copies = _torch.map_tensors(
-            lambda tensor: tensor.to(self._device, copy=True),
-            [settings_of(g) | ({"lr": _RATE} if _is_rate(g.get("lr")) else {}) for g in groups],
-        )
-        return list(copies)
+        settings = [settings_of(group) | _with_rate(group.get("lr")) for group in groups]
+        return list(_torch.map_tensors(lambda tensor: tensor.to(self._device, copy=True), settings))
 
     def follow(self, groups: Groups, counters: list[dict[str, Any] | None]) -> None:
         """Go on with these settings, and with each group's step counts; None if it has no state yet."""
@@ -126,7 +156,8 @@ class Trial:
     def step(self, scale: float) -> bool:
         """Whether both sides did the same."""
         self._prepare(scale, ours_too=True)
-        self._plain.step()
+        with self._watch if self._sliced else nullcontext():
+            self._plain.step()
         before = repr(self._groups), self._ours.attributes()
         self._on_parts(lambda inner, tensors: inner.step(self._groups, tensors))
         values = [
@@ -134,7 +165,7 @@ class Trial:
         ]
         self.on_device &= before == (repr(self._groups), self._ours.attributes())
         self.on_device &= all(is_dense(value) and value.dim() > 0 for value in values)
-        return self._agree()
+        return self._agree() and not self._watch.seen
 
     def call(self, name: str, args: Any, kwargs: Any) -> bool:
         """As `step`, for another method. On gradslab's side it sees no gradients."""
@@ -243,8 +274,11 @@ class Trial:
         return True
 
 
-def _is_rate(value: Any) -> bool:
-    return isinstance(value, int | float) or torch.is_tensor(value)
+def _with_rate(rate: Any) -> dict[str, Any]:
+    """Some classes insist on a tensor."""
+    if torch.is_tensor(rate) and rate.is_cpu:
+        return {"lr": torch.full_like(rate, _RATE)}
+    return {"lr": _RATE} if isinstance(rate, int | float | torch.Tensor) else {}
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -13,6 +13,8 @@ from torch.optim.lr_scheduler import ExponentialLR
 import gradslab
 from gradslab import DistributedOptimizer, GradslabError, ReplicaError, UsageError
 from gradslab.optim import wholes
+from gradslab.trainer.loop import muon
+from tests import simdev
 from tests.core.support import SHARDED, Stack, available, device, rank, ranks, wrap
 from tests.core.test_optimizer_classes import Averaging, Counting, OwnList, Rule
 from tests.core.test_optimizer_edits import BIAS, GAIN, KERNEL, WEIGHT, Layers, Pair
@@ -24,8 +26,37 @@ BF16 = {"dtype": torch.bfloat16, "reuse_fp32_param": True}
 OTHER_WEIGHT = 4
 
 
+class Quantised(torch.Tensor):
+    """Only wraps its codes, as torchao's state does."""
+
+    def __new__(cls, codes):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, device=codes.device)
+
+    def __init__(self, codes):
+        self.codes = codes
+
+    def __tensor_flatten__(self):
+        return ["codes"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, tensors, context, shape, strides):
+        return cls(tensors["codes"])
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+        if operator is torch.ops.aten._to_copy.default:
+            return cls(args[0].codes.to(kwargs.get("device"), copy=True))
+        if operator in (torch.ops.aten.detach.default, torch.ops.aten.clone.default):
+            return cls(operator(args[0].codes))
+        return operator(*(a.codes.float() if isinstance(a, cls) else a for a in args), **kwargs or {})
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
 class Lamb(torch.optim.Optimizer):
     """With a count, a number, a list and 8-bit blocks in its state."""
+
+    keep = staticmethod(lambda codes: codes)
 
     def __init__(self, params, lr, weight_decay=None):
         super().__init__(params, {"lr": lr})
@@ -37,9 +68,13 @@ class Lamb(torch.optim.Optimizer):
                 state = self.state[p]
                 mean = p.grad + (0.5 * state["codes"] * state["scales"][0] if state else 0)
                 scale = mean.abs().amax(-1, keepdim=True) / 100 + 1e-9
-                state.update(codes=(mean / scale).round().to(torch.int8), scales=[scale])
+                state.update(codes=self.keep((mean / scale).round().to(torch.int8)), scales=[scale])
                 state.update(step=state.get("step", 0) + 1, trust=p.norm() / mean.norm())
                 p.sub_(mean * state["trust"], alpha=group["lr"] / state["step"])
+
+
+class WrappingLamb(Lamb):
+    keep = Quantised
 
 
 class Prodigy(torch.optim.Optimizer):
@@ -287,7 +322,7 @@ def check_balance():
 
 def check_checkpoints(folder, saved_before):
     """Goes on from the checkpoint of another rank count, and leaves its own."""
-    groups = [(Muon, [WEIGHT], {}), (Adafactor, [KERNEL], {}), (Lamb, [OTHER_WEIGHT], {})]
+    groups = [(Muon, [WEIGHT], {}), (Adafactor, [KERNEL], {}), (WrappingLamb, [OTHER_WEIGHT], {})]
     groups += [(AdamW, [GAIN, BIAS, 5], {})]
     wrapping = {
         "accumulate_allreduce_grads_in_fp32": True,
@@ -310,7 +345,29 @@ def check_checkpoints(folder, saved_before):
         gradslab.load_checkpoint(folder, other.model, other.ours)
 
 
+def check_no_waits():
+    """The first step has no state to restore, and so must know whether it is skipped."""
+    cases = [(strategy, True) for strategy in STRATEGIES] + [(None, False)]
+    for number, (strategy, shard) in enumerate(cases):
+        groups = [
+            ((muon.Muon, Muon)[number % 2], [WEIGHT, OTHER_WEIGHT], {}),
+            (AdamW, [KERNEL, GAIN, BIAS, 5], {}),
+        ]
+        pair = Mixed(groups=groups, wrapping={"sharding_strategy": strategy}, shard=shard)
+        for step in range(4):
+            pair.clear()
+            pair.backward(times=float("inf") if step == 2 else 1)
+            with simdev.count() as counts:
+                pair.ours.clip_grad_norm_(1e9)
+                pair.ours.step()
+            assert step < 2 or not counts.waits, counts.waits
+            if step != 2:
+                pair.stock.step()
+        pair.check(f"{strategy}, {shard}")
+
+
 def check_all(folder, saved_before):
+    torch.serialization.add_safe_globals([Quantised])
     wholes._CPU_ROUND = wholes.DEVICE_BATCH = 100
     check_checkpoints(folder, saved_before)
     for setup in setups() if ranks() > 1 else [{}]:
@@ -322,6 +379,8 @@ def check_all(folder, saved_before):
     if ranks() > 1:
         check_join()
         check_balance()
+    if device() == "sim":
+        check_no_waits()
 
 
 def test_any_optimizer_gives_the_plain_result(tmp_path):

@@ -135,6 +135,7 @@ def check_proof():
     rules = [
         lambda p, group, step: p.grad + 1e-4 * p * (p.ndim > 1),
         lambda p, group, step: p.grad / max(1, p.grad.norm() / 1e4),
+        lambda p, group, step: p.grad / max(1, p.grad.norm() / 1e12),
         lambda p, group, step: p.grad / p.shape[-1],
         lambda p, group, step: p.grad * (0.5 if hasattr(p, "slow") else 1),
     ]
