@@ -360,7 +360,7 @@ def check_no_waits():
             with simdev.count() as counts:
                 pair.ours.clip_grad_norm_(1e9)
                 pair.ours.step()
-            assert step < 2 or not counts.waits, counts.waits
+            assert step == 1 or bool(counts.waits) == (step == 0), counts.waits
             if step != 2:
                 pair.stock.step()
         pair.check(f"{strategy}, {shard}")
