@@ -116,4 +116,12 @@ def is_dense(value: Any) -> bool:
 
 def plain_attributes(parameter: torch.Tensor) -> dict[str, Any]:
     """Such as `no_weight_decay`, which some optimizers look for."""
-    return {key: value for key, value in vars(parameter).items() if isinstance(value, int | float | str)}
+
+    def is_plain(value: Any) -> bool:
+        return (
+            all(map(is_plain, value))
+            if isinstance(value, list | tuple)
+            else isinstance(value, int | float | str)
+        )
+
+    return {key: value for key, value in vars(parameter).items() if is_plain(value)}

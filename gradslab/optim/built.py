@@ -22,10 +22,10 @@ def factory_of(built: torch.optim.Optimizer) -> tuple[OptimizerFactory, dict[str
     if _refuse in _torch.state_dict_hooks(built, loading=False)[0]:
         _refuse(built)
     taken = list(inspect.signature(kind).parameters)[1:]
-    if not is_torchs(kind) and (any(_own_state(built)) or not built.defaults.keys() >= set(taken)):
-        return _Copies(built), {}
     given = {key: value for key, value in built.defaults.items() if key in taken}
-    return kind, {key: value for key, value in given.items() if key not in _KERNELS or value is not None}
+    if is_torchs(kind) or (not any(_own_state(built)) and given and len(given) == len(taken)):
+        return kind, {key: value for key, value in given.items() if key not in _KERNELS or value is not None}
+    return _Copies(built), {}
 
 
 def _own_state(built: torch.optim.Optimizer) -> tuple[dict[str, Any], dict[Any, Any]]:

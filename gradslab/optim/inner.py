@@ -61,6 +61,11 @@ class InnerOptimizer:
             self._optimizer = self.build(stand_ins or [self._stand_in()])
         except (TypeError, ValueError) as error:
             raise UsageError(f"{self.name} rejects its settings: {error}") from error
+        except (RuntimeError, AssertionError, KeyError) as error:
+            raise UsageError(
+                f"{self.name} cannot be built for a list of tensors ({type(error).__name__}: {error}). "
+                "Build it yourself, and pass that: DistributedOptimizer(model, optimizer)."
+            ) from error
         if not hasattr(self._optimizer, "defaults"):
             raise UsageError(
                 f"{self.name} makes a {type(self._optimizer).__name__}, which is no torch.optim.Optimizer. "

@@ -84,7 +84,7 @@ class Proof:
         for found, indices in zip(kinds, members, strict=True):
             for parameter in filter(torch.numel, map(self._membership.parameters.__getitem__, indices)):
                 shape, attributes = tuple(parameter.shape), tuple(plain_attributes(parameter).items())
-                found.setdefault((shape, attributes) if thorough else len(shape), (shape, attributes))
+                found.setdefault(repr((shape, attributes)) if thorough else len(shape), (shape, attributes))
         limit = max(_FEW_ELEMENTS, thorough * _ALL_ELEMENTS // max(sum(map(len, kinds)), 1))
         samples = [[(shrunk(shape, limit), more) for shape, more in found.values()] for found in kinds]
         if split in _WHOLE:  # one of each kind for each of the trial's calls
@@ -141,30 +141,37 @@ class Proof:
         """The first that gives the plain result."""
         for split in splits:
             try:
-                trial, why = self._prove(groups, split)
+                why = self._prove(groups, split)
             except Exception as error:
-                trial, why = None, f"it raised {type(error).__name__}: {error}"
+                why = f"it raised {type(error).__name__}: {error}"
                 self._check_accepted(groups)
-            if trial is not None:
-                self._alongside = trial if self._shard and not self._inner.has_stock_step else None
-                self._on_device = split is Split.PARAMETERS and trial.on_device
+            if why is None:
                 return split
         raise UsageError(self._refusal(splits[-1], why))
 
-    def _prove(self, groups: Groups, split: Split) -> tuple[Trial | None, str | None]:
-        """A small trial to go on with, or else why there is none."""
+    def _prove(self, groups: Groups, split: Split) -> str | None:
+        """None if it holds. Otherwise the reason, which is empty if the results differ."""
         thorough = split is Split.SLICES  # whole parameters keep their shapes, so only slices can show more
+        small: Trial | None
+        try:
+            small, agree = self._tried(groups, split, thorough=False)
+        except Exception:
+            if thorough:
+                raise
+            small, agree, thorough = None, True, True  # it may need the real shapes, as to split by heads
         key = repr((split, list(map(_signature, groups)), self._samples(split, thorough)))
-        small, agree = self._tried(groups, split, thorough=False)
         if agree and key not in self._proved:
-            trial, agree = self._tried(groups, split, thorough) if thorough else (small, agree)
+            trial, agree = self._tried(groups, split, thorough) if thorough or not small else (small, agree)
             if agree and not all(trial.moved):
                 trial, agree = self._tried(_without_zeros(groups), split, thorough)
             if agree and not any(trial.moved):
-                return None, "it moved no weight, which proves nothing"
-        if agree:
-            self._proved.add(key)
-        return small if agree else None, None
+                return "it moved no weight, which proves nothing"
+        if not agree:
+            return ""
+        self._proved.add(key)
+        self._alongside = small if self._shard and not self._inner.has_stock_step else None
+        self._on_device = split is Split.PARAMETERS and small is not None and small.on_device
+        return None
 
     def _check_accepted(self, groups: Groups) -> None:
         """Whether the class itself refuses a parameter, as Muon does a bias."""
