@@ -8,11 +8,10 @@ take one. A rank launches its part with whatever it has, and what is left at the
 import weakref
 from collections import deque
 from datetime import timedelta
-from enum import IntEnum
 from typing import Protocol
 
 from gradslab.ddp.coordinator import Coordinator
-from gradslab.ddp.status import Interleaving, RankStatus, Summary, SyncPoint
+from gradslab.ddp.status import Interleaving, RankStatus, Summary, SyncPoint, Unfinished
 from gradslab.ddp.store import Bucket
 
 _OTHER_MODES = (
@@ -23,15 +22,6 @@ _NO_ORDER = (
     "another model's. Sharded gradients cannot wait for its end, so the devices have no common order. Run "
     "the same layers on every rank, or wrap the model with sharding_strategy='optim'."
 )
-
-
-class Unfinished(IntEnum):
-    """The `value` of a status in backward, from a rank that will be back with another."""
-
-    ASKS = -2
-    """For a round."""
-    ACCUMULATES = -1
-    """Its backward was inside no_sync()."""
 
 
 class Schedule(Protocol):
@@ -94,7 +84,9 @@ class Rounds:
 
     def begin(self, predicted: bool, idle: set[Bucket]) -> None:
         self._full = idle
-        self._ask()
+        self._ask(waits=not predicted or self._reducer.has_unfrozen())
+        while self._reducer.has_unfrozen():  # the other ranks had gone ahead, and could not agree on them
+            self._ask()
         self._launch_full()
 
     def full(self, bucket: Bucket) -> None:
@@ -131,25 +123,26 @@ class Rounds:
         self._due.extend(self._reducer.buckets * (position - self.position))
         self.position = position
 
-    def _ask(self) -> None:
+    def _ask(self, waits: bool = True) -> None:
         self._take_turn()
         reducer = self._reducer
         status = RankStatus(
             reducer.serial,
             SyncPoint.BACKWARD,
             mode=reducer.mode,
-            buckets=self.position,
-            unusual=reducer.has_unfrozen(),
+            unusual=waits and reducer.has_unfrozen(),
             value=Unfinished.ASKS,
         )
-        self._grant(self._coordinator.exchange(status, self._timeout))
+        if waits:
+            self._grant(self._coordinator.exchange(status, self._timeout))
+        else:
+            self._coordinator.post_request(status, self._timeout)
+            self._promise(self.position + 1)
 
     def _grant(self, summary: Summary) -> None:
         if summary.differ("mode"):
             self._coordinator.fail_for_good(_OTHER_MODES)
-        self._promise(int(summary.high.buckets))  # rounds that were predicted
-        if summary.high.unusual:
-            self.run_out()
+        if summary.high.unusual and not summary.low.went_ahead:
             self._reducer.add_unfrozen()
         self._promise(self.position + 1)
 

@@ -49,6 +49,6 @@ def check_loops(configurations, fused=False):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["sim"])
 def test_loops(device, fused):
     run_ranks(3, check_loops, SHARDED, fused, device=device)
