@@ -4,6 +4,7 @@ Buckets leave at moments that differ between ranks. On a group that also carried
 or the user's collectives, unrelated tensors would be summed with each other.
 """
 
+import copy
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
@@ -43,7 +44,7 @@ class Channel:
                 "this rank's device before wrapping it, or start the group with gradslab.init()."
             )
         self.is_gloo = self.backend == "gloo"
-        self._control, self.gathers = control, control.gathers
+        self._control, self.gathers, self._timeout = control, control.gathers, timeout
         self._serial: int | None = None
         self._group: Any = GlooGroup(control, timeout) if self.is_gloo else self._take_group(timeout)
 
@@ -57,6 +58,18 @@ class Channel:
             return control.idle_groups.pop(self._serial)
         self._serial = control.next_serial()
         return dist.new_group(timeout=backend_timeout(timeout), backend=self.backend)
+
+    def divided(self, parts: tuple[range, ...]) -> "Channel":
+        """Among the ranks of this one's part. For NCCL or HCCL, on a group of all the job's ranks."""
+        groups = self._control.subgroups
+        if parts not in groups:
+            timeout = backend_timeout(self._timeout)
+            groups[parts], _ = dist.new_subgroups_by_enumeration(
+                list(map(list, parts)), timeout, self.backend
+            )
+        part = copy.copy(self)
+        vars(part).update(_group=groups[parts], _serial=None, rank=groups[parts].rank(), size=len(parts[0]))
+        return part
 
     def summed_types(self) -> set[torch.dtype]:
         """The types that the back end adds on every rank. Called by all ranks together."""

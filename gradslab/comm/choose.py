@@ -6,14 +6,16 @@ import warnings
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from gradslab.comm.backend import BackendCollective
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import CODECS
 from gradslab.comm.compressed import CompressedCollective
 from gradslab.comm.control import Control
+from gradslab.comm.grouped import GroupedCollective
 from gradslab.comm.hierarchical import HierarchicalCollective
-from gradslab.comm.protocol import Collective
+from gradslab.comm.protocol import Collective, Solo
 from gradslab.comm.ring import RingCollective
 from gradslab.comm.shm.collective import ShmCollective
 from gradslab.comm.shm.sockets import SharedMemoryUnavailable
@@ -70,6 +72,53 @@ def choose_collective(
     if name == "backend":
         note = "the back end's own all-reduce cannot sum narrow values in fp32"
     return RingCollective(channel, codec), note
+
+
+def ranks_in_group(wanted: int | str | None, hosts: list[list[int]]) -> int:
+    """What `shard_group_size` comes to."""
+    ranks = [rank for host in hosts for rank in host]
+    if wanted == "host":
+        if len(set(map(len, hosts))) > 1 or ranks != sorted(ranks):
+            raise UsageError(
+                f"shard_group_size='host' needs equally many consecutive ranks on each host, but they have "
+                f"{', '.join(map(str, hosts))}. Give a number, or None."
+            )
+        return len(hosts[0])
+    if len(ranks) % int(wanted or 1):
+        raise UsageError(f"shard_group_size is {wanted}. Give a divisor of the rank count, {len(ranks)}.")
+    return int(wanted or len(ranks))
+
+
+def choose_grouped(
+    name: str, compression: str | None, size: int, control: Control, channel: Channel, timeout: timedelta
+) -> tuple[Collective, str]:
+    """As `choose_collective`, for groups of `size` ranks. Only what crosses between them is compressed."""
+    codec, note, on_cpu = CODECS[compression] if compression else None, "", channel.device.type == "cpu"
+    groups = tuple(range(first, first + size) for first in range(0, control.size, size))
+    replicas = tuple(range(position, control.size, size) for position in range(size))
+    group, position = divmod(control.rank, size)
+    if channel.is_gloo and not on_cpu:
+        raise UsageError(
+            f"shard_group_size needs send and receive, which gloo lacks on {channel.device.type}. Use the "
+            "device's own back end."
+        )
+    within: Collective | None = Solo() if size == 1 else None
+    across: Collective
+    if not channel.is_gloo and name != "ring" and control.size == dist.get_world_size():
+        within, between = within or BackendCollective(channel.divided(groups)), channel.divided(replicas)
+        apart = [[rank] for rank in range(len(groups))]
+        across = CompressedCollective(between, apart, codec) if codec else BackendCollective(between)
+        return GroupedCollective(within, across, position, size, channel.device), note
+    local = all(any(set(each) <= set(host) for host in control.hosts) for each in groups)
+    if within is None and on_cpu and local and name in ("auto", "shm", "hierarchical"):
+        try:
+            within = ShmCollective(control, timeout, groups[group])
+        except SharedMemoryUnavailable as reason:
+            note = f"no shared memory: {reason}"
+            warnings.warn(f"All ranks fall back to the ring collective ({note}).", stacklevel=2)
+    within = within or RingCollective(channel, None, groups[group])
+    across = RingCollective(channel, codec, replicas[position])
+    return GroupedCollective(within, across, position, size, channel.device), note
 
 
 def describe_collective(collective: Collective, note: str, compression: str | None) -> str:

@@ -103,6 +103,8 @@ class Control:
         """The ranks on each host."""
         self.idle_groups: dict[int, dist.ProcessGroup] = {}
         """Accelerator groups left by dropped models. Destroying one needs all ranks, so they are reused."""
+        self.subgroups: dict[tuple[range, ...], dist.ProcessGroup] = {}
+        """This rank's accelerator group, for each way in which the ranks have been divided."""
         self._serials = itertools.count()
         self._failure: CommunicationError | None = None
         self.gathers = Gathers()
@@ -182,8 +184,9 @@ class Control:
             return fork_error()
         return self._failure and CommunicationError(f"The process group failed earlier. {self._failure}")
 
-    def new_sockets(self, timeout: timedelta) -> LocalSockets:
-        members = next(host for host in self.hosts if self.rank in host)
+    def new_sockets(self, timeout: timedelta, members: Sequence[int] = ()) -> LocalSockets:
+        """To `members`, or else to all of this host's ranks."""
+        members = members or next(host for host in self.hosts if self.rank in host)
         return self.gathers.add(LocalSockets(self.gather_json, self.rank, members, timeout.total_seconds()))
 
     def wait(self, call: Callable[[], T], line: str = _GATHERS) -> T:

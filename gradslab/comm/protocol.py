@@ -45,6 +45,14 @@ class Collective(ABC):
     sums_in_place = False
     """Whether the ranks sum each other's tensors where they lie, so that nothing travels meanwhile."""
 
+    group_size: int | None = None
+    """If set, a tensor has only this many shards, and rank r's is number r % group_size."""
+
+    @property
+    def within_group(self) -> "Collective":
+        """Among the ranks that hold one copy of the shards."""
+        return self
+
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Zeroed storage on which this collective is at its fastest. Called by all ranks together."""
         return torch.zeros(numel, dtype=dtype, device=device)

@@ -1,7 +1,7 @@
 """A ring over torch.distributed's send and receive. Unlike gloo's, its reduce-scatter sends only half."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,9 +16,11 @@ from gradslab.comm.worker import Worker
 class RingCollective(TwoPhaseCollective):
     name = "ring"
 
-    def __init__(self, channel: Channel, codec: Codec | None = None) -> None:
-        self._ranks, self._gathers = channel.size, channel.gathers
-        self._ring = RingAlgorithms(channel, range(channel.size), codec)
+    def __init__(self, channel: Channel, codec: Codec | None = None, members: Sequence[int] = ()) -> None:
+        """Among `members`, or all ranks. Two rings on a channel may have only one rank in common."""
+        members = members or range(channel.size)
+        self._ranks, self._gathers = len(members), channel.gathers
+        self._ring = RingAlgorithms(channel, members, codec)
         self._runner: Worker | SideStream
         if channel.device.type == "cpu":
             # A second operation keeps the link busy while the first one ends. Only gloo can tell them apart.

@@ -56,6 +56,8 @@ class BackwardHooks:
             parameter.requires_grad_(trainable)
         if not isinstance(module, torch.jit.ScriptModule):
             self._handles.append(module.register_forward_hook(ModuleHook(self._after_forward)))
+            if reducer.store.pooled:
+                self._handles.append(module.register_forward_pre_hook(ModuleHook(self._before_forward)))
         _installed.add(self)
 
     def remove(self) -> None:
@@ -63,6 +65,10 @@ class BackwardHooks:
             self._handles.pop().remove()
         self._syncs = bool
         _installed.discard(self)
+
+    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            self.reducer.free_cleared()
 
     def _after_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
         """A hook on the outputs lets a rank take part even if it used none of the parameters."""

@@ -47,6 +47,11 @@ class ReducedGradients(Gradients):
         store = reducer.store
         super().__init__(dict(zip(store.names, store.parameters, strict=True)), reducer.device)
         self.rank, self._ranks = reducer.control.rank, reducer.control.size
+        self._ownership = layout.EvenSlices.in_groups(
+            self.rank, self._ranks, reducer.queue.collective.group_size
+        )
+        self._counted = self._ownership.ranks if self.sharded else self._ranks
+        """The first that many ranks count in a norm. The others hold replicas of their shards."""
         self._module, self._reducer, self.lock = module, reducer, reducer.lock
         self._optimizers, self._check_attached = optimizers, check_attached
         self._inside_no_sync = inside_no_sync
@@ -144,11 +149,12 @@ class ReducedGradients(Gradients):
         rows = row.new_empty(self._ranks, 2)
         reducer.control.wait(lambda: channel.all_gather(rows.view(-1), row).wait())
         self._scores = rows[:, 1]
-        return torch.linalg.vector_norm(rows[:, 0], order)
+        return torch.linalg.vector_norm(rows[: self._counted, 0], order)
 
     def _combined(self, own: torch.Tensor, order: float) -> torch.Tensor:
         power = 1 if order == math.inf else order
-        _, high, total = self._reducer.exchange(SyncPoint.NORM, (own**power).item())
+        part = (own**power).item() if self.rank < self._counted else 0
+        _, high, total = self._reducer.exchange(SyncPoint.NORM, part)
         value = high.value if power != order and total.value >= 0 else total.value
         return torch.full_like(own, value) ** (1 / power)
 
@@ -187,6 +193,7 @@ class ReducedGradients(Gradients):
     def cleared(self) -> None:
         super().cleared()
         self._reducer.queue.nonfinite.forget()
+        self._reducer.free_cleared()
 
 
 @dataclass
@@ -195,7 +202,12 @@ class _Slice:
     stage: int
     weight: torch.Tensor
     seen: torch.Tensor
-    gradient: torch.Tensor
+    find_gradient: Callable[[], torch.Tensor]
+
+    @property
+    def gradient(self) -> torch.Tensor:
+        """A shard's memory may be freed between steps."""
+        return self.find_gradient()
 
 
 class ShardedGradients(ReducedGradients):
@@ -209,14 +221,13 @@ class ShardedGradients(ReducedGradients):
         if reducer.params is None:
             reducer.check_usable()
             barrier = partial(weakly(reducer.exchange), SyncPoint.UPDATE)
-            ownership = layout.EvenSlices(self.rank, self._ranks)
             params = ParamBuffer(
                 self._module,
                 reducer.store,
                 reducer.queue,
                 reducer.control,
                 barrier,
-                ownership,
+                self._ownership,
                 share_weights,
                 overlap,
             )
@@ -226,7 +237,8 @@ class ShardedGradients(ReducedGradients):
 
     def describe(self) -> str:
         gather = "gathered during forward" if self.params.overlaps else "gathered after each step"
-        return f"sharded over {self._ranks} ranks, weights {'stored once' if self.params.shared else gather}"
+        weights = "stored once" if self.params.shared else gather
+        return f"sharded over {self._ownership.ranks} ranks, weights {weights}"
 
     def begin_edit(self, request: Request | None) -> None:
         self._check_usable()
@@ -269,7 +281,7 @@ class ShardedGradients(ReducedGradients):
                     start, stop = owned[run[0]].start, round_up(owned[run[-1]].stop, layout.ALIGNMENT)
                     members = {i: slice(owned[i].start - start, owned[i].stop - start) for i in run}
                     weights = self.params.part(bucket, start, stop)
-                    yield _Slice(members, stage, *weights, store.part(bucket, start, stop))
+                    yield _Slice(members, stage, *weights, store.finder(bucket, start, stop))
 
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
         self._store.scale_later(indices, factor)
@@ -296,7 +308,7 @@ class ShardedGradients(ReducedGradients):
         return super()._local_norm(indices, runs, order)
 
     def total(self, count: int) -> int:
-        return int(self._reducer.exchange(SyncPoint.NORM, count).total.value)
+        return int(self._reducer.exchange(SyncPoint.NORM, count * (self.rank < self._counted)).total.value)
 
     def gather(self) -> None:
         reducer, store = self._reducer, self._store

@@ -23,7 +23,14 @@ from gradslab import _torch
 from gradslab.agreement import run_on_all_ranks
 from gradslab.buffer import MemoryBuffer
 from gradslab.comm.channel import Channel
-from gradslab.comm.choose import MIB, choose_bucket_mb, choose_collective, describe_collective
+from gradslab.comm.choose import (
+    MIB,
+    choose_bucket_mb,
+    choose_collective,
+    choose_grouped,
+    describe_collective,
+    ranks_in_group,
+)
 from gradslab.comm.protocol import Collective, Solo
 from gradslab.ddp import consistency
 from gradslab.ddp.backward import BackwardHooks
@@ -151,13 +158,18 @@ class Reducer(Joinable):
         fallback = group_device(control.group) if control.size > 1 else torch.device("cpu")
         self.device = device or fallback
         self._timeout = control.timeout if options.timeout is None else as_timeout(options.timeout)
+        group_size = ranks_in_group(options.shard_group_size, control.hosts) if control.size > 1 else 1
         self._channel = Channel(control, self.device, self._timeout) if control.size > 1 else None
         self._note = ""
         if isinstance(options.collective, Collective):
             self.collective, owned = options.collective, None
         else:
             self.collective = Solo()
-            if self._channel is not None:
+            if self._channel is not None and group_size < control.size:
+                self.collective, self._note = choose_grouped(
+                    options.collective, options.compression, group_size, control, self._channel, self._timeout
+                )
+            elif self._channel is not None:
                 self.collective, self._note = choose_collective(
                     options.collective, options.compression, control, self._channel, self._timeout
                 )
@@ -176,7 +188,7 @@ class Reducer(Joinable):
     def _make_store(self, named: dict[str, nn.Parameter], pooled: bool, units: Division | None) -> GradStore:
         control, widen = self.control, self.options.accumulate_allreduce_grads_in_fp32
         if pooled:
-            ownership = EvenSlices(control.rank, control.size)
+            ownership = EvenSlices.in_groups(control.rank, control.size, self.collective.group_size)
             return PooledStore(named, ownership, widen, self.collective, units and units.groups)
         if self.options.use_contiguous_buffers:
             return FlatStore(named, control.size, widen, self.collective)

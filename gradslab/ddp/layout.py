@@ -64,6 +64,11 @@ class EvenSlices(Ownership):
     rank: int
     ranks: int
 
+    @classmethod
+    def in_groups(cls, rank: int, ranks: int, group_size: int | None) -> "EvenSlices":
+        """Each group of consecutive ranks owns everything once. None makes one group of all."""
+        return cls(rank % (group_size or ranks), group_size or ranks)
+
     def of_span(self, span: Span) -> slice:
         length = (span.stop - span.start) // self.ranks
         return slice(self.rank * length, (self.rank + 1) * length)

@@ -76,6 +76,10 @@ class Options:
         size = self.shard_group_size
         if size is True or not (size in (None, "host") or (isinstance(size, int) and size > 0)):
             raise UsageError(f"shard_group_size is {size!r}. Give a number of ranks, 'host', or None.")
+        if size is not None and isinstance(self.collective, Collective):
+            raise UsageError(
+                "shard_group_size needs a built-in collective. Name one, or leave the size None."
+            )
 
     def shared(self) -> dict[str, Any]:
         """What must be equal on all ranks."""

@@ -14,15 +14,15 @@ class _ToShard(Work):
     """Moves this rank's part of the result out of the buffer."""
 
     def __init__(self, work: Work, result: torch.Tensor, shard: torch.Tensor, adds: bool) -> None:
-        self._work: Work | None = work
-        self._move = partial(shard.add_ if adds else shard.copy_, result)
+        self._pending: tuple[Work, torch.Tensor, torch.Tensor] | None = work, result, shard
+        self._adds = adds
 
     def wait(self) -> None:
-        if (work := self._work) is not None:
+        if self._pending is not None:
+            work, result, shard = self._pending
             work.wait()
-            self._work, self.finished_at = None, work.finished_at
-            with torch.no_grad():
-                self._move()
+            self._pending, self.finished_at = None, work.finished_at
+            shard.add_(result) if self._adds else shard.copy_(result)
 
 
 class PooledQueue(BucketQueue):

@@ -5,7 +5,7 @@ in the bucket's buffer if the pool has room for it, and until then in autograd's
 launched at any moment: the result is added to the shards, and what comes later goes again.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -38,9 +38,11 @@ class PooledStore(ShardStore):
         super().__init__(named, ownership.ranks, widen, groups)
         self.ownership, self._shown = ownership, WeakTensors()
         self.pool = BufferPool(collective, lean=groups is not None or collective.sums_in_place)
-        self.shards: dict[Bucket, torch.Tensor] = {}
-        self._filled: set[Bucket] = set()
-        """Whose shards hold values, with zeros for missing gradients. The others are overwritten."""
+        self._shards: dict[Bucket, torch.Tensor] = {}
+        """Those that hold values, with zeros for missing gradients."""
+        self._reserved: dict[Bucket, torch.Tensor] = {}
+        """Memory for shards that is kept while they are empty. The others' is lent to the activations."""
+        self._reserves = collective.sums_in_place
         self._views: dict[int, torch.Tensor] = {}
         self._gaps: dict[Bucket, list[torch.Tensor]] = {}
         self._stand_ins: dict[int, GradientStandIn] = {}
@@ -51,6 +53,8 @@ class PooledStore(ShardStore):
         self._aside: set[int] = set()
         """Whose stand-in has made way for autograd."""
         self._zeroed: set[int] = set()
+        self._changed = False
+        """Whether `free_cleared` has seen a change that `observe` has yet to report."""
         self._allow_wide_gradients()
 
     def add_buckets(self, indices: Sequence[int], cap_bytes: int) -> list[Bucket]:
@@ -59,7 +63,6 @@ class PooledStore(ShardStore):
             self.pool.add(added, self.parameters[0].device)
         for bucket in added:
             flat = self.pool.flats[bucket]
-            self.shards[bucket] = flat.new_empty(bucket.numel // self.ownership.ranks)
             self._views.update(zip(bucket.members, self.places(bucket, flat), strict=True))
             self._gaps[bucket] = [flat[gap] for gap in bucket.span.gaps()]
             zero = flat.new_zeros(())
@@ -70,11 +73,37 @@ class PooledStore(ShardStore):
                     zero.expand(parameter.shape), name, lambda: SHARDED, clear
                 )
                 parameter.main_grad = NoMainGrad(name)  # type: ignore[attr-defined]
+        if added and self._reserves:
+            self._reserve()
         return added
+
+    def _reserve(self) -> None:
+        """Where a step is all computing, fresh pages would slow it. Only the pool's worth is not kept.
+
+        That is the shards which backward fills last, when the activations are gone.
+        """
+        lent, reserved = 0, {}
+        for bucket in reversed(self.buckets):
+            if (lent := lent + self.pool.flats[bucket].nbytes // self.ownership.ranks) > self.pool.nbytes:
+                reserved[bucket] = self._new_shard(bucket)
+        self._reserved = reserved
+
+    def _new_shard(self, bucket: Bucket) -> torch.Tensor:
+        if bucket in self._reserved:
+            return self._reserved[bucket]
+        with torch.inference_mode(False):
+            return self.pool.flats[bucket].new_empty(bucket.numel // self.ownership.ranks)
 
     def part(self, bucket: Bucket, start: int, stop: int) -> torch.Tensor:
         first = self.ownership.of_span(bucket.span).start
-        return self.shards[bucket][max(start - first, 0) : max(stop - first, 0)]
+        return self._filled_shard(bucket)[max(start - first, 0) : max(stop - first, 0)]
+
+    def _filled_shard(self, bucket: Bucket) -> torch.Tensor:
+        shard, filled = self.target(bucket)
+        return shard if filled else shard.zero_()
+
+    def finder(self, bucket: Bucket, start: int, stop: int) -> Callable[[], torch.Tensor]:
+        return partial(self.part, bucket, start, stop)
 
     def _show(self, index: int) -> None:
         self._set(index, SHARDED, self._stand_ins[index])
@@ -86,12 +115,17 @@ class PooledStore(ShardStore):
     def observe(self, indices: Iterable[int] | None = None) -> bool:
         """Nothing may be in flight."""
         before, zeroed, self._zeroed = bytes(self.states), self._zeroed, set()
+        changed, self._changed = self._changed, False
         if zeroed:
             self.apply_owed()  # the factor may be a NaN
         if not super().observe() and not zeroed:
-            return False
+            return changed
         self._erase([i for i, was in enumerate(before) if was >= REDUCED > self.states[i] or i in zeroed])
         return True
+
+    def free_cleared(self) -> None:
+        if any(self.parameters[bucket.members[0]].grad is None for bucket in self._shards):
+            self._changed = self.observe()
 
     def _erase(self, indices: Iterable[int]) -> None:
         by_bucket: dict[Bucket, list[int]] = {}
@@ -104,8 +138,8 @@ class PooledStore(ShardStore):
             if written := self._open.pop(bucket, set()).difference(erased):
                 self._open[bucket] = written
             if all(self.states[index] < REDUCED for index in bucket.members):
-                self._filled.discard(bucket)
-            else:
+                self._shards.pop(bucket, None)
+            elif bucket in self._shards:
                 _torch.zero_each(list(map(self.part_of, erased)))
 
     def before_accumulate(self, index: int) -> None:
@@ -179,7 +213,8 @@ class PooledStore(ShardStore):
         return [*assigned, *self._loose, *(index for written in self._open.values() for index in written)]
 
     def unsent(self) -> list[Bucket]:
-        return sorted({self.bucket_of[index] for index in self.late}, key=lambda bucket: bucket.index)  # type: ignore[arg-type,union-attr]
+        late = set(self.late)
+        return [bucket for bucket in self.buckets if not late.isdisjoint(bucket.members)]
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
         self.apply_owed()
@@ -194,9 +229,9 @@ class PooledStore(ShardStore):
 
     def target(self, bucket: Bucket) -> tuple[torch.Tensor, bool]:
         """The shard that a launch's result goes to, and whether it must be added to what is there."""
-        adds = bucket in self._filled
-        self._filled.add(bucket)
-        return self.shards[bucket], adds
+        if not (adds := bucket in self._shards):
+            self._shards[bucket] = self._new_shard(bucket)
+        return self._shards[bucket], adds
 
     def mark_in_flight(self, bucket: Bucket, exposed: bool) -> None:
         """Users never see the buffer."""
@@ -229,9 +264,9 @@ class PooledStore(ShardStore):
         self._erase(index for index, keeps in enumerate(kept) if not keeps)
 
     def to_gather(self) -> dict[Bucket, torch.Tensor]:
-        flats = {b: self.shards[b].new_empty(b.numel) for b in self.buckets if self._has_shard(b)}
+        flats = {b: self.pool.flats[b].new_empty(b.numel) for b in self.buckets if self._has_shard(b)}
         for bucket, flat in flats.items():
-            flat[self.ownership.of_span(bucket.span)] = self.shards[bucket]
+            flat[self.ownership.of_span(bucket.span)] = self._filled_shard(bucket)
         return flats
 
     def _has_shard(self, bucket: Bucket) -> bool:
@@ -260,9 +295,6 @@ class PooledStore(ShardStore):
                 self.states[index] = LOCAL
                 continue
             bucket: Bucket = self.bucket_of[index]  # type: ignore[assignment]
-            shard, filled = self.target(bucket)
-            if not filled:
-                shard.zero_()
             parameter, owned = self.parameters[index], self.owned(index)
             start = bucket.span.start + owned.start - self.slots[index].start
             values = flatten(parameter.grad, memory_order(parameter))  # type: ignore[arg-type]
@@ -276,12 +308,12 @@ class PooledStore(ShardStore):
             g is None if g is None or type(g) is GradientStandIn else (id(g), _torch.write_count(g))
             for g in gradients
         ]
-        return shown, len(self._zeroed), _torch.total_write_count(self.shards.values())
+        return shown, len(self._zeroed), _torch.total_write_count(self._shards.values())
 
     def zero(self) -> None:
         super().zero()
         self._owed = None
-        for each in (self._filled, self._open, self._loose, self._aside, self._zeroed):
+        for each in (self._shards, self._open, self._loose, self._aside, self._zeroed):
             each.clear()
 
     def release(self) -> None:

@@ -462,6 +462,9 @@ class BucketReducer:
                 f"An earlier error left the gradients undefined. {rules.RECOVER} It was: {self._error}"
             )
 
+    def free_cleared(self) -> None:
+        """Give back the memory of gradients that have been cleared, if the store can."""
+
     def zero(self) -> None:
         with self.lock:
             self._recover()

@@ -1,7 +1,7 @@
 """What the stores have in common in which a rank keeps only the elements that it owns."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -22,6 +22,11 @@ class ShardStore(GradStore):
     @abstractmethod
     def part(self, bucket: Bucket, start: int, stop: int) -> torch.Tensor:
         """Gradient elements that this rank owns."""
+
+    def finder(self, bucket: Bucket, start: int, stop: int) -> Callable[[], torch.Tensor]:
+        """For those who need a `part` in every step."""
+        part = self.part(bucket, start, stop)
+        return lambda: part
 
     @abstractmethod
     def to_gather(self) -> dict[Bucket, torch.Tensor]:

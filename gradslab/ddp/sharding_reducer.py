@@ -212,6 +212,14 @@ class ShardingReducer(BucketReducer):
         self.wait_launched()
         return self.queue.wait(self.store, present)
 
+    def free_cleared(self) -> None:
+        if self.lock.acquire(blocking=False):  # a forward on another thread need not wait for a step
+            try:
+                if self.state in (StepState.IDLE, StepState.ACCUMULATED) and not self.queue.works:
+                    self.store.free_cleared()
+            finally:
+                self.lock.release()
+
     def unblock(self) -> None:
         self._schedule.interrupted()
 

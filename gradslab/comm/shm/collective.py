@@ -83,9 +83,13 @@ def sum_to_shard(
 class HostMemory:
     """Tensors that a host's ranks can all reach. Built by all ranks together, or refused on all."""
 
-    def __init__(self, control: Control, timeout: timedelta) -> None:
+    def __init__(self, control: Control, timeout: timedelta, members: Sequence[int] = ()) -> None:
+        """With `members`, only they share memory, and a tensor has a shard for each of them."""
         self._control = control
-        self.sockets = control.new_sockets(timeout)
+        self.sockets = control.new_sockets(timeout, members)
+        self.rank, self.size = (
+            (self.sockets.position, len(members)) if members else (control.rank, control.size)
+        )
         self._staging = share_one_each(control.gather_json, self.sockets, _STAGING_BYTES)
         self._regions: list[Copies] = []
 
@@ -107,7 +111,7 @@ class HostMemory:
 
     def between_barriers(self, tensor: torch.Tensor, action: Action, share_own: bool = True) -> float | None:
         """Run `action` while each local rank shares its `tensor`: with `share_own`, its own shard too."""
-        ranks, me = self._control.size, self.sockets.position
+        ranks, me = self.size, self.sockets.position
 
         def guarded(shards: list[Copies], start: int) -> float | None:
             self.sockets.barrier()
@@ -126,7 +130,7 @@ class HostMemory:
             slices = [shard[start : start + width] for shard in own]
             shards = [[area[r * width :][: len(part)] for area in areas] for r, part in enumerate(slices)]
             if not share_own:
-                shards[self._control.rank][me] = slices[self._control.rank]  # copying onto itself is free
+                shards[self.rank][me] = slices[self.rank]  # copying onto itself is free
             for part, staged in zip(slices, shards, strict=True):
                 staged[me].copy_(part)
             guarded(shards, start)
@@ -144,10 +148,10 @@ class ShmCollective(TwoPhaseCollective):
     keeps_foreign_shards = True
     sums_in_place = True
 
-    def __init__(self, control: Control, timeout: timedelta) -> None:
-        self._control, self._rank = control, control.rank
-        self._memory = HostMemory(control, timeout)
-        self._scheduler_sockets = control.new_sockets(timeout)
+    def __init__(self, control: Control, timeout: timedelta, members: Sequence[int] = ()) -> None:
+        self._memory = HostMemory(control, timeout, members)
+        self._control, self._rank, self._size = control, self._memory.rank, self._memory.size
+        self._scheduler_sockets = control.new_sockets(timeout, members)
         self._scheduler = ShmScheduler(self._scheduler_sockets)
         self._own_chunks: dict[tuple[int, int, torch.dtype], Chunks] = {}
         self._worker = Worker()
@@ -160,7 +164,7 @@ class ShmCollective(TwoPhaseCollective):
         return CommonBlock(self._control.gather_json, self._memory.sockets, size)
 
     def _count(self, tensor: torch.Tensor, passes: int) -> None:
-        self.bytes_sent += passes * tensor.nbytes * (self._control.size - 1) // self._control.size
+        self.bytes_sent += passes * tensor.nbytes * (self._size - 1) // self._size
 
     def _submit(self, tensor: torch.Tensor, action: Action, gathers: bool = False) -> Work:
         """On a thread, for what must progress with no call from this rank: one rank alone may wait for it."""
@@ -171,7 +175,7 @@ class ShmCollective(TwoPhaseCollective):
     def _reduce(
         self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
     ) -> Work:
-        me, ranks = self._rank, self._control.size
+        me, ranks = self._rank, self._size
         targets = [me, *(k for k in range(ranks) if gather and k != me)]
         self._count(tensor, 1 + gather)
         if (chunks := self._chunks_of(tensor)) is None:
