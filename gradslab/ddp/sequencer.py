@@ -165,7 +165,10 @@ class Sequencer:
         return summary
 
     def run_out(self) -> None:
+        """Before any wait that is not for a step: do all that other ranks may be waiting for."""
         self._advance(len(self._steps))
+        for member in list(self._members.values()):
+            member.before_waiting()
 
     def abandon(self) -> None:
         """After an exception that all ranks know of: learn nothing from this pass."""
@@ -233,8 +236,6 @@ class Sequencer:
     def _round(self, status: RankStatus, timeout: timedelta) -> Summary:
         self.run_out()
         members = dict(self._members)
-        for member in members.values():
-            member.before_waiting()
         summary = self._swap(status._replace(models=zlib.crc32(array("i", sorted(members)))), timeout)
         alive = self._gather_json(list(members)) if summary.differ("models") else []
         self._keep_only(set(members).intersection(*alive))

@@ -51,7 +51,8 @@ class Structure:
 
     def _remember(self) -> None:
         modules = list(self._module.modules())
-        self._tables = [table for module in modules for table in _torch.member_tables(module)]
+        tables = (table for module in modules for table in _torch.member_tables(module))
+        self._tables = [table for table in tables if isinstance(table, dict)]  # TorchScript's are fixed
         self._members = list(chain.from_iterable(map(dict.values, self._tables)))  # keeps their ids taken
         self._state = self._current_state()
         self._buffer_places = [(m, name) for m in modules for name in _torch.persistent_buffer_names(m)]

@@ -39,11 +39,12 @@ def agree_on_units(
     control: Control,
 ) -> Division:
     """Called by all ranks together, before anything about the model changes."""
-    if isinstance(module, torch.jit.ScriptModule):
-        raise UsageError(
-            "A TorchScript model takes no hooks, so its weights cannot be gathered. Script its blocks and "
-            'leave the model in Python, or use sharding_strategy="optim_grads".'
-        )
+    for name, each in module.named_modules():
+        if isinstance(each, torch.jit.ScriptModule) and next(each.parameters(), None) is not None:
+            raise UsageError(
+                f"{name or 'The model'} is TorchScript, which takes no hooks, so its weights cannot be "
+                'gathered. Use torch.compile, or sharding_strategy="optim_grads".'
+            )
     names, parameters = list(named), list(named.values())
     run_on_all_ranks(control.gather_json, partial(check_no_aliases, names, parameters))
     division = find_units(module, parameters, bucket_bytes, split_blocks, trains)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from gradslab import _torch
@@ -115,7 +114,7 @@ class _Finder:
                 continue
             size = self._bytes(held)
             small = size <= self._pack / _SMALL and own.nbytes + size <= self._pack and not is_list
-            if small or isinstance(child, torch.jit.ScriptModule):  # which takes no hooks
+            if small:
                 self._add(own, label, held)
                 needed += held
             elif self._divides(child, size):
