@@ -58,7 +58,7 @@ class ParamBuffer:
         share: bool | None,
         overlap: bool,
     ) -> None:
-        collective = queue.collective
+        collective = queue.collective.within_group
         if share and not isinstance(collective, ShmCollective):
             raise UsageError(
                 f"share_weights=True needs the shm collective, not {collective.name}. Leave it None."

@@ -101,7 +101,7 @@ class UnitGathers:
 
     def before_waiting(self) -> None:
         """Over shared memory, another rank's wait for a reduction needs this rank's share of the sum."""
-        if self._reducer.queue.collective.sums_in_place:
+        if self._reducer.queue.collective.within_group.sums_in_place:
             self._reducer.wait_launched()
 
     # What the program asks

@@ -21,7 +21,7 @@ class WeightState(Enum):
     GATHERED = "The data lies in its unit's gathered buffer."
     HELD = "The data is a whole tensor that the program can see, and may edit at any time."
     STALE = "It is such a tensor, and the slices have changed since."
-    WHOLE = "The model is being detached, and the data is the parameter's own for good."
+    WHOLE = "The data is the parameter's own for good: it is empty, or the model is being detached."
 
 
 class Weight:
@@ -36,7 +36,7 @@ class Weight:
         self.like = torch.empty_strided(
             parameter.shape, dense_strides(parameter), dtype=parameter.dtype, device="meta"
         )
-        self.state = WeightState.HELD
+        self.state = WeightState.HELD if parameter.numel() else WeightState.WHOLE
         self.storage: torch.UntypedStorage | None = None
         """While it is GATHERED. It has just the parameter's size, so saving sees an ordinary tensor."""
         self.edits: torch.Tensor | None = None
@@ -65,7 +65,7 @@ class Weight:
         return unflatten(flat[self.start :][: self.like.numel()], extent.shape, extent.dim_order)
 
     def install(self, flat: torch.Tensor) -> None:
-        if self.state is WeightState.RELEASED and self.like.numel():
+        if self.state is WeightState.RELEASED:
             like, first = self.like, self.start * flat.itemsize
             self.storage = flat.untyped_storage()[first : first + like.nbytes]
             self.parameter.data = flat.new_empty(0).set_(self.storage, 0, like.shape, like.stride())
@@ -119,14 +119,14 @@ class Weight:
         seen = _torch.storage_users(storage) > sharers or (
             storage.device.type == "cpu" and storage.is_shared()
         )
-        if (seen and self.like.numel()) or self.is_changed:
+        if seen or self.is_changed:
             self.state = WeightState.HELD
             self.watch()
         else:
             self.parameter.data, self.state, self._checksum = self._placeholder, WeightState.RELEASED, None
 
     def outdate(self) -> None:
-        if self.state is not WeightState.RELEASED:
+        if self.state in (WeightState.GATHERED, WeightState.HELD):
             self.state, self.storage, self._checksum = WeightState.STALE, None, None
 
     def refresh(self, flat: torch.Tensor) -> None:
