@@ -1,6 +1,7 @@
 """A model's state under names that no wrapper has touched."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from gradslab.checkpoint.values import Encoder, decode
 from gradslab.ddp.handle import Reducer, reducer_of
 from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import UsageError
+from gradslab.shards import Shard
 
 
 def _loads_in_its_own_way(module: nn.Module) -> bool:
@@ -59,6 +61,23 @@ class ModelState:
         """Each wrapper goes by the name of its first parameter."""
         self.wrapper_of: dict[str, str] = {}
         self._find_reducers()
+        self._shards = self._find_shards()
+        """By the id of each parameter of which this rank holds a part. Reading one would gather it."""
+
+    def _find_shards(self) -> dict[int, Shard]:
+        found = (
+            (id(parameter), reducer.weight_shard(parameter))
+            for reducer in self._sharding()
+            for parameter in reducer.module.parameters()
+        )
+        return {key: shard for key, shard in found if shard is not None}
+
+    def _sharding(self) -> list[Reducer]:
+        return [reducer for reducer in self.reducers.values() if reducer.options.shards_weights]
+
+    def _shards_written(self) -> None:
+        for reducer in self._sharding():
+            reducer.weights_written()
 
     def _find_reducers(self) -> None:
         rest = [each for each in self.module.parameters() if id(each) in self.names_by_id]
@@ -78,7 +97,14 @@ class ModelState:
         return [list(self._names), tensors]
 
     def _untied(self) -> dict[str, torch.Tensor]:
-        return {name: tensor for name, tensor in self._tensors.items() if self._first_name[name] == name}
+        """Those that this rank holds whole."""
+        whole = {name: tensor for name, tensor in self._tensors.items() if id(tensor) not in self._shards}
+        return {name: tensor for name, tensor in whole.items() if self._first_name[name] == name}
+
+    def _sharded(self) -> dict[str, Shard]:
+        return {
+            self.names_by_id[key]: shard for key, shard in self._shards.items() if key in self.names_by_id
+        }
 
     def _others(self) -> dict[str, Any]:
         return {name: self._live[live] for name, live in self._names.items() if name not in self._tensors}
@@ -93,12 +119,16 @@ class ModelState:
         ]
 
     def collect(self, rank: int, local: set[str]) -> tuple[list[Chunk], list[Chunk]]:
-        """The tensors that are equal on all ranks, and those in `local`."""
+        """The tensors that are equal on all ranks, and this rank's own: its shards, and those in `local`."""
         untied = self._untied()
         common = [Chunk.whole(f"model/{name}", untied[name]) for name in untied if name not in local]
         own = [
             Chunk.whole(f"{own_prefix(rank)}model/{name}", untied[name]) for name in untied if name in local
         ]
+        for name, shard in self._sharded().items():
+            extent = shard.extent
+            if extent.length or not (rank or math.prod(extent.shape)):
+                own.append(Chunk(f"model/{name}", extent.shape, extent.dim_order, extent.offset, shard.data))
         return common, own
 
     def header(self, encoder: Encoder, rank: int, local: set[str]) -> Json:
@@ -114,6 +144,7 @@ class ModelState:
         """The parameters too, in case a state_dict hook has given copies of them."""
         modules = list(self.module.modules())
         distinct = {id(each): each for each in (*self._tensors.values(), *self.module.parameters())}
+        distinct |= {key: shard.data for key, shard in self._shards.items()}
         tensors = [each for each in distinct.values() if not _is_expanded(each)]
         kept = backup.keep(tensors)
         members = [
@@ -129,6 +160,7 @@ class ModelState:
         def restore() -> None:
             for tensor, old in zip(tensors, kept, strict=True):
                 old.copy_to(tensor)
+            self._shards_written()
             for module, name, tensor in members:
                 if getattr(module, name, None) is not tensor:  # A hook has put another in its place.
                     setattr(module, name, tensor)
@@ -158,26 +190,42 @@ class ModelState:
         return check_ties
 
     def state_to_load(self, reads: Reads, device: torch.device) -> dict[str, Any]:
-        """A state dict that `reads` will fill. Where it can, it holds the live tensors themselves."""
+        """A state dict that `reads` will fill. Where it can, it holds the live tensors themselves.
+
+        Shards are filled in place too, and their parameters are left out.
+        """
         header = reads.manifest.document["model"]
         apart = self._loaded_by_user_code()
         scratch = scratch_device(device, sum(self._tensors[name].nbytes for name in apart))
         saved = {name: decode(node, reads.whole) for name, node in header["values"].items()}
         firsts = {name: self._first_name.get(name, name) for name in header["tensors"]}
+        shards = {name: shard for name, shard in self._sharded().items() if name not in apart}
         for first in dict.fromkeys(firsts.values()):
             key = header["tensors"][first]
-            if first in self._tensors and first not in apart:
+            if first in shards:
+                reads.into_shard(key, shards[first])
+            elif first in self._tensors and first not in apart:
                 saved[first] = reads.into(key, self._tensors[first].detach())
             else:
                 saved[first] = reads.whole(key, scratch)
-        saved |= {name: saved[first] for name, first in firsts.items()}
+        saved |= {name: saved[first] for name, first in firsts.items() if first not in shards}
         state = copy.copy(self._live)  # Keeps the modules' version numbers.
         state.update({self._names[name]: value for name, value in saved.items()})
+        for name, first in firsts.items():
+            if first in shards:
+                del state[self._names[name]]
         return state
 
     def load(self, state: dict[str, Any]) -> None:
         """Runs the model's hooks and sets its extra state. torch does not copy a tensor onto itself."""
-        self.module.load_state_dict(state)
+        if not self._shards:
+            self.module.load_state_dict(state)
+            return
+        self._shards_written()
+        left_out = self._live.keys() - state.keys()
+        missing, unexpected = self.module.load_state_dict(state, strict=False)
+        if strays := {*missing, *unexpected} - left_out:
+            raise UsageError(f"The model's load hooks lose or add {some(strays)}. Keep the saved keys.")
 
     def _loaded_by_user_code(self) -> set[str]:
         """Such code may look at the old values, or put the saved ones elsewhere, so it gets a copy."""
@@ -190,7 +238,8 @@ class ModelState:
         return {
             self._first_name[name]
             for name, tensor in self._tensors.items()
-            if name.startswith(prefixes) or type(tensor.detach()) is not torch.Tensor
+            if name.startswith(prefixes)
+            or (id(tensor) not in self._shards and type(tensor.detach()) is not torch.Tensor)
         }
 
     def _check_names_and_shapes(self, manifest: Manifest) -> None:

@@ -13,7 +13,7 @@ from gradslab.checkpoint.chunks import DTYPES, same_order
 from gradslab.checkpoint.manifest import Manifest
 from gradslab.checkpoint.storage import read_runs
 from gradslab.checkpoint.team import Team
-from gradslab.shards import Extent
+from gradslab.shards import Extent, Shard
 from gradslab.tensors import round_up, unflatten
 
 BLOCK_BYTES = 16 << 20
@@ -46,6 +46,8 @@ class Reads:
         self._team = team
         self._saved = manifest.document["tensors"]
         self._targets: dict[str, list[_Target]] = defaultdict(list)
+        self._reordered: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Shards that were saved in another memory order, each with what it is copied from."""
 
     def into(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
         """Fill `tensor`, which has the saved shape, and any type, device and memory order."""
@@ -65,6 +67,13 @@ class Reads:
         self.into(key, unflatten(flat, extent.shape, extent.dim_order))
         return flat[extent.offset : extent.offset + extent.length]
 
+    def into_shard(self, key: str, shard: Shard) -> None:
+        extent = shard.extent
+        if same_order(extent.shape, extent.dim_order, self._saved[key]["dim_order"]):
+            self._targets[key].append(_Target(extent.offset, shard.data))
+        else:
+            self._reordered.append((shard.data, self.extent(key, extent, _CPU)))
+
     def _empty(self, key: str, count: int, device: torch.device) -> torch.Tensor:
         return torch.empty(count, dtype=self._dtype(key), device=device)
 
@@ -81,8 +90,11 @@ class Reads:
             if shared:
                 self._read_shared(shared)
             team.run_on_all(lambda: self._read_own(self._targets.keys() - set(shared)))
+            for shard, read in self._reordered:
+                shard.copy_(read)
         finally:
             self._targets.clear()
+            self._reordered.clear()
 
     def _reader(self, file: int) -> int:
         return self.manifest.reader(file, self._team.size)

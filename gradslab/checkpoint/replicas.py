@@ -45,7 +45,8 @@ class Replicas:
             # Some of its ranks may be outside the team, or have detached the model.
             present = sum(name in notes[rank]["wrapped"] for rank in self._ranks_of(reducer))
             if present == reducer.control.size:
-                reducer.check_replicas(weights=False)
+                # Sharded weights are no items, so only their wrapper can tell an edit on some ranks.
+                reducer.check_replicas(weights=reducer.options.shards_weights)
 
     def compare(self, notes: list[Json], remedy: str, wrapped_only: bool = False) -> list[Item]:
         """What differs and may. Waits for the device once, and sends details only if there are any."""

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab.agreement import some
-from gradslab.checkpoint import folder, paths, rng
+from gradslab.checkpoint import folder, paths, rng, twins
 from gradslab.checkpoint.arguments import check_agreement
 from gradslab.checkpoint.chunks import Chunk, share_out
 from gradslab.checkpoint.items import Item, Kind, names_of
@@ -45,11 +45,11 @@ _staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDicti
 class SaveHandle:
     """A save that may still be running. It is published as soon as it is written, with or without `wait`."""
 
-    def __init__(self, job: SaveJob, team: Team, asynchronous: bool, lock: SaveLock) -> None:
+    def __init__(self, job: SaveJob, team: Team, asynchronous: bool, lock: SaveLock | None = None) -> None:
         self.path: Path = job.final
         self.staging = job.staging
         self._job = job
-        self._lock = lock
+        self._lock = lock or SaveLock(job.final.parent)
         self._team: Team | None = team
         self._error: Exception | None = None
         self._published = self._awaited = False
@@ -58,7 +58,7 @@ class SaveHandle:
             # Not a daemon: a program that ends without waiting still gets its checkpoint.
             self._thread = threading.Thread(target=self._write_in_background, name="gradslab-save")
             self._thread.start()
-            if lock.is_held:
+            if self._lock.is_held:
                 threading.Thread(
                     target=self._unlock_once_published, name="gradslab-lock", daemon=True
                 ).start()
@@ -163,6 +163,7 @@ def save_checkpoint(
     plans = team.run_on_all(lambda: saving.plan(directory, model, optimizer, retention))
     check_agreement(plans, ("iteration", "model", "optimizer"), "saving")
     saving.compare(plans)
+    saving.settle_twins()
     lock = SaveLock(saving.directory)
     with released_on_error(lock):
         acquire(team, lock)
@@ -190,6 +191,7 @@ class _Saving:
         self._asynchronous = asynchronous
         self._encoder = Encoder(f"rank/{team.rank}")
         self._receipt: Json = {}
+        self._settled: tuple[list[Chunk], list[Chunk]] | None = None
 
     def plan(self, directory: Any, model: nn.Module, optimizer: Any, retention: Retention) -> Json:
         self.directory = paths.as_path(directory)
@@ -206,6 +208,7 @@ class _Saving:
             "iteration": self._iteration,
             "model": zlib.crc32(repr(self._model.signature()).encode()),
             "optimizer": self._optimizer and zlib.crc32(repr(self._optimizer.signature()).encode()),
+            "grouped": any(each.options.shard_group_size for each in self._model.reducers.values()),
             **self._replicas.notes(),
         }
 
@@ -213,6 +216,18 @@ class _Saving:
         self._plans = plans
         self._replicas.verify_last_steps(plans)
         self._local: list[Item] = self._replicas.compare(plans, _REMEDY)
+
+    def settle_twins(self) -> None:
+        if not any(plan["grouped"] for plan in self._plans):
+            return
+        found: list[list[Chunk]] = []
+
+        def describe() -> list[Any]:
+            found.extend(self._training_state())
+            return twins.describe(found[0])
+
+        described = self._team.run_on_all(describe)
+        self._settled = twins.to_write(found[0], described, self._team.rank, _REMEDY), found[1]
 
     def warning(self) -> str | None:
         """A difference that no wrapper was told of may be a forgotten wrapper."""
@@ -236,7 +251,8 @@ class _Saving:
                 f"Rank {rank} does not see what rank 0 writes in {self.directory}. "
                 "Save into one folder on a file system that all hosts share."
             )
-        chunks = self._training_state()
+        own, shared = self._settled or self._training_state()
+        chunks = own + shared
         if rank == 0:
             self._receipt["header"] = self._header(extra)
         chunks += [self._own_values(rank_extra, save_rng), *self._encoder.chunks]
@@ -244,7 +260,8 @@ class _Saving:
             chunks = _staging.setdefault(self._model.module, Staging()).copy(chunks)
         self.job = SaveJob(staging, self._retention, rank, size, chunks, self._receipt)
 
-    def _training_state(self) -> list[Chunk]:
+    def _training_state(self) -> tuple[list[Chunk], list[Chunk]]:
+        """This rank's own chunks, and its share of those that all ranks hold."""
         rank, encoder = self._team.rank, self._encoder
         values: Json = {}
         local = names_of(self._local, Kind.PARAMETER, Kind.BUFFER)
@@ -259,7 +276,7 @@ class _Saving:
             if rank and names_of(self._local, Kind.SETTINGS):
                 mine["optimizer"] = self._optimizer.header(encoder)
         self._receipt |= {"values": values, "rank": {"own": mine} if mine else {}}
-        return own + share_out(common, rank, self._team.size)
+        return own, share_out(common, rank, self._team.size)
 
     def _header(self, extra: Any) -> Json:
         header = {
