@@ -41,6 +41,8 @@ def predict_step(
     edge_density: float = 1.0,
     cpu_s_per_gb: float = 0.0,
     accelerator: bool = False,
+    sharding_strategy: str | None = None,
+    shard_group_size: int | None = None,
 ) -> Prediction:
     """`forward_s` and `backward_s` are one micro-batch's on a lone rank; `optimizer_s` is unsharded.
 
@@ -48,6 +50,7 @@ def predict_step(
     end of backward and whose weights forward needs at once. `edge_density` is the share of its rows that a
     step sends. `cpu_s_per_gb` is the computing time that a rank loses for each GB it sends and receives,
     where the network and the codec share its cores. With `accelerator`, NCCL or HCCL carries the data.
+    With `sharded`, `sharding_strategy` and `shard_group_size` are LocalDDP's.
     """
     if hosts < 1 or ranks_per_host < 1 or not bandwidth_gbit > 0 or not latency_ms >= 0:
         raise UsageError(
@@ -55,7 +58,8 @@ def predict_step(
         )
     ranks = hosts * ranks_per_host
     sharded = sharded and ranks > 1
-    update_s = optimizer_s / ranks if sharded else optimizer_s
+    owners = (shard_group_size or ranks) if sharded else 1
+    update_s = optimizer_s / owners
     compute_s = micro_batches * (forward_s + backward_s) + update_s
     if hosts == 1:
         return Prediction(compute_s, 0.0, 0)
@@ -66,9 +70,12 @@ def predict_step(
     gradient_bytes = parameters * gradient_bytes_per_parameter
     wire_bytes = CODECS[compression].size(parameters) if compression else gradient_bytes
     sent_share = 1 - edge_share * (1 - edge_density)
-    reduced = wire_bytes * sent_share * share * (1 if sharded else 2)
+    # Groups are replicas of each other. Within a host, their gathers cross no link.
+    group_hosts = max(owners // ranks_per_host, 1)
+    across = 1.0 if owners == ranks else (1 - 1 / group_hosts) / exact_share
+    reduced = wire_bytes * sent_share * share * (2 - across)
     weight_bytes = parameters * (weight_bytes_per_parameter or gradient_bytes_per_parameter)
-    gathered = weight_bytes * exact_share * sharded
+    gathered = weight_bytes * exact_share * across
     # One pass round the ring. Chunks are pipelined, so a bucket pays it once however long it is.
     ring_s = (hosts - 1) * latency_s
     pass_s = latency_s if compression else ring_s  # compressed chunks go straight to their owners
@@ -77,13 +84,17 @@ def predict_step(
     # Rank 0 takes part in every hop of a status exchange.
     hops = sum(max(hop.send_to + hop.receive_from) >= ranks_per_host for hop in schedule(0, ranks))
     control_s = hops * latency_s + 2 * ring_s if accelerator else _CPU_EXCHANGES * hops * latency_s
-    step_s = (micro_batches - 1) * (forward_s + backward_s) + control_s
-    for work_s, sent, delay_s, edge in (
-        (backward_s, reduced, (2 - sharded) * pass_s, edge_share * edge_density / sent_share),
-        (forward_s + update_s, gathered, sharded * ring_s, edge_share),
+    weights_too = sharded and sharding_strategy == "optim_grads_params"
+    reductions = micro_batches if weights_too or (sharded and sharding_strategy == "optim_grads") else 1
+    gathers = micro_batches if weights_too else 1
+    step_s = (micro_batches - reductions) * backward_s + (micro_batches - gathers) * forward_s + control_s
+    in_backward, late_share = reduced + gathered * weights_too, edge_share * edge_density / sent_share
+    for times, work_s, sent, delay_s, edge in (
+        (reductions, backward_s, in_backward, (2 - sharded) * pass_s, late_share),
+        (gathers, forward_s + update_s / gathers, gathered, sharded * ring_s, edge_share),
     ):
-        step_s += _overlapped(work_s + sent * cpu_s_per_gb / 1e9, sent / rate, delay_s, buckets, edge)
-    return Prediction(step_s, step_s - compute_s, round(reduced + gathered))
+        step_s += times * _overlapped(work_s + sent * cpu_s_per_gb / 1e9, sent / rate, delay_s, buckets, edge)
+    return Prediction(step_s, step_s - compute_s, round(reductions * in_backward + gathers * gathered))
 
 
 def _overlapped(work_s: float, transfer_s: float, delay_s: float, buckets: int, edge_share: float) -> float:

@@ -22,7 +22,7 @@ from gradslab.trainer.loop.stopping import StopRequests
 from gradslab.trainer.loop.trainer import Trainer
 from gradslab.trainer.model.sampling import Sampling, generate_text
 from gradslab.trainer.plan import summary
-from gradslab.trainer.plan.memory import free_per_rank
+from gradslab.trainer.plan.memory import free_per_rank, usable_of
 from gradslab.trainer.plan.prediction import describe_prediction
 from gradslab.trainer.reconcile import resolve_from
 from gradslab.trainer.record import describe_run
@@ -39,6 +39,8 @@ def dry_run(flags: Flags) -> None:
     flags, origin = _plan_origin(flags, console)
     config, tokenizer = resolve_from(flags, origin, flags.save, hosts * local_ranks, console.notice)
     console.say(summary.describe(config, flags, tokenizer.name, device, local_ranks))
+    if config.batch.ranks > 1:
+        console.say(summary.describe_strategies(config, device, local_ranks))
     if origin:
         console.say(origin.describe(config, planned=True))
     _plan_saving(flags, config, origin, console)
@@ -47,10 +49,16 @@ def dry_run(flags: Flags) -> None:
             raise UsageError("This host has no cuda device to time. Give its speed with --device-tflops.")
         link = flags.given.get("bandwidth_gbit", 10), flags.given.get("latency_ms", 0.1)
         console.say(describe_prediction(config, device, hosts, *link, flags.device_tflops))
-    if absent:
-        console.say("This host has no cuda device. Compare the memory per rank with your device's.")
+    if flags.device_memory_gb:
+        free = usable_of(int(flags.device_memory_gb * 2**30), device)
+    elif absent:
+        console.say(
+            "This host has no cuda device. Compare the memory per rank with your device's, or give that with"
+            " --device-memory-gb."
+        )
         return
-    free = free_per_rank(device, local_ranks, started=False)
+    else:
+        free = free_per_rank(device, local_ranks, started=False)
     fits = f"The run fits: {summary.size_text(free)} is free for each rank."
     console.say(summary.shortage(config, device, local_ranks, free) or fits)
 
@@ -136,7 +144,8 @@ def _report(error: Exception, world: World) -> int:
     if isinstance(error, torch.OutOfMemoryError):
         _print_error(
             f"Rank {world.rank} ran out of memory. Lower --micro-batch-size, or add"
-            f" --recompute-granularity full; --dry-run shows the need.\n{error}"
+            " --recompute-granularity full or --data-parallel-sharding-strategy optim_grads_params; --dry-run"
+            f" shows the need.\n{error}"
         )
     elif isinstance(error, RuntimeError) and monitor and (explanation := monitor.explain(error)):
         _print_error(str(explanation))

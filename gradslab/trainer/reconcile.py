@@ -108,6 +108,8 @@ def _fit_optimizer(config: TrainConfig, origin: Origin) -> TrainConfig:
         raise UsageError(f"{path} was saved without the optimizer. Add --no-load-optim or --finetune.")
     if record["optimizer"] != config.optimizer.optimizer:
         raise UsageError(f"{path} has --optimizer {record['optimizer']}. Use that, or add --no-load-optim.")
+    if origin.megatron and config.optimizer.optimizer == "muon":
+        raise UsageError(f"The state of Megatron's muon in {path} cannot be read. Add --no-load-optim.")
     if origin.megatron:
         origin.megatron.check_optimizer()
     if config.parallel.bucket_cap_mb is None and record["ranks"] == config.batch.ranks:

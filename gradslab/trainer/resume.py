@@ -139,8 +139,10 @@ class Origin:
 
 
 def _update_rule(replica: Replica) -> dict[str, Any]:
-    group = replica.optimizer.param_groups[0]
-    return {key: group[key] for key in ("betas", "eps", "momentum") if key in group}
+    first, *_, last = replica.optimizer.param_groups * 2
+    rule = {key: first[key] for key in ("betas", "eps", "momentum") if key in first}
+    free = ("params", "optimizer", "lr", "weight_decay")
+    return rule | {f"muon {key}": last[key] for key in last if "optimizer" in last and key not in free}
 
 
 def command_digest(argv: Sequence[str]) -> str:

@@ -4,7 +4,9 @@ import os
 import shutil
 import socket
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,7 +74,7 @@ def build_trainer(
         return feed, profiler, reporter, _initial_model(config, world, origin)
 
     def build_replica() -> Replica:
-        replica = _replicate(module, config, world, console)
+        replica = _replicate(module, config, world, origin, console)
         if origin and origin.loads_optimizer(config):
             replica.rehearse()
         if origin:
@@ -93,20 +95,25 @@ def build_trainer(
 
 def _initial_model(config: TrainConfig, world: World, origin: Origin | None) -> GPT:
     torch.manual_seed(config.data.seed + 10 * world.rank * config.parallel.data_parallel_random_init)
-    module = build_model(config.model, config.compute, world.device)
-    if origin:
-        origin.fill(module)
-    elif config.init_from_hf:
-        load_weights(module, config.init_from_hf)
-    else:
-        initialize(module)
+    module = build_model(config.model, config.compute, world.device, config.parallel.starts_on_meta)
+    if not config.parallel.starts_on_meta:
+        _weight_setter(config, origin)(module)
     return module
 
 
-def _replicate(module: GPT, config: TrainConfig, world: World, console: Console) -> Replica:
+def _weight_setter(config: TrainConfig, origin: Origin | None) -> Callable[[GPT], None]:
+    if origin:
+        return origin.fill
+    return partial(load_weights, source=config.init_from_hf) if config.init_from_hf else initialize
+
+
+def _replicate(
+    module: GPT, config: TrainConfig, world: World, origin: Origin | None, console: Console
+) -> Replica:
+    set_weights = _weight_setter(config, origin) if config.parallel.starts_on_meta else None
     # Every rank warns of a fallback, and once is enough.
     with warnings.catch_warnings(record=True) as caught:
-        replica = Replica(module, config, world)
+        replica = Replica(module, config, world, set_weights)
     for warning in caught:
         console.notice(str(warning.message))
     console.say(summary.row("collective", replica.describe()))

@@ -29,9 +29,11 @@ def test_every_flag_of_the_public_scripts_is_known_in_its_class():
     }
     built_anyway = words(
         "--no-bias-gelu-fusion --activations-checkpoint-method --wandb-project --wandb-exp-name",
-        "--wandb-save-dir --profile-with-stack --profile-with-memory",
+        "--wandb-save-dir --profile-with-stack --profile-with-memory --data-parallel-sharding-strategy",
+        "--use-megatron-fsdp --use-torch-fsdp2 --init-model-with-meta-device",
     )
-    assert dict(reclassed) == {**dict.fromkeys(built_anyway, "core"), "--data-impl": "refuse"}
+    tuning = dict.fromkeys(["--fsdp-double-buffer", "--fsdp-manual-registration"], "hint")
+    assert dict(reclassed) == {**dict.fromkeys(built_anyway, "core"), **tuning, "--data-impl": "refuse"}
 
 
 def test_the_flags_of_current_scripts_are_known_and_no_name_is_declared_twice():
@@ -151,8 +153,8 @@ def test_neutral_values_pass_and_hints_make_one_notice():
         ("--encoding gbk", "belongs to gradslab preprocess"),
         (shlex.quote(__file__), "Put --data-path before it"),
         ("--moe-grouped-gemm", "is for mixtures of experts"),
-        ("--optimizer muon --muon-momentum 0.95", "use one of adam, sgd"),
-        ("--data-parallel-sharding-strategy optim_grads_params", "weights stay whole"),
+        ("--optimizer lion --lion-beta1 0.95", "use one of adam, sgd, muon"),
+        ("--zero-stage 3", "--data-parallel-sharding-strategy"),
         ("--handler-name AlpacaStyleInstructionHandler", "stream of documents"),
         ("--enable-hf2mg-convert", "reads the folder of --load"),
         ("--enable-hf2mg-convert --load nothing", "To continue a saved run, remove the flag"),

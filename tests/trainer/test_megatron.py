@@ -83,6 +83,7 @@ def contents(folder):
 )
 def test_the_loss_curve_goes_on(here, ranks, device, runs):
     lines = [(name, f"--device {device}") for name in runs]
+    lines[1::2] = [(name, f"{line} --use-megatron-fsdp") for name, line in lines[1::2]]
     statuses = (
         run_ranks(ranks, resume_each, here, lines, device=device) if ranks > 1 else [resume_each(here, lines)]
     )

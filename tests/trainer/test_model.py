@@ -182,7 +182,7 @@ def test_who_is_decayed_and_who_has_its_own_rate(dialect, gain_decay):
     line = f"--family llama --add-bias-linear --dialect {dialect} --decoupled-lr 0.5"
     model = fresh_model(line)
     groups = parameter_groups(model, resolved(TINY, line))
-    schedules = {id(member): schedule for members, schedule in groups for member in members}
+    schedules = {id(member): schedule for group, schedule in groups for member in group["params"]}
     found = {
         name: (schedules[id(p)].lr, schedules[id(p)].weight_decay(0)) for name, p in model.named_parameters()
     }

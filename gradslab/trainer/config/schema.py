@@ -60,6 +60,14 @@ class OptimizerConfig:
     adam_beta2: float
     adam_eps: float
     sgd_momentum: float
+    muon_momentum: float
+    muon_nesterov: bool
+    muon_split_qkv: bool
+    muon_scale_mode: str
+    muon_extra_scale_factor: float
+    muon_num_ns_steps: int
+    muon_coefficient_type: str
+    muon_fp32_matmul_prec: str
     clip_grad: float
     decoupled_lr: float | None
     decoupled_min_lr: float | None
@@ -80,13 +88,33 @@ class ParallelConfig:
     bucket_cap_mb: float | None
     contiguous: bool
     fp32_gradients: bool
-    shard: bool
+    sharding_strategy: str
+    instances: int
+    """Groups of consecutive ranks. Each group holds all the shards."""
+    init_model_with_meta_device: bool
     overlap_grad_reduce: bool
     overlap_param_gather: bool
     share_weights: bool | None
     fuse_gradients: bool
     data_parallel_random_init: bool
     replica_check_interval: int
+
+    @property
+    def shard(self) -> bool:
+        """The optimizer, at the least."""
+        return self.sharding_strategy != "no_shard"
+
+    @property
+    def shards_gradients(self) -> bool:
+        return self.sharding_strategy in ("optim_grads", "optim_grads_params")
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.sharding_strategy == "optim_grads_params"
+
+    @property
+    def starts_on_meta(self) -> bool:
+        return self.shards_weights or (self.init_model_with_meta_device and self.ddp_impl == "local")
 
 
 @dataclass(frozen=True)
@@ -155,3 +183,7 @@ class TrainConfig:
     parallel: ParallelConfig
     checkpoint: CheckpointConfig
     log: LogConfig
+
+    @property
+    def shard_group_size(self) -> int:
+        return self.batch.ranks // self.parallel.instances if self.parallel.shard else 1

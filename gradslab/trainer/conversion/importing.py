@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gradslab import open_weights
 from gradslab.errors import UsageError
 from gradslab.optional import require
 from gradslab.trainer.config.architecture import ModelConfig
@@ -53,23 +54,51 @@ def _generation_config(transformers: Any, source: str) -> dict[str, Any] | None:
     return settings
 
 
-def load_transformers_model(source: str, dtype: torch.dtype = torch.float32) -> Any:
+def load_transformers_model(source: str) -> Any:
     with _reading(source) as transformers:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            source,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
         if report["missing_keys"]:
             raise UsageError(f"its files have no {min(report['missing_keys'])}")
-        embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-        if (
-            model.config.tie_word_embeddings
-            and output is not embedding
-            and not torch.equal(embedding, output)
-        ):
-            raise UsageError("it has tie_word_embeddings, but its lm_head differs from its embedding")
         return model.eval()
 
 
+def _folder_of(transformers: Any, source: str) -> Path:
+    """Where the weights are, once the hub's have been downloaded."""
+    try:
+        return Path(transformers.utils.cached_file(source, "model.safetensors")).parent
+    except OSError:
+        index = Path(transformers.utils.cached_file(source, "model.safetensors.index.json"))
+    for name in set(json.loads(index.read_bytes())["weight_map"].values()):
+        transformers.utils.cached_file(source, name)
+    return index.parent
+
+
+@torch.no_grad()
 def load_weights(model: GPT, source: str) -> None:
-    theirs = load_transformers_model(source, model.embedding.weight.dtype)
-    model.load_state_dict(imported_weights(model.config, theirs.state_dict()))
+    """Holds one of their tensors at a time."""
+    with _reading(source) as transformers:
+        saved = open_weights(_folder_of(transformers, source))
+
+    def read(name: str) -> torch.Tensor:
+        spellings = [name, name.partition(".")[2]]  # A model saved without its head has no prefix.
+        tied = model.config.tied and name.endswith(("wte.weight", "embed_tokens.weight"))
+        found = [saved[each] for each in spellings + ["lm_head.weight"] * tied if each in saved]
+        if not found:
+            raise UsageError(f"its files have no {name}")
+        if tied and not found[0].equal(found[-1]):
+            raise UsageError("it has tie_word_embeddings, but its lm_head differs from its embedding")
+        return found[0]
+
+    parameters = dict(model.named_parameters())
+    with _reading(source):
+        for name, value in imported_weights(model.config, parameters, read):
+            if value.shape != parameters[name].shape:
+                shapes = f"{list(value.shape)} in its files and {list(parameters[name].shape)} by config.json"
+                raise UsageError(f"the shape of {name} is {shapes}")
+            parameters[name].copy_(value)

@@ -1,6 +1,6 @@
 """How our weights and Transformers' correspond."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -55,15 +55,16 @@ def _links(model: ModelConfig) -> Iterator[_Link]:
                 yield _Link(name, theirs, rows, biased)
 
 
-def imported_weights(model: ModelConfig, theirs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    ours = {}
+def imported_weights(
+    model: ModelConfig, wanted: Container[str], read: Callable[[str], torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those of our parameters that are `wanted`, one at a time. `read` gives a tensor of theirs by name."""
     for link in _links(model):
         for kind in ("weight", "bias"):
-            if f"{link.theirs[0]}.{kind}" in theirs:
-                parts = [theirs[f"{name}.{kind}"] for name in link.theirs]
+            if (name := f"{link.ours}.{kind}") in wanted:
+                parts = [read(f"{theirs}.{kind}") for theirs in link.theirs]
                 joined = torch.cat(parts) if link.rows else parts[0]
-                ours[f"{link.ours}.{kind}"] = joined.t() if link.conv1d else joined
-    return ours | {"output.weight": ours["embedding.weight"]} if model.tied else ours
+                yield name, joined.t() if link.conv1d else joined
 
 
 def exported_weights(model: ModelConfig, ours: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

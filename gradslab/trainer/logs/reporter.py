@@ -47,6 +47,7 @@ class Reporter:
                 "ddp_impl": parallel.ddp_impl,
                 "collective": collective,
                 "sharded": parallel.shard,
+                "sharding_strategy": parallel.sharding_strategy,
                 "overlap": parallel.overlap_grad_reduce,
                 "compression": parallel.compression,
                 "dtype": config.compute.dtype,

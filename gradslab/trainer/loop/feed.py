@@ -135,6 +135,11 @@ class Feed:
         firsts = range(self._rank * size, len(samples), size * self._batch.ranks)
         return self._load(samples, lambda first: np.arange(first, min(first + size, len(samples))), firsts)
 
+    def lacks_last_batch(self, which: str) -> bool:
+        """Whether `whole_set` gives this rank one batch fewer than it gives rank 0."""
+        batches = -(-len(self._set(which)) // self._batch.eval_micro_batch_size)
+        return 0 < batches % self._batch.ranks <= self._rank
+
     def _set(self, which: str) -> SampleSet:
         samples = self.sets[which]
         if samples is None:

@@ -1,7 +1,7 @@
 """This rank's copy of the model, wrapped for data parallelism, and its optimizer."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from gradslab.data import Batch
 from gradslab.device import Readback
 from gradslab.trainer.config.schedule import Schedule
 from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.loop.muon import muon_groups
 from gradslab.trainer.model.gpt import GPT, summed_loss
 
 
@@ -33,7 +34,7 @@ class Update(NamedTuple):
     params_norm: Readback | None
 
 
-def parameter_groups(module: GPT, config: TrainConfig) -> list[tuple[list[torch.nn.Parameter], Schedule]]:
+def parameter_groups(module: GPT, config: TrainConfig) -> list[tuple[dict[str, Any], Schedule]]:
     """Megatron's groups, each with its schedule. Biases and norm gains are not decayed."""
     plain, options = config.schedule, config.optimizer
     exempt = replace(plain, start_weight_decay=0.0, end_weight_decay=0.0)
@@ -44,16 +45,21 @@ def parameter_groups(module: GPT, config: TrainConfig) -> list[tuple[list[torch.
         floor = plain.min_lr if options.decoupled_min_lr is None else options.decoupled_min_lr
         schedules["decoupled"] = replace(plain, lr=options.decoupled_lr, min_lr=floor)
     groups: dict[str, list[torch.nn.Parameter]] = {name: [] for name in schedules}
+    for_muon = muon_groups(module, options) if options.optimizer == "muon" else []
+    taken = {id(parameter) for group in for_muon for parameter in group["params"]}
     for name, parameter in module.named_parameters():
+        if id(parameter) in taken:
+            continue
         if "decoupled" in groups and name in ("embedding.weight", "output.weight"):
             groups["decoupled"].append(parameter)
         else:
             decayed = parameter.dim() > 1 or (decay_gains and name.endswith("norm.weight"))
             groups["decayed" if decayed else "exempt"].append(parameter)
-    return [(members, schedules[name]) for name, members in groups.items() if members]
+    ours = [({"params": members}, schedules[name]) for name, members in groups.items() if members]
+    return ours + [(group, plain) for group in for_muon]
 
 
-def _wrap(module: GPT, config: TrainConfig) -> Any:
+def _wrap(module: GPT, config: TrainConfig, set_weights: Callable[[GPT], None] | None) -> Any:
     parallel = config.parallel
     if parallel.ddp_impl == "torch":
         size = {"bucket_cap_mb": parallel.bucket_cap_mb} if parallel.bucket_cap_mb else {}
@@ -68,6 +74,9 @@ def _wrap(module: GPT, config: TrainConfig) -> Any:
         compression=parallel.compression,
         fuse_grad_accumulation=parallel.fuse_gradients,
         replica_check_interval=parallel.replica_check_interval,
+        sharding_strategy=parallel.sharding_strategy if parallel.shards_gradients else None,
+        shard_group_size=config.shard_group_size if parallel.instances > 1 else None,
+        initial_weights=set_weights,
     )
 
 
@@ -80,7 +89,7 @@ def _optimizer(model: Any, groups: list[dict[str, Any]], config: TrainConfig) ->
         )
     rule: Any = torch.optim.SGD
     settings: dict[str, Any] = {"momentum": options.sgd_momentum}
-    if options.optimizer == "adam":
+    if options.optimizer != "sgd":
         rule = torch.optim.AdamW
         settings = {"betas": (options.adam_beta1, options.adam_beta2), "eps": options.adam_eps}
     return DistributedOptimizer(
@@ -98,9 +107,12 @@ def _optimizer(model: Any, groups: list[dict[str, Any]], config: TrainConfig) ->
 
 
 class Replica:
-    def __init__(self, module: GPT, config: TrainConfig, world: World) -> None:
+    def __init__(
+        self, module: GPT, config: TrainConfig, world: World, set_weights: Callable[[GPT], None] | None
+    ) -> None:
+        """`set_weights` is for a module on the meta device."""
         self.module, self._config, self._world = module, config, world
-        self.model = _wrap(module, config)
+        self.model = _wrap(module, config, set_weights)
         self.local = self.model if isinstance(self.model, LocalDDP) else None
         # What moves the gradients. torch's DDP stays stock unless a flag asks for more.
         self._carrier: Any = self.local
@@ -109,7 +121,7 @@ class Replica:
             self._carrier = register_collective(self.model, parallel.collective, parallel.compression)
         groups = parameter_groups(module, config)
         self.schedules = [schedule for _, schedule in groups]
-        self.optimizer = _optimizer(self.model, [{"params": members} for members, _ in groups], config)
+        self.optimizer = _optimizer(self.model, [group for group, _ in groups], config)
         self._per_token = config.batch.calculate_per_token_loss
         self._pools_tokens = self._per_token or config.dialect.head
 
@@ -173,20 +185,30 @@ class Replica:
         return summed, divisor
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> float:
+    def evaluate(self, batches: Iterable[Batch], short: bool) -> float:
+        """A rank that is `short` has one batch fewer than others."""
         self.optimizer.synchronize()
         self.module.eval()
         total = torch.zeros(2, device=self._world.device)
         for batch in batches:
             self._loss(self.module, batch, total)
+        if short and self._config.parallel.shards_weights:  # The others need its shards for their last.
+            self.module(torch.zeros((1, 1), dtype=torch.int64, device=self._world.device))
         self.module.train()
         return mean_loss(*self._world.all_sum(total).tolist())
 
     @torch.no_grad()
     def _weight_norm(self) -> torch.Tensor:
         self.optimizer.synchronize()
-        norms = [torch.linalg.vector_norm(weight, dtype=torch.float32) for weight in self.module.parameters()]
-        return torch.stack(norms).norm()
+        whole, shards = [], []
+        for weight in self.module.parameters():
+            shard = self.local.reducer.weight_shard(weight) if self.local else None
+            norm = torch.linalg.vector_norm(weight if shard is None else shard.data, dtype=torch.float32)
+            (whole if shard is None else shards).append(norm)
+        if shards:
+            squares = self._world.all_sum(torch.stack(shards).square().sum().view(1))
+            whole.append((squares[0] / self._config.parallel.instances).sqrt())
+        return torch.stack(whole).norm()
 
 
 def mean_loss(numerator: float, denominator: float) -> float:

@@ -189,7 +189,7 @@ class Trainer:
         first = progress.consumed_valid_samples if which == "valid" else 0
         count = batch.eval_iters * (batch.eval_global_batch_size or size)
         batches = self.feed.whole_set(which) if whole else self.feed.micro_batches(which, first, count)
-        loss = self.replica.evaluate(batches)
+        loss = self.replica.evaluate(batches, short=whole and self.feed.lacks_last_batch(which))
         if which == "valid" and not whole:
             progress.consumed_valid_samples += count
         self.reporter.evaluation(which, progress.iteration, progress.consumed_samples, loss, final)

@@ -19,7 +19,7 @@ from gradslab.trainer.megatron.buffers import same_values
 from gradslab.trainer.megatron.by_rank import RankFiles
 from gradslab.trainer.megatron.distributed import DistributedFiles
 from gradslab.trainer.megatron.layout import RELEASE
-from gradslab.trainer.megatron.pickles import reading, verify_archive
+from gradslab.trainer.megatron.pickles import drop_pages, reading, verify_archive
 from gradslab.trainer.model.gpt import GPT
 
 
@@ -108,6 +108,7 @@ class MegatronCheckpoint:
         with reading(self.path):
             for name, parameter in parameters.items():
                 parameter.copy_(self._tensor(name, None, model.config).view(parameter.shape))
+                drop_pages()
 
     def load_optimizer(self, optimizer: DistributedOptimizer, model: GPT, scratch: torch.device) -> None:
         """Keeps only this rank's shards, on `scratch` until the optimizer has copied them."""
@@ -125,6 +126,7 @@ class MegatronCheckpoint:
                     if extent.length:
                         whole = self._tensor(name, source, model.config).flatten()
                         data.copy_(whole[extent.offset : extent.offset + extent.length])
+                        drop_pages()
                     state[key] = Shard(data, extent)
                 states[name] = state
             groups = [
@@ -132,7 +134,7 @@ class MegatronCheckpoint:
                 for group in optimizer.named_state().groups
             ]
             shared = saved.loss_scale
-        optimizer.load_named_state(NamedState(states, groups, shared))
+        optimizer.load_named_state(NamedState(states, groups, shared), consume=True)
 
     def _tensor(self, name: str, state_key: str | None, config: ModelConfig) -> torch.Tensor:
         """A weight, or its state, with the rows in our order."""

@@ -4,9 +4,13 @@
 file, as those of torch_dist do.
 """
 
+import ctypes
 import io
+import mmap
 import pickle
 import struct
+import sys
+import weakref
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -14,6 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradslab.errors import CheckpointError, GradslabError
@@ -28,6 +33,7 @@ _STORAGE_TYPES = {
     "ShortStorage": torch.int16,
 }
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_mapped: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
 
 
 class Inert:
@@ -134,7 +140,19 @@ def reading(path: Path) -> Iterator[None]:
 
 def map_file(path: Path) -> memoryview:
     """A private mapping: the file never changes, and a host's ranks share the pages that they read."""
-    return torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8).numpy().data
+    mapped = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8).numpy()
+    _mapped[id(mapped)] = mapped
+    return mapped.data
+
+
+def drop_pages(data: memoryview | None = None) -> None:
+    """Pages that were read count as this rank's memory until they are dropped. By default, all files'."""
+    part = [np.frombuffer(data, np.uint8)] if data is not None and id(data.obj) in _mapped else []
+    for each in _mapped.values() if data is None else part:
+        if sys.platform == "linux" and each.size:
+            before = each.ctypes.data % mmap.PAGESIZE
+            start, size = ctypes.c_void_p(each.ctypes.data - before), ctypes.c_size_t(each.size + before)
+            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
 
 def load_pickle(path: Path) -> Any:
@@ -159,4 +177,4 @@ def verify_archive(data: memoryview) -> None:
         if entry.CRC:
             with archive.open(entry) as stream:
                 while stream.read(1 << 24):
-                    pass
+                    drop_pages(data)

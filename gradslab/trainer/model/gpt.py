@@ -86,13 +86,15 @@ def recomputed_chunks(config: ModelConfig, compute: ComputeConfig) -> list[range
     return [range(first, min(first + size, layers)) for first in range(0, layers, size)]
 
 
-def build_model(config: ModelConfig, compute: ComputeConfig, device: torch.device) -> GPT:
-    """A model whose weights are allocated but not set: `initialize` it, or load them."""
+def build_model(config: ModelConfig, compute: ComputeConfig, device: torch.device, meta: bool = False) -> GPT:
+    """A model whose weights are not set: `initialize` it, or load them. With `meta` they take no memory."""
     with torch.device("meta"):
         model = GPT(config, compute, needs_widening(compute.dtype, device))
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            storage = torch.empty(parameter.shape, dtype=DTYPES[compute.dtype], device=device)
+            storage = torch.empty(
+                parameter.shape, dtype=DTYPES[compute.dtype], device="meta" if meta else device
+            )
             setattr(module, name, nn.Parameter(storage))
     if config.tied:
         model.output.weight = model.embedding.weight

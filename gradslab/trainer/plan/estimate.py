@@ -16,26 +16,68 @@ _DEVICE_BATCH = 2**25
 
 def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dict[str, int]:
     """A rank's bytes at the peak of a step, by kind. What a host stores once is divided among its ranks."""
-    parallel, parameters = config.parallel, config.model.parameters
-    width = _element_size(config)
-    gradient = 4 if parallel.fp32_gradients else width
-    states = 8 if config.optimizer.optimizer == "adam" else 4 * (config.optimizer.sgd_momentum > 0)
+    parallel, width = config.parallel, _element_size(config)
+    owned = config.model.parameters // config.shard_group_size
     master = 0 if width == 4 else 2.5 if config.optimizer.reuse_fp32_param else 4
-    shared = parallel.shard and parallel.share_weights is not False and _over_shm(config, device, local_ranks)
-    coalesced = parallel.ddp_impl == "local" and not parallel.contiguous and config.batch.ranks > 1
-    owned = parameters // (config.batch.ranks if parallel.shard else 1)
+    kept = int(owned * master) + _optimizer_state(config)
     activations = _activations(config, device)
-    return {
-        "weights": parameters * width // (local_ranks if shared else 1),
-        "gradients": parameters * (gradient * (1 + coalesced) + 4 * (parallel.compression == "int8")),
+    memory = {
+        "weights": _weights(config, device, local_ranks) * width,
+        "gradients": _gradients(config, device),
         # The update's temporaries take the place of the activations, which are freed by then.
-        "optimizer": int(owned * (states + master)) + max(_in_update(config, device, owned) - activations, 0),
+        "optimizer": kept + max(_in_update(config, device, owned) - activations, 0),
         "activations": activations,
         "runtime": CPU_RUNTIME if device.type == "cpu" else _for_communication(config),
     }
+    if device.type == "cpu" and config.checkpoint.save and config.checkpoint.async_save:
+        saved = (
+            config.model.parameters * width + kept * config.shard_group_size * config.checkpoint.save_optim
+        )
+        memory["saving"] = saved // config.batch.ranks
+    # Each rank starts with whole weights, even where the host then stores them once.
+    beyond = config.model.parameters * width + memory["runtime"] - sum(memory.values())
+    if beyond > 0 and not parallel.shards_weights:
+        memory["start"] = beyond
+    return memory
+
+
+def _weights(config: TrainConfig, device: torch.device, local_ranks: int) -> int:
+    """Elements."""
+    parallel, model = config.parallel, config.model
+    if parallel.shards_weights:
+        block, table = sum(model.block_matrices), model.padded_vocab_size * model.hidden_size
+        # The unit in use and the next. A tied table is needed at both ends.
+        return model.parameters // config.shard_group_size + block + max(block, table)
+    shared = parallel.shard and parallel.share_weights is not False and _over_shm(config, device, local_ranks)
+    return model.parameters // (local_ranks if shared and parallel.instances == 1 else 1)
+
+
+def _gradients(config: TrainConfig, device: torch.device) -> int:
+    parallel, parameters = config.parallel, config.model.parameters
+    width = 4 if parallel.fp32_gradients else _element_size(config)
+    residuals = 4 * parameters * (parallel.compression == "int8")
+    if parallel.shards_gradients:
+        cap = int((parallel.bucket_cap_mb or (16 if device.type == "cpu" else 32)) * 2**20)
+        pool = min(max(_largest_matrix(config) * width + cap, 3 * cap), parameters * width)
+        return parameters * width // config.shard_group_size + pool + residuals
+    coalesced = parallel.ddp_impl == "local" and not parallel.contiguous and config.batch.ranks > 1
+    return parameters * width * (1 + coalesced) + residuals
+
+
+def _optimizer_state(config: TrainConfig) -> int:
+    model, options, owners = config.model, config.optimizer, config.shard_group_size
+    if options.optimizer == "sgd":
+        return 4 * (model.parameters // owners) * (options.sgd_momentum > 0)
+    matrices = model.num_layers * sum(model.block_matrices) if options.optimizer == "muon" else 0
+    # Muon's matrices are dealt out whole, so some rank has about half of one above its share.
+    uneven = max(model.block_matrices) // 2 if matrices and owners > 1 else 0
+    return 8 * ((model.parameters - matrices) // owners) + 4 * (matrices // owners + uneven)
 
 
 def _in_update(config: TrainConfig, device: torch.device, owned: int) -> int:
+    if config.optimizer.optimizer == "muon":
+        largest = max(config.model.block_matrices)
+        return 8 * max(min(owned, 2**23 if device.type == "cpu" else _DEVICE_BATCH), largest) + 12 * largest
     if device.type == "cpu" or _element_size(config) == 4:
         return 0
     return min(owned, _DEVICE_BATCH) * (16 if config.optimizer.reuse_fp32_param else 8)

@@ -7,7 +7,15 @@ from pathlib import Path
 import torch
 
 from gradslab.optional import require
-from gradslab.trainer.plan.estimate import CPU_RUNTIME
+from gradslab.trainer.plan.estimate import COMMUNICATOR, CPU_RUNTIME
+
+_DRIVER = 2**30
+"""An allowance for the driver's context and the libraries' work space."""
+
+
+def usable_of(memory: int, device: torch.device) -> int:
+    """What a rank would find free on an idle device with that much memory."""
+    return memory if device.type == "cpu" else max(memory - _DRIVER - COMMUNICATOR, 0)
 
 
 def free_per_rank(device: torch.device, local_ranks: int, started: bool) -> int:

@@ -96,6 +96,8 @@ def describe_prediction(
         weight_bytes_per_parameter=4 if config.compute.dtype == "fp32" else 2,
         edge_share=model.padded_vocab_size * model.hidden_size / model.parameters,
         accelerator=device.type != "cpu",
+        sharding_strategy=parallel.sharding_strategy,
+        shard_group_size=config.shard_group_size,
     )
     source = f"at {tflops:g} TFLOP/s" if tflops else f"scaled from a short timing on this {device.type}"
     return "\n".join(

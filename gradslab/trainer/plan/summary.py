@@ -1,15 +1,23 @@
 """Says what a run is going to be, and whether it fits."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
 from gradslab.trainer.config.flags import Flags
 from gradslab.trainer.config.flags.parser import CORE
+from gradslab.trainer.config.flags.training import STRATEGIES
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.model.precision import needs_widening
+from gradslab.trainer.plan.advice import least_that_fits, need_of, savings, with_strategy
 from gradslab.trainer.plan.estimate import estimate
+
+_SHARDED = {
+    "no_shard": "replicated optimizer",
+    "optim": "sharded optimizer",
+    "optim_grads": "sharded optimizer and gradients",
+    "optim_grads_params": "sharded optimizer and gradients and weights",
+}
 
 
 def size_text(size: float) -> str:
@@ -69,7 +77,8 @@ def _execution(config: TrainConfig, device: torch.device) -> Iterator[str]:
     if parallel.ddp_impl == "local":
         yield "contiguous buffers" if parallel.contiguous else "no buffers"
     if config.batch.ranks > 1:
-        yield "sharded optimizer" if parallel.shard else "replicated optimizer"
+        groups = f" in groups of {config.shard_group_size} ranks" * (parallel.instances > 1)
+        yield _SHARDED[parallel.sharding_strategy] + groups
         yield "reduction overlapped" if parallel.overlap_grad_reduce else "reduction after backward"
     if parallel.compression:
         yield f"{parallel.compression} on the wire"
@@ -91,45 +100,30 @@ def _defaults(config: TrainConfig, flags: Flags) -> Iterator[str]:
     return (f"--{key.replace('_', '-')} {value}" for key, value in values.items() if key not in given)
 
 
-def _savings(config: TrainConfig) -> Iterator[tuple[str, TrainConfig]]:
-    batch, compute, parallel = config.batch, config.compute, config.parallel
-    redo = replace(compute, recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
-    yield "--micro-batch-size 1", replace(config, batch=replace(batch, micro_batch_size=1))
-    yield "--recompute-granularity full", replace(config, compute=redo)
-    yield "--attention-dropout 0", replace(config, model=replace(config.model, attention_dropout=0))
-    sharded = replace(parallel, ddp_impl="local", contiguous=True, shard=True)
-    if not parallel.shard:
-        yield "--DDP-impl local --use-distributed-optimizer", replace(config, parallel=sharded)
-    if compute.dtype != "fp16":
-        narrow = replace(config, compute=replace(compute, dtype="bf16"))
-        narrow = replace(narrow, parallel=replace(parallel, fp32_gradients=True))
-        yield (
-            "--bf16 --reuse-fp32-param",
-            replace(narrow, optimizer=replace(config.optimizer, reuse_fp32_param=True)),
-        )
-    more = replace(config, parallel=sharded, batch=replace(batch, ranks=8 * batch.ranks))
-    yield f"{8 * batch.ranks} ranks on more hosts, sharing the optimizer", more
+def describe_strategies(config: TrainConfig, device: torch.device, local_ranks: int) -> str:
+    needs = {name: need_of(with_strategy(config, name), device, local_ranks) for name in STRATEGIES}
+    return row("by strategy", ", ".join(f"{name} {size_text(need)}" for name, need in needs.items()))
 
 
 def shortage(config: TrainConfig, device: torch.device, local_ranks: int, free: int) -> str | None:
     """Why the run cannot fit in `free` bytes a rank, and what would help. None if it fits."""
-    memory = estimate(config, device, local_ranks)
-    need = sum(memory.values())
+    need = need_of(config, device, local_ranks)
     if need <= free:
         return None
-    saved = {
-        edit: need - sum(estimate(less, device, local_ranks).values()) for edit, less in _savings(config)
-    }
+    saved = {edit: need - need_of(less, device, local_ranks) for edit, less in savings(config)}
     ranked = sorted(saved.items(), key=lambda item: -item[1])
     advice = [f"{edit} saves {size_text(size)}" for edit, size in ranked if size > need / 100]
-    state = need - memory["activations"]
-    if state > free:
+    fitting = least_that_fits(config, device, local_ranks, free)
+    state = need - estimate(config, device, local_ranks)["activations"]
+    if state > free and not fitting:
         advice.append(
             f"a smaller --num-layers or --hidden-size: all but activations takes {size_text(state)}"
         )
     return (
         f"The run does not fit: each rank needs about {size_text(need)} of {device.type} memory, and"
-        f" {size_text(free)} is free for it. Each of these would help:\n  "
+        f" {size_text(free)} is free for it.\n"
+        + (f"It would fit, in {size_text(fitting[1])}, with: {fitting[0]}\n" if fitting else "")
+        + "Each of these would help:\n  "
         + "\n  ".join(advice or ["a shorter --seq-length"])
         + "\n--dry-run shows the need of any set of flags, and --no-memory-check starts regardless."
     )

@@ -18,7 +18,8 @@ MODEL_PARALLEL = [
 _DEEPSPEED = (
     "Remove it, give the batch size, optimizer and precision as flags, and add --dialect megatron-deepspeed."
 )
-_SHARDING = "Remove it; weights stay whole, and the optimizer is sharded by default."
+_SHARDING = "Remove it, and say what to shard with --data-parallel-sharding-strategy."
+_OUTER = "Remove it; --num-distributed-optimizer-instances 1 shards everything over all ranks."
 _NARROW = "Remove it, and use --bf16."
 _STATES = "Remove it; masters and moments stay in fp32, and --reuse-fp32-param saves memory exactly."
 _DOCUMENTS = "Remove it, and give the data as a stream of documents."
@@ -42,10 +43,9 @@ _PARALLELISM = [
     *_each(_DEEPSPEED, "--deepspeed --deepspeed_config"),
     refuse("--deepspeed-activation-checkpointing", "Use --recompute-granularity full."),
     refuse("--zero-stage", _SHARDING, "0", "0.0"),
-    *_each(_SHARDING, "--use-megatron-fsdp --use-torch-fsdp2 --fsdp2-config-path --layerzero"),
-    *_each(_SHARDING, "--enable-full-sharding-in-hsdp"),
-    *_each(_SHARDING, "--data-parallel-sharding-strategy --outer-dp-sharding-strategy", "no_shard"),
-    *_tuning("use_megatron_fsdp", "--fsdp-double-buffer --fsdp-manual-registration"),
+    *_each(_SHARDING, "--fsdp2-config-path --layerzero"),
+    refuse("--enable-full-sharding-in-hsdp", _OUTER),
+    refuse("--outer-dp-sharding-strategy", _OUTER, "no_shard"),
     refuse("--num-experts", "Remove it to train a dense model; there are no experts.", "1"),
     *_tuning("num_experts", "--moe-aux-loss-coeff --moe-router-load-balancing-type --moe-router-topk"),
     *_tuning("num_experts", "--norm-topk-prob --topk --expert-interval --mlp-type --create-moe-param-group"),
@@ -71,6 +71,7 @@ _TRAINING = [
         "Remove it; the gains of norms are not decayed.",
         "--apply-wd-to-qk-layernorm --no-weight-decay-cond-type",
     ),
+    refuse("--muon-scalar-optimizer", "Remove it; AdamW takes the parameters that muon leaves.", "adam"),
     refuse("--goldfish-loss", "Remove it; the loss counts every token that is not masked."),
     *_tuning("goldfish_loss", "--goldfish-k --goldfish-h"),
     *_each(_DISTILLATION, "--export-kd-cfg --export-kd-teacher-load --logits-load-dir --kd --load-teacher"),

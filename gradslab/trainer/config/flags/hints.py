@@ -17,7 +17,7 @@ _TUNING = {
         --disable-jit-fuser --disable-bf16-reduced-precision-matmul --output-logit-dtype
         --batch-invariant-mode --batch-invariant-backend --loss-compute-mode --loss-chunk-size
         --mlp-chunks-for-training --enable-experimental --te-rng-tracker --no-initialization --lazy-mpu-init
-        --ds_fused_adam --cpu_torch_adam""",
+        --ds_fused_adam --cpu_torch_adam --muon-use-syrk --no-use-layer-wise-param-layout""",
     "Captures CUDA graphs; see --compile.": """
         --enable-cuda-graph --external-cuda-graph --cuda-graph-impl --cuda-graph-scope --cuda-graph-modules
         --cuda-graph-warmup-steps --optimizer-cuda-graph --delay-offload-until-cuda-graph""",
@@ -26,6 +26,7 @@ _TUNING = {
         --tp-comm-overlap-rs-dgrad --tp-comm-bootstrap-backend --no-tp-comm-bulk-wgrad --no-tp-comm-bulk-dgrad
         --no-tp-comm-overlap-ag --no-tp-comm-overlap-rs --no-tp-comm-split-ag --no-tp-comm-split-rs
         --no-clone-scatter-output-in-embedding --distribute-saved-activations --symmetric-ar-type
+        --muon-tp-mode
         --distribute-checkpointed-activations --expert-tensor-parallel-size --use-tp-pp-dp-mapping
         --use-ascend-mc2 --use-ascend-coc --coc-fused-kernel --coc-mode --coc-parallel-num --tp-2d --tp-x
         --tp-y --enable-overlap-ag-with-matmul --enable-overlap-matmul-with-rs
@@ -51,26 +52,25 @@ _TUNING = {
         --ddp-bucket-size --ddp-num-buckets --ddp-pad-buckets-for-high-nccl-busbw --ddp-average-in-collective
         --ddp-reduce-scatter-with-fp32-accumulation --ddp-param-name-patterns-for-fp32-local-accumulation
         --no-gradient-reduce-div-fusion --overlap-param-gather-with-optimizer-step --param-and-grad-buffer-pad
-        --num-distributed-optimizer-instances --reset-bucket-group-order --async-log-allreduce
+        --reset-bucket-group-order --async-log-allreduce
         --create-all-gather-group --use-nccl-ub --disable-symmetric-registration --use-sharp
         --sharp-enabled-group --nccl-communicator-config-path --high-priority-stream-groups
         --disable-gloo-process-groups --distributed-timeout-seconds-after-init --train-sync-interval""",
-    "Tunes full sharding or DeepSpeed, which are refused.": """
+    "Tunes Megatron's FSDP or DeepSpeed; sharding here needs no tuning.": """
         --megatron-fsdp-version --megatron-fsdp-main-params-dtype --megatron-fsdp-main-grads-dtype
         --megatron-fsdp-grad-comm-dtype --megatron-fsdp-enable-fine-grained-param-gather
         --megatron-fsdp-max-pool-double-buffer --fsdp-db-use-persist-buf-on-alloc-fail
-        --suggested-communication-unit-size --torch-fsdp2-no-reshard-after-forward
+        --suggested-communication-unit-size --fsdp-double-buffer --fsdp-manual-registration
+        --fsdp-memory-compatibility
         --no-strict-fsdp-dtensor-load --layerzero-config --zero-reduce-scatter --zero-contigious-gradients
         --zero-reduce-bucket-size --zero-allgather-bucket-size --remote-device --use-pin-memory
         --partition-activations --contigious-checkpointing --checkpoint-in-cpu --synchronize-each-layer""",
     "Tunes an optimizer that --optimizer refuses.": """
-        --muon-momentum --muon-nesterov --muon-no-split-qkv --muon-scale-mode --muon-extra-scale-factor
-        --muon-fp32-matmul-prec --muon-coefficient-type --muon-num-ns-steps --muon-tp-mode --muon-use-syrk
-        --muon-scalar-optimizer --no-use-layer-wise-param-layout --lion-beta1 --lion-beta2 --ademamix-alpha
+        --lion-beta1 --lion-beta2 --ademamix-alpha
         --ademamix-beta3 --ademamix-alpha-warmup --ademamix-beta3-warmup --ema-decay""",
     "Tunes memory; --dry-run shows the need, and --recompute-granularity lowers it.": """
         --auto-recompute-device-size --recomputation-layer-num --release-fp32-grad --manual-gc
-        --manual-gc-interval --no-manual-gc-eval --empty-unused-memory-level --init-model-with-meta-device
+        --manual-gc-interval --no-manual-gc-eval --empty-unused-memory-level
         --use-cpu-initialization --recompute-modules --recompute-activation-function
         --recompute-activation-function-num-layers --recompute-norm --recompute-norm-num-layers
         --swap-attention --swap-modules --swap-layer-input --smart-swap --swap-optimizer

@@ -5,6 +5,7 @@ from itertools import groupby
 from gradslab.trainer.config.flags import foreign
 from gradslab.trainer.config.flags.parser import HINTS, REFUSED
 from gradslab.trainer.config.flags.settings import Flags
+from gradslab.trainer.config.flags.training import MUON
 
 _OF_MINDSPEED = (
     *("enable_hf2mg_convert", "handler_name", "no_shared_storage", "use_ascend_coc", "use_ascend_mc2"),
@@ -28,6 +29,8 @@ def flag_notices(flags: Flags) -> list[str]:
         notices.append(notice)
     for instead, group in groupby((flag for flag in given if flag.told), lambda flag: flag.help):
         notices.append(f"Without effect here: {' '.join(flag.name for flag in group)}. {instead}")
+    if flags.optimizer != "muon" and (unused := [flag.name for flag in MUON if flag.key in flags.given]):
+        notices.append(f"Without --optimizer muon, these have no effect: {' '.join(unused)}.")
     ascend = [key for key in _OF_MINDSPEED if key in flags.given]
     if ascend and "dialect" not in flags.given:
         notices.append(

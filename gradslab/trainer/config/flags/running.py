@@ -5,6 +5,7 @@ from gradslab.trainer.config.dialects import DIALECTS, HEAD
 from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
 
 _speed = number("a number from 0.000001", lambda value: value >= 1e-6)
+_memory = number("a number from 0.001 to 1000000", lambda value: 0.001 <= value <= 1e6)
 _tokens = number("a whole number, 0 or more", lambda value: value >= 0, 2**31 - 1, whole=True)
 
 DIALECT = [
@@ -26,6 +27,9 @@ LAUNCH = [
     option("--bandwidth-gbit", _speed, None, "With --dry-run: each host's link, in Gbit/s; else 10."),
     option("--latency-ms", amount, None, "With --dry-run: the link's one-way latency; else 0.1."),
     option("--device-tflops", _speed, None, "With --dry-run: a rank's sustained TFLOP/s; else measured."),
+    option(
+        "--device-memory-gb", _memory, None, "With --dry-run: a device's memory in GiB; else what is free."
+    ),
     switch_off("--no-memory-check", "memory_check", "Start even if the run seems not to fit."),
 ]
 

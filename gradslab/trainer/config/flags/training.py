@@ -39,13 +39,28 @@ BATCHES = [
 
 _CURVES = OneOf("linear", "cosine", "constant", "inverse-square-root", "WSD")
 _FINAL_CURVES = OneOf("exponential", "linear", "cosine", "minus_sqrt", **{"1-sqrt": "minus_sqrt"})
+_OPTIMIZERS = OneOf("adam", "sgd", "muon", fused_adam="adam", dist_muon="muon")
+_MUON_SCALES = OneOf("spectral", "unit_rms_norm", "shape_scaling")
+_MUON_COEFFICIENTS = OneOf("simple", "quintic", "polar_express", "aol")
+
+MUON = [
+    option("--muon-momentum", fraction, 0.9, "Momentum of muon."),
+    switch("--muon-nesterov --muon-use-nesterov", "Use Nesterov's form of it."),
+    switch_off("--muon-no-split-qkv", "muon_split_qkv", "Orthogonalise queries, keys and values as one."),
+    option("--muon-scale-mode", _MUON_SCALES, "spectral", "How an update is scaled for its matrix's shape."),
+    option("--muon-extra-scale-factor", positive, 1.0, "A further factor on every update."),
+    option("--muon-num-ns-steps", count_to(1000), 5, "Newton-Schulz iterations."),
+    option("--muon-coefficient-type", _MUON_COEFFICIENTS, "quintic", "Their coefficients."),
+    option("--muon-fp32-matmul-prec", OneOf("low", "medium", "high"), "medium", "Their precision."),
+]
 
 OPTIMIZER = [
-    option("--optimizer", OneOf("adam", "sgd", fused_adam="adam"), "adam", "adam is AdamW."),
+    option("--optimizer", _OPTIMIZERS, "adam", "adam is AdamW; muon leaves it all but the blocks' matrices."),
     option("--adam-beta1", fraction, 0.9, "Decay of the first moment."),
     option("--adam-beta2", fraction, 0.999, "Decay of the second moment."),
     option("--adam-eps", positive, 1e-8, "Constant in Adam's denominator."),
     option("--sgd-momentum", fraction, 0.9, "Momentum of sgd."),
+    *MUON,
     option("--clip-grad", amount, 1.0, "Cap on the global gradient norm; 0 for none."),
     option("--lr", amount, 3e-4, "Peak learning rate.", announce=True),
     option("--min-lr", amount, 0.0, "Learning rate after the decay."),
@@ -98,6 +113,8 @@ PRECISION = [
 ]
 
 _COLLECTIVES = OneOf("auto", "backend", "ring", "shm", "hierarchical")
+STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")
+"""From the least sharding to the most."""
 
 PARALLELISM = [
     option("--DDP-impl", OneOf("local", "torch"), "local", "LocalDDP, or PyTorch's own."),
@@ -122,6 +139,27 @@ PARALLELISM = [
         default=None,
     ),
     switch_off("--no-use-distributed-optimizer --no-distributed-optimizer", "shard", "Keep it whole.", None),
+    option(
+        "--data-parallel-sharding-strategy",
+        OneOf(*STRATEGIES),
+        None,
+        "Shard nothing, the optimizer, the gradients too, or the weights too; else as the flags above say.",
+        "sharding_strategy",
+    ),
+    switch("--use-megatron-fsdp --use-custom-fsdp", "Shard by that strategy; else optim_grads_params."),
+    switch("--use-torch-fsdp2", "Shard by optim_grads_params, with gradslab's own code."),
+    switch_off(
+        "--torch-fsdp2-no-reshard-after-forward",
+        "reshard_after_forward",
+        "With that, by optim_grads instead.",
+    ),
+    option(
+        "--num-distributed-optimizer-instances",
+        limit,
+        1,
+        "Shard within this many groups of consecutive ranks, which are replicas of each other.",
+    ),
+    switch("--init-model-with-meta-device", "Set the weights one at a time; always so if they are sharded."),
     switch("--overlap-grad-reduce", "Reduce gradients during backward.", default=True),
     switch_off("--no-overlap-grad-reduce", "overlap_grad_reduce", "Reduce them after backward."),
     switch("--overlap-param-gather", "Gather sharded weights during the next forward.", default=True),

@@ -28,7 +28,7 @@ ABSENT = {
     "LoRA": "--lora- --qlora",
     "restarts inside a process": "--inprocess-",
     "injecting faults": "--fault-injector-",
-    "sharded weights": "--gtp-",
+    "weights sharded by tensor parallelism": "--gtp-",
 }
 """Upstream's features that have dozens of flags each, by how those start."""
 

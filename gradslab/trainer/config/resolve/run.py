@@ -11,6 +11,7 @@ from gradslab.trainer.config.resolve.batches import resolve_batches, resolve_sch
 from gradslab.trainer.config.resolve.common import Notify, at_most_one, fill
 from gradslab.trainer.config.resolve.data import resolve_data, resolve_tokenizer
 from gradslab.trainer.config.resolve.settle import settle_documents, settle_model
+from gradslab.trainer.config.resolve.sharding import resolve_sharding
 from gradslab.trainer.config.schema import (
     CheckpointConfig,
     ComputeConfig,
@@ -82,6 +83,7 @@ _NEEDS = {
     "bandwidth_gbit": "dry_run",
     "latency_ms": "dry_run",
     "device_tflops": "dry_run",
+    "device_memory_gb": "dry_run",
 }
 
 
@@ -119,18 +121,14 @@ def _parallel(flags: Flags, ranks: int, notify: Notify) -> ParallelConfig:
     if fp32_gradients and not flags.contiguous:
         notify("Accumulating gradients in fp32 needs contiguous buffers, so they stay on.")
     contiguous = flags.contiguous or fp32_gradients
-    if flags.shard and not (local and contiguous):
-        obstacle = flags.spellings["contiguous"] if local else "--DDP-impl torch"
-        raise UsageError(f"--use-distributed-optimizer does not work with {obstacle}. Remove one.")
-    compression = None if flags.grad_compression == "none" else flags.grad_compression
-    # Sharded weights are gathered exactly, which would undo most of what compression saves.
-    shard = compression is None if flags.shard is None else flags.shard
+    strategy, instances = resolve_sharding(flags, ranks, contiguous, notify)
     return fill(
         ParallelConfig,
         flags,
-        compression=compression,
+        compression=None if flags.grad_compression == "none" else flags.grad_compression,
         contiguous=contiguous,
         overlap_grad_reduce=flags.overlap_grad_reduce or not local,
         fp32_gradients=fp32_gradients,
-        shard=shard and local and contiguous and ranks > 1,
+        sharding_strategy=strategy,
+        instances=instances,
     )
