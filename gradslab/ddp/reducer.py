@@ -222,7 +222,8 @@ class BucketReducer:
         if not self._accepts(current, index, gradient):
             return False
         store = self.store
-        store.after_accumulate(index, gradient)
+        if not current.two_threads:
+            store.after_accumulate(index, gradient)
         return gradient is not None and (store.states[index] != IN_FLIGHT or index in store.late)
 
     def gradient_ready(self, current: BackwardPass, index: int) -> None:
@@ -260,6 +261,8 @@ class BucketReducer:
         if current is not self.backward:
             return
         self.backward, self.state = None, StepState.ACCUMULATED
+        for index in current.arrivals if current.two_threads else ():
+            self.store.after_accumulate(index, self.store.parameters[index].grad)
         trains = current.syncs and any(map(_requires_grad, self.store.parameters))
         if current.overlaps:
             self._unused = current.awaited | (self._unused and self._unused.difference(current.arrivals))

@@ -2,11 +2,13 @@
 
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradslab import DistributedOptimizer, GradslabError, UsageError
 from gradslab.ddp import fusion
@@ -99,6 +101,35 @@ def check_overlaps():
         assert_same_gradients(model, expected(3))
 
 
+def check_an_add_during_the_copy():
+    """Autograd calls a parameter's last hook outside its own lock, so another thread may add meanwhile."""
+    model = wrap(nn.PReLU(8))
+    weight, waiting, copied = model.module.weight, threading.Event(), threading.Event()
+
+    class Copying(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch.ops.aten.copy_.default:
+                copied.set()
+                time.sleep(0.1)
+            return result
+
+    def hold(gradient):
+        if threading.current_thread() is not threading.main_thread():
+            waiting.set()
+            assert copied.wait(30)
+
+    weight.register_hook(hold)
+    with model.no_sync(), ThreadPoolExecutor(1) as pool:
+        other = pool.submit((weight * 2).sum().backward)
+        assert waiting.wait(30)
+        with Copying():
+            (weight * 3).sum().backward()
+        copied.set()
+        other.result(30)
+    assert weight.grad.tolist() == weight.main_grad.tolist() == [5] * 8
+
+
 def check_races():
     """Whole numbers, so that the order of the sums cannot matter. Each thread has its own no_sync()."""
     sys.setswitchinterval(1e-5)
@@ -126,6 +157,7 @@ def check_threads():
     fusion.SMALLEST_FUSED = 1
     if device() == "cpu":  # a pause would stop a device's only autograd thread
         check_overlaps()
+        check_an_add_during_the_copy()
     check_races()
 
 
