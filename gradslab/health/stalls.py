@@ -79,6 +79,8 @@ class StallWatch:
         self._token = secrets.token_hex(4)
         self._lines: weakref.WeakValueDictionary[str, Line] = weakref.WeakValueDictionary()
         self._waits: list[Wait] = []
+        self._background: list[Wait] = []
+        """Other threads' waits on the group, as in a save. The rank may well be training meanwhile."""
         self._trainer = threading.get_ident()
         self._place: Any = None
         self._still = self._beat = self._suspect = self._group_calls = 0
@@ -95,7 +97,7 @@ class StallWatch:
     def waiting(self, line: str | None) -> Wait:
         """`line` is the name of one that was added, GROUP, or None for any other."""
         if line == GROUP and threading.get_ident() != self._trainer:
-            return Wait([], "")  # as a save in the background: the rank may well be training meanwhile
+            return Wait(self._background, "")
         self._group_calls += line == GROUP
         return Wait(self._waits, "" if line is None else f"{self._name}/{line}")
 
@@ -110,6 +112,8 @@ class StallWatch:
                 self._tick()
 
     def _tick(self) -> None:
+        if self._background and self._member_died():
+            _disconnect(self._name)
         wait, begun = next(iter(self._waits[-1:]), None), self._begun()
         cpu_s, self._cpu_s = self._cpu_s, time.process_time()
         unmoved, self._place = (wait, begun) == self._place, (wait, begun)
