@@ -82,7 +82,7 @@ def test_it_goes_on_after_a_crash_and_keeps_its_deadline(tmp_path, monkeypatch, 
         ("--timeout=nan", "above 0"),
         ("--device=abacus", "Unknown device"),
         ("--backend=mpi", "does not serve"),
-        (f"--folder={__file__}", "Cannot write"),
+        (f"--folder={__file__}", "is not a folder"),
     ],
 )
 def test_a_wrong_flag_is_named(flag, says, capsys):
