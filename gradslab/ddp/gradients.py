@@ -340,7 +340,7 @@ class ShardedGradients(ReducedGradients):
         super().end_step(skipped, growth)
 
     def owners(self) -> Owners:
-        return Owners(self._store, self._reducer.channel, self._reducer.control, self._store.ownership)  # type: ignore[arg-type]
+        return Owners(self._store, self.params, self._reducer.channel, self._reducer.control)  # type: ignore[arg-type]
 
     def check_receiver(self, rank: object) -> None:
         asked = self.gather_json(repr(rank))

@@ -8,7 +8,8 @@ from gradslab import _torch
 from gradslab.comm.channel import Channel, Transfer
 from gradslab.comm.control import Control
 from gradslab.ddp.layout import EvenSlices
-from gradslab.ddp.store import GradStore
+from gradslab.ddp.params import ParamBuffer
+from gradslab.ddp.shard_store import ShardStore
 
 _TAG = 1 << 12
 """Beyond the ring's."""
@@ -17,21 +18,32 @@ _TAG = 1 << 12
 class Owners:
     """The ranks that share one copy of the shards. Each is known by its position among them."""
 
-    def __init__(self, store: GradStore, channel: Channel, control: Control, ownership: EvenSlices) -> None:
-        self._store, self._channel, self._control, self.size = store, channel, control, ownership.ranks
-        self.position = ownership.rank
+    def __init__(self, store: ShardStore, params: ParamBuffer, channel: Channel, control: Control) -> None:
+        self._store, self._params, self._channel, self._control = store, params, channel, control
+        self.position, self.size = store.ownership.rank, store.ownership.ranks
         self.members = range(first := control.rank - self.position, first + self.size)
         self._slices: dict[int, list[slice]] = {}
 
     def slices(self, index: int) -> list[slice]:
         """The elements of a parameter that are stored at each position, in memory order."""
         if index not in self._slices:
-            span = self._store.bucket_of[index].span  # type: ignore[union-attr]
-            slot = next(slot for slot in span.slots if slot.parameter == index)
+            span, slot = self._store.bucket_of[index].span, self._store.slots[index]  # type: ignore[union-attr]
             first = slot.start - span.start
             parts = (EvenSlices(position, self.size).of_slot(span, slot) for position in range(self.size))
             self._slices[index] = [slice(part.start - first, part.stop - first) for part in parts]
         return self._slices[index]
+
+    def shared_weight(self, index: int) -> torch.Tensor | None:
+        """The flat weight, if the host stores it once and it needs no master. The same answer on all ranks.
+
+        Its owner may update it in place once the gradient has arrived, since each rank has by then
+        published its edits.
+        """
+        params, bucket, slot = self._params, self._store.bucket_of[index], self._store.slots[index]
+        if bucket is None or not params.shared or params.is_gathered(bucket):
+            return None
+        weight, _ = params.part(bucket, slot.start - bucket.span.start, slot.stop - bucket.span.start)
+        return weight if weight.itemsize >= 4 else None
 
     def exchange(self, sends: list[Transfer], receives: list[Transfer]) -> None:
         """Flat tensors of whole 32-bit words, each with its peer's position. Called by all ranks together.

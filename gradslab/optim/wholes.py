@@ -201,28 +201,33 @@ class Wholes:
         `slices` has this rank's part of each weight, which gets the result, and then of its gradient.
         """
         handles = {index: self._entries[index].handle for index in indices if self._owns(index)}
-        flats = {
-            index: [handle.new_empty(self.extent(index).length) for _ in range(1 + with_gradients)]
-            for index, handle in handles.items()
+        owners = self._owners
+        shared = {
+            i: weight for i in indices if with_gradients and (weight := owners.shared_weight(i)) is not None
         }
+        travelling = [index for index in indices if index not in shared]
 
-        def stored(count: int) -> list[tuple[torch.Tensor, int]]:
-            return [(part, self._owner_of[i]) for i in indices for part in slices.get(i, [])[:count]]
+        def allocated(some: Iterable[int]) -> dict[int, torch.Tensor]:
+            return {i: handles[i].new_empty(self.extent(i).length) for i in some if i in handles}
 
-        def whole(count: int) -> list[tuple[torch.Tensor, int]]:
-            places = ((flat, self._owners.slices(i)) for i in handles for flat in flats[i][:count])
-            return [(flat[part], position) for flat, parts in places for position, part in enumerate(parts)]
+        def stored(some: list[int], column: int) -> list[tuple[torch.Tensor, int]]:
+            return [(slices[i][column], self._owner_of[i]) for i in some if i in slices]
 
-        self._owners.exchange(stored(2), whole(2))
+        def pieces(flats: dict[int, torch.Tensor]) -> list[tuple[torch.Tensor, int]]:
+            return [(flat[part], k) for i, flat in flats.items() for k, part in enumerate(owners.slices(i))]
+
+        with_gradient = indices if with_gradients else []
+        weights, gradients = allocated(travelling), allocated(with_gradient)
+        owners.exchange(stored(travelling, 0) + stored(with_gradient, 1), pieces(weights) + pieces(gradients))
         for index, handle in handles.items():
-            handle.data = self._shaped(index, flats[index][0])
-            handle.grad = self._shaped(index, flats[index].pop()) if with_gradients else None
+            handle.data = self._shaped(index, shared[index] if index in shared else weights[index])
+            handle.grad = self._shaped(index, gradients.pop(index)) if with_gradients else None
         try:
             yield handles
         finally:
             for handle in handles.values():
                 handle.grad, handle.data = None, handle.new_empty(0)
-        self._owners.exchange(whole(1), stored(1))
+        owners.exchange(pieces(weights), stored(travelling, 0))
 
     def after_call(
         self, indices: Collection[int], error: Exception | None, stepped: bool, usual: bool

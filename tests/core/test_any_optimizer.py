@@ -161,6 +161,9 @@ def check_one_clip_and_one_skip(setup):
     pair = Mixed(loss_scale=8, **setup)
     for step in range(5):
         pair.clear()
+        with torch.no_grad():
+            for parameters in (pair.mine, pair.theirs) if step == 1 and "dtype" not in setup else ():
+                parameters[WEIGHT][::2] = 0.5
         pair.backward(unused=[OTHER_WEIGHT] * (step in (0, 3)))
         if step == 2:
             (pair.mine[BIAS].sum() * (float("nan") if rank() == 0 else 0)).backward()
@@ -357,7 +360,7 @@ def check_no_waits():
         for step in range(4):
             pair.clear()
             pair.backward(times=float("inf") if step == 2 else 1)
-            with simdev.count() as counts:
+            with simdev.lagging(), simdev.count() as counts:
                 pair.ours.clip_grad_norm_(1e9)
                 pair.ours.step()
             assert step == 1 or bool(counts.waits) == (step == 0), counts.waits
