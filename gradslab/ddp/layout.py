@@ -109,10 +109,37 @@ def pool_size(sizes: Sequence[int], lean: bool) -> int:
     return min(sum(sizes), max(*sizes, usual) if lean else max(sizes) + usual)
 
 
-def pool_places(sizes: Sequence[int], capacity: int) -> list[int]:
-    """Where each bucket starts in the pool: after the one before it, or else at the front."""
-    starts, position = [], 0
-    for size in sizes:
-        starts.append(position if position + size <= capacity else 0)
-        position = starts[-1] + size
+def lifetimes(trace: Sequence[int], count: int) -> list[range]:
+    """When each bucket is being filled, given the bucket of each gradient that a backward has made.
+
+    One that got none follows the bucket before it.
+    """
+    last = {bucket: moment for moment, bucket in enumerate(trace)}
+    first = {bucket: moment for moment, bucket in reversed(list(enumerate(trace)))}
+    found: list[range] = []
+    for bucket in range(count):
+        after = found[-1].stop if found else 0
+        found.append(range(first.get(bucket, after), last.get(bucket, after - 1) + 1))
+    return found
+
+
+def pool_places(sizes: Sequence[int], lives: Sequence[range], capacity: int) -> list[int]:
+    """Where each bucket starts in the pool.
+
+    They follow each other round it, so that the memory which is taken was sent longest ago. Where there is
+    room, they keep clear of those that are still being filled.
+    """
+    starts, position = [0] * len(sizes), 0
+    filling: list[int] = []
+    for bucket in sorted(range(len(sizes)), key=lambda each: lives[each].start):
+        size, filling = sizes[bucket], [each for each in filling if lives[each].stop > lives[bucket].start]
+        taken = [range(starts[each], starts[each] + sizes[each]) for each in filling]
+        edges = {position, 0, *(each.stop for each in taken)}
+        starts[bucket] = min(
+            (sum(start < each.stop and each.start < start + size for each in taken), start < position, start)
+            for start in edges
+            if start + size <= capacity
+        )[-1]
+        position = starts[bucket] + size
+        filling.append(bucket)
     return starts

@@ -1,6 +1,6 @@
 """Whole buckets' buffers that overlap in one small arena, so that they take turns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -10,7 +10,7 @@ from gradslab.ddp.store import Bucket
 
 
 class BufferPool:
-    """A bucket's place never changes and is the same on all ranks, which shared memory and graphs need."""
+    """A bucket's place is the same on all ranks and in each step, which shared memory and graphs need."""
 
     def __init__(self, collective: Collective, lean: bool) -> None:
         self._collective, self._lean = collective, lean
@@ -23,13 +23,20 @@ class BufferPool:
     def add(self, buckets: Sequence[Bucket], device: torch.device) -> None:
         """Called by all ranks together."""
         for dtype in dict.fromkeys(bucket.dtype for bucket in buckets):
-            alike = [bucket for bucket in buckets if bucket.dtype == dtype]
-            sizes = [bucket.numel for bucket in alike]
-            arena, wanted = self._arenas.get(dtype), layout.pool_size(sizes, self._lean)
-            if arena is None or len(arena) < wanted:
-                arena = self._arenas[dtype] = self._collective.allocate(wanted, dtype, device)
-                self.nbytes += arena.nbytes
-            for bucket, start in zip(alike, layout.pool_places(sizes, len(arena)), strict=True):
+            wanted = layout.pool_size([each.numel for each in buckets if each.dtype == dtype], self._lean)
+            if len(self._arenas.get(dtype, ())) < wanted:
+                self._arenas[dtype] = self._collective.allocate(wanted, dtype, device)
+        self.nbytes = sum(arena.nbytes for arena in self._arenas.values())
+        self.place({bucket: range(0) for bucket in buckets})
+
+    def place(self, lives: Mapping[Bucket, range]) -> None:
+        """Given when each is being filled. None of them may be in use."""
+        for dtype, arena in self._arenas.items():
+            alike = [bucket for bucket in lives if bucket.dtype == dtype]
+            starts = layout.pool_places(
+                [each.numel for each in alike], [lives[each] for each in alike], len(arena)
+            )
+            for bucket, start in zip(alike, starts, strict=True):
                 flat = self.flats[bucket] = arena[start : start + bucket.numel]
                 self._addresses[bucket] = range(flat.data_ptr(), flat.data_ptr() + flat.nbytes)
 

@@ -38,6 +38,10 @@ class PooledStore(ShardStore):
         super().__init__(named, ownership.ranks, widen, groups)
         self.ownership, self._shown = ownership, WeakTensors()
         self.pool = BufferPool(collective, lean=groups is not None or collective.sums_in_place)
+        self.order: list[Bucket] = []
+        """In which the buckets are expected to fill."""
+        self.trace: list[int] | None = None
+        """Until it has been learnt: the bucket of each gradient that has come."""
         self._shards: dict[Bucket, torch.Tensor] = {}
         """Those that hold values, with zeros for missing gradients."""
         self._reserved: dict[Bucket, torch.Tensor] = {}
@@ -61,11 +65,10 @@ class PooledStore(ShardStore):
         added = super().add_buckets(indices, cap_bytes)
         if added:
             self.pool.add(added, self.parameters[0].device)
+            self.order, self.trace = self.order + added, []
         for bucket in added:
-            flat = self.pool.flats[bucket]
-            self._views.update(zip(bucket.members, self.places(bucket, flat), strict=True))
-            self._gaps[bucket] = [flat[gap] for gap in bucket.span.gaps()]
-            zero = flat.new_zeros(())
+            self._make_views(bucket)
+            zero = self.pool.flats[bucket].new_zeros(())
             for index in bucket.members:
                 parameter, name = self.parameters[index], self.names[index]
                 clear = partial(weakly(self._note_zeroed), index)
@@ -76,6 +79,19 @@ class PooledStore(ShardStore):
         if added and self._reserves:
             self._reserve()
         return added
+
+    def _make_views(self, bucket: Bucket) -> None:
+        flat = self.pool.flats[bucket]
+        self._views.update(zip(bucket.members, self.places(bucket, flat), strict=True))
+        self._gaps[bucket] = [flat[gap] for gap in bucket.span.gaps()]
+
+    def follow(self, trace: Sequence[int]) -> None:
+        """Arrange the buckets for a backward like that one. Nothing may be unsent or in flight."""
+        lives = dict(zip(self.buckets, layout.lifetimes(trace, len(self.buckets)), strict=True))
+        self.order, self.trace = sorted(lives, key=lambda bucket: lives[bucket].stop), None
+        self.pool.place(lives)
+        for bucket in self.buckets:
+            self._make_views(bucket)
 
     def _reserve(self) -> None:
         """Where a step is all computing, fresh pages would slow it. Only the pool's worth is not kept.
@@ -155,7 +171,7 @@ class PooledStore(ShardStore):
         self._aside.discard(index)
         if gradient is None or bucket is None or replaces:
             return
-        if self._try_to_open(bucket):
+        if self._arrives(bucket):
             self._write(bucket, index, gradient)
         elif (earlier := self._loose.get(index)) is not None:
             self._loose[index] = earlier.to(bucket.dtype) + gradient
@@ -170,6 +186,11 @@ class PooledStore(ShardStore):
 
     def _is_kept(self, index: int) -> bool:
         return self.parameters[index].grad is self._stand_ins[index] and index not in self._zeroed
+
+    def _arrives(self, bucket: Bucket) -> bool:
+        if self.trace is not None:
+            self.trace.append(bucket.index)
+        return self._try_to_open(bucket)
 
     def _try_to_open(self, bucket: Bucket) -> bool:
         if bucket not in self._open:
@@ -189,7 +210,7 @@ class PooledStore(ShardStore):
     def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:
         bucket, gradient = self.bucket_of[index], self.parameters[index].grad
         expected = self._stand_ins[index] if self.states[index] == SHARDED else None
-        if bucket is None or gradient is not expected or not self._try_to_open(bucket):
+        if bucket is None or gradient is not expected or not self._arrives(bucket):
             return None
         adds = index in self._open[bucket]
         self._open[bucket].add(index)
@@ -221,8 +242,10 @@ class PooledStore(ShardStore):
         for other in [each for each in self._open if each is not bucket and self.pool.overlap(bucket, each)]:
             self._loose |= {index: self._views[index].clone() for index in self._open.pop(other)}
         self._try_to_open(bucket)
-        for index in (index for index in bucket.members if self.states[index] == LOCAL):
-            self.take_in(index)
+        for index in bucket.members:
+            if self.states[index] == LOCAL and (assigned := self.parameters[index].grad) is not None:
+                self._write(bucket, index, assigned)
+                self._show(index)
         written = self._open.pop(bucket)
         _torch.zero_each(self._gaps[bucket] + [self._views[i] for i in bucket.members if i not in written])
         return self.pool.flats[bucket]

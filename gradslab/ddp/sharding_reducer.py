@@ -39,7 +39,8 @@ class ShardingReducer(BucketReducer):
 
     @property
     def buckets(self) -> list[Bucket]:
-        return self.store.buckets
+        """In the order of a round. A communication hook may count on that of their indices."""
+        return self.store.buckets if self.queue.comm_hooks else self.store.order
 
     def launch(self, bucket: Bucket) -> None:
         """With what it has, at any moment. All ranks must launch the same sequence."""
@@ -108,7 +109,7 @@ class ShardingReducer(BucketReducer):
             current.awaited = {
                 i for i in trainable if i in self._hidden or _torch.backward_will_reach(parameters[i])
             }
-        current.missing = [len(current.awaited.intersection(bucket.members)) for bucket in self.buckets]
+        current.missing = [len(current.awaited.intersection(bucket.members)) for bucket in self.store.buckets]
         idle = {bucket for bucket in self.buckets if not current.missing[bucket.index]}
         self._schedule.begin(self._is_predicted(), idle)
 
@@ -187,13 +188,23 @@ class ShardingReducer(BucketReducer):
         everything: bool = False,
         announced: bool = False,
     ) -> Summary:
-        summary = super().finalize(status, problem, everything, announced)
+        summary = self._finalize_once(status, problem, everything, announced)
         # The ranks may differ in their counts of backward passes inside no_sync().
         while (
             status.point <= SyncPoint.ALLREDUCE
             and summary.low.value == Unfinished.ACCUMULATES != status.value
         ):
-            summary = super().finalize(RankStatus(point=status.point))
+            summary = self._finalize_once(RankStatus(point=status.point))
+        return summary
+
+    def _finalize_once(self, status: RankStatus, *more: Any) -> Summary:
+        """A model's parameters need not be in the order of their use, so the first backward shows that."""
+        with self.lock:
+            summary = super().finalize(status, *more)
+            if self.store.trace is not None and summary.low.point == SyncPoint.BACKWARD:
+                traces = self.control.gather_json(self.store.trace)
+                if fullest := max(traces, key=lambda trace: len(set(trace))):
+                    self.store.follow(fullest)
         return summary
 
     def _launch_early(self, point: float, everything: bool, problem: str | None) -> int:

@@ -197,6 +197,16 @@ def check_skipped_steps(configurations):
         assert_same_weights(model, plain)
 
 
+def check_order_is_learnt():
+    model, _ = sharded(deep())
+    launches = []
+    for _ in range(2):
+        backward(model, rank(), order=EVERY[::-1])
+        launches.append([bucket.index for bucket in model.stats().buckets])
+    assert len(launches[0]) > DEPTH
+    assert launches[1] == EVERY[::-1]
+
+
 def check_gathered_edits():
     model, optimizer = sharded(deep())
     backward(model, rank())
@@ -351,6 +361,7 @@ def check_all():
     check_tied_fused_and_16_bits()
     check_hooks_and_compression(collective="ring")
     check_skipped_steps([{}, {"collective": "ring"}])
+    check_order_is_learnt()
     check_gathered_edits()
     check_join()
     check_refusals()

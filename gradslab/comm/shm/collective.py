@@ -58,21 +58,21 @@ def sum_to_shard(
 ) -> float | None:
     """As `sum_into`, with the result in `shard`, and always measured."""
     narrow, squares = shard.itemsize < 4, 0.0
-    for copies, target in zip(chunks, shard.split(_CHUNK_BYTES // shard.itemsize), strict=True):
+    targets = shard.split(_CHUNK_BYTES // shard.itemsize)
+    # The mean is rounded before it is added, so that a launch of zeros changes no bit.
+    scratch = (
+        torch.empty_like(targets[0], dtype=torch.float32 if narrow else None) if narrow or adds else None
+    )
+    for copies, target in zip(chunks, targets, strict=True):
         first, *others = copies[me], *copies[:me], *copies[me + 1 :]
-        if narrow:
-            total = first.float()
-        elif adds:
-            total, others = target, [first, *others]
-        else:
-            total = torch.add(first, others.pop(0), out=target)
-        in_place = adds and not narrow
+        total = target if scratch is None else scratch[: len(target)]
+        total.copy_(first) if narrow else torch.add(first, others.pop(0), out=total)
         for copy in others:
-            total.add_(copy, alpha=scale if in_place else 1)
-        if not in_place:
-            total.mul_(scale)
-        if narrow:
-            target.copy_(total.add_(target) if adds else total)
+            total.add_(copy)
+        total.mul_(scale)
+        if scratch is not None:
+            target.add_(total) if adds else target.copy_(total)
+        total = total if narrow else target
         squares += (square := torch.dot(total, total).item())
         for position, copy in () if math.isfinite(square) else enumerate(copies):
             if not copy.isfinite().all():
