@@ -39,6 +39,7 @@ from gradslab.ddp.coordinator import Coordinator, coordinator_for
 from gradslab.ddp.dropped import DroppedWrapper, cancel_warning
 from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.forking import watch_forks
+from gradslab.ddp.frozen import share_frozen
 from gradslab.ddp.fusion import fuse
 from gradslab.ddp.gradients import ReducedGradients, ShardedGradients
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook, register
@@ -204,6 +205,9 @@ class Reducer(Joinable):
             units = agree_on_units(module, named, mask, cap_bytes, options.bucket_cap_mb is not None, control)
         else:
             start.fill_rest()
+        if pooled and units is None:
+            frozen = [parameter for parameter, trains in zip(parameters, mask, strict=True) if not trains]
+            share_frozen(frozen, self.collective.within_group, control)
         store = self._make_store(named, pooled, units)
         store.add_buckets([index for index, trains in enumerate(mask) if trains], cap_bytes)
         tables = set(control.gather_json(lookup_tables(module, store.parameters))[0])

@@ -530,6 +530,7 @@ class BucketReducer:
         )
         store.end_reduction(bytes(len(store.names)), stamp=False)
         failed = StepState.NEEDS_RESET if needs_reset else StepState.FAILED
+        self.stepped &= usable  # after an error, as on the ranks that reached `finalize`
         self.state, self.backward, self._error = failed if error else StepState.IDLE, None, error or ""
 
     def _take_back(self, launched: int, kept: bytes, usable: bool) -> None:

@@ -1,8 +1,9 @@
 """The order in which a pooled store's buckets leave.
 
 A rank must wait for its earlier buckets to get their buffers back, so the other ranks must be sure to launch
-them. All buckets, in an agreed order, are a round, and the ranks promise each other whole rounds. Most backward passes
-take one. A rank launches its part with whatever it has, and what is left at the end travels by itself.
+them. All buckets, in an agreed order, are a round, and the ranks promise each other whole rounds. Most
+backward passes take one. A rank launches each bucket with whatever it has, and what is left at the end
+travels by itself.
 """
 
 import weakref

@@ -14,6 +14,7 @@ from torch.optim import SGD
 from torch.utils.checkpoint import checkpoint
 
 from gradslab import DistributedOptimizer, LossScale, ReplicaError, UsageError, unwrap_model
+from gradslab.comm.shm.memory import mapping_of
 from gradslab.ddp import fusion
 from tests.core.loops import no_sync
 from tests.core.support import (
@@ -207,6 +208,23 @@ def check_order_is_learnt():
     assert launches[1] == EVERY[::-1]
 
 
+def check_frozen_weights_are_stored_once():
+    module = deep()
+    module.layers[:3].requires_grad_(False)
+    view = module.layers[2].weight[0]
+    model, optimizer = sharded(module)
+    assert [mapping_of(layer.weight) is not None for layer in module.layers[:3]] == [True, True, False]
+    plain = deep()
+    for each in (module, plain):
+        each.layers[0].weight.data.mul_(2)  # on plainly shared memory, this would apply once for each rank
+        each.layers[2].weight.data.mul_(2)
+    assert torch.equal(view, module.layers[2].weight[0])
+    backward(model.requires_grad_(True), rank())
+    optimizer.step()
+    SGD(set_mean_gradients(plain, backward).parameters(), lr=0.1).step()
+    assert_same_weights(model, plain)
+
+
 def check_gathered_edits():
     model, optimizer = sharded(deep())
     backward(model, rank())
@@ -300,8 +318,8 @@ def check_refusals():
         (cleared_in_backward, "was cleared or replaced during backward"),
     ):
         model.zero_grad_buffer()
-        with model.no_sync():
-            backward(model, rank())
+        backward(model, rank())
+        optimizer.step()
         with pytest.raises(ReplicaError, match=text):
             fault()
     model.detach()
@@ -367,6 +385,7 @@ def check_all():
     check_refusals()
     if device() == "cpu":
         check_two_models_and_other_collectives()
+        check_frozen_weights_are_stored_once()
 
 
 @pytest.mark.parametrize(("kind", "size"), [("cpu", 3), ("sim", 2)])

@@ -150,7 +150,7 @@ class ShmCollective(TwoPhaseCollective):
 
     def __init__(self, control: Control, timeout: timedelta, members: Sequence[int] = ()) -> None:
         self._memory = HostMemory(control, timeout, members)
-        self._control, self._rank, self._size = control, self._memory.rank, self._memory.size
+        self._control, self.position, self._size = control, self._memory.rank, self._memory.size
         self._scheduler_sockets = control.new_sockets(timeout, members)
         self._scheduler = ShmScheduler(self._scheduler_sockets)
         self._own_chunks: dict[tuple[int, int, torch.dtype], Chunks] = {}
@@ -175,7 +175,7 @@ class ShmCollective(TwoPhaseCollective):
     def _reduce(
         self, tensor: torch.Tensor, scale: float, residual: torch.Tensor | None, gather: bool
     ) -> Work:
-        me, ranks = self._rank, self._size
+        me, ranks = self.position, self._size
         targets = [me, *(k for k in range(ranks) if gather and k != me)]
         self._count(tensor, 1 + gather)
         if (chunks := self._chunks_of(tensor)) is None:
@@ -186,7 +186,9 @@ class ShmCollective(TwoPhaseCollective):
         """Every rank's copy of this rank's shard, if the tensor lies in shared memory."""
         key = tensor.data_ptr(), tensor.numel(), tensor.dtype
         if key not in self._own_chunks and (copies := self._memory.copies_of(tensor)) is not None:
-            self._own_chunks[key] = in_chunks([copy.tensor_split(len(copies))[self._rank] for copy in copies])
+            self._own_chunks[key] = in_chunks(
+                [copy.tensor_split(len(copies))[self.position] for copy in copies]
+            )
         return self._own_chunks.get(key)
 
     def reduce_into(
@@ -200,13 +202,13 @@ class ShmCollective(TwoPhaseCollective):
         if (chunks := self._chunks_of(tensor)) is None:
             return None
         self._count(tensor, 1)
-        return self._scheduler.submit(partial(sum_to_shard, chunks, self._rank, scale, shard, adds, blame))
+        return self._scheduler.submit(partial(sum_to_shard, chunks, self.position, scale, shard, adds, blame))
 
     def all_gather(self, tensor: torch.Tensor) -> Work:
         def fetch(shards: list[Copies], start: int) -> None:
             for owner, copies in enumerate(shards):
-                if owner != self._rank:
-                    copies[self._rank].copy_(copies[owner])
+                if owner != self.position:
+                    copies[self.position].copy_(copies[owner])
 
         self._count(tensor, 1)
         self._control.gathers.count()
