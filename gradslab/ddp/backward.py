@@ -131,7 +131,13 @@ class BackwardHooks:
             current = self._current()
             if current.problem or current.two_threads or not (claimed := self.reducer.store.claim(index)):
                 return False
-            write(*claimed)
+            target, adds = claimed
+            try:
+                write(target, adds)
+            except BaseException:
+                if not adds:  # a handler may keep the gradient, and the memory holds an older one
+                    target.zero_()
+                raise
         return True
 
     def _queue_end(self, current: BackwardPass) -> None:

@@ -409,6 +409,8 @@ class Reducer(Joinable):
         count = len(self._reducer.store.buckets)
         if self._shards is not None:
             return f"{way}, {self._shards.describe()}"
+        if isinstance(store := self._reducer.store, PooledStore):
+            way += f", gradients sharded through a pool of {store.pool.nbytes / MIB:.3g} MiB"
         return f"{way}, {count} bucket{'s' * (count != 1)} of up to {self.bucket_cap_mb:g} MiB"
 
     @property

@@ -49,5 +49,5 @@ class PooledQueue(BucketQueue):
         if work is None:
             result = flat[store.ownership.of_span(bucket.span)]
             work = _ToShard(super()._start(store, bucket, flat), result, shard, adds)
-        store.pool.lend(bucket, partial(self._control.wait, work.wait))
+        store.sent(bucket, shard, partial(self._control.wait, work.wait))
         return work

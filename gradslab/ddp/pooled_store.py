@@ -115,14 +115,16 @@ class PooledStore(ShardStore):
         return self._filled_shard(bucket)[max(start - first, 0) : max(stop - first, 0)]
 
     def _filled_shard(self, bucket: Bucket) -> torch.Tensor:
-        shard, filled = self.target(bucket)
-        return shard if filled else shard.zero_()
+        if bucket not in self._shards:
+            self._shards[bucket] = self._new_shard(bucket).zero_()
+        return self._shards[bucket]
 
     def finder(self, bucket: Bucket, start: int, stop: int) -> Callable[[], torch.Tensor]:
         return partial(self.part, bucket, start, stop)
 
     def _show(self, index: int) -> None:
         self._set(index, SHARDED, self._stand_ins[index])
+        self._aside.discard(index)
 
     def _note_zeroed(self, index: int) -> None:
         if self.parameters[index].grad is self._stand_ins[index]:
@@ -168,7 +170,6 @@ class PooledStore(ShardStore):
         """Move a tensor in `.grad` towards its bucket, unless it has replaced what was summed before."""
         gradient, bucket = self.parameters[index].grad, self.bucket_of[index]
         replaces = self.states[index] == SHARDED and index not in self._aside
-        self._aside.discard(index)
         if gradient is None or bucket is None or replaces:
             return
         if self._arrives(bucket):
@@ -199,7 +200,9 @@ class PooledStore(ShardStore):
             self.pool.reclaim(bucket)
             self._open[bucket] = set()
             for index in filter(self._loose.__contains__, bucket.members if self._loose else ()):
-                self._write(bucket, index, self._loose.pop(index))
+                self._write(bucket, index, gradient := self._loose.pop(index))
+                if not gradient.is_cpu:  # it may have been made on another stream
+                    gradient.record_stream(torch.accelerator.current_stream(gradient.device))
         return True
 
     def _write(self, bucket: Bucket, index: int, gradient: torch.Tensor) -> None:
@@ -238,23 +241,28 @@ class PooledStore(ShardStore):
         return [bucket for bucket in self.buckets if not late.isdisjoint(bucket.members)]
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
+        """Until `sent`, an exception loses nothing: memory may run out here, or a hook may raise."""
         self.apply_owed()
         for other in [each for each in self._open if each is not bucket and self.pool.overlap(bucket, each)]:
-            self._loose |= {index: self._views[index].clone() for index in self._open.pop(other)}
+            self._loose |= {index: self._views[index].clone() for index in self._open[other]}
+            del self._open[other]
         self._try_to_open(bucket)
         for index in bucket.members:
             if self.states[index] == LOCAL and (assigned := self.parameters[index].grad) is not None:
                 self._write(bucket, index, assigned)
                 self._show(index)
-        written = self._open.pop(bucket)
+        written = self._open[bucket]
         _torch.zero_each(self._gaps[bucket] + [self._views[i] for i in bucket.members if i not in written])
         return self.pool.flats[bucket]
 
     def target(self, bucket: Bucket) -> tuple[torch.Tensor, bool]:
         """The shard that a launch's result goes to, and whether it must be added to what is there."""
-        if not (adds := bucket in self._shards):
-            self._shards[bucket] = self._new_shard(bucket)
-        return self._shards[bucket], adds
+        return (self._shards[bucket], True) if bucket in self._shards else (self._new_shard(bucket), False)
+
+    def sent(self, bucket: Bucket, shard: torch.Tensor, wait: Callable[[], None]) -> None:
+        self._shards[bucket] = shard
+        del self._open[bucket]
+        self.pool.lend(bucket, wait)
 
     def mark_in_flight(self, bucket: Bucket, exposed: bool) -> None:
         """Users never see the buffer."""

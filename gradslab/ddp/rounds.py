@@ -99,8 +99,8 @@ class Rounds:
             self._launch_next()
 
     def _launch_next(self) -> None:
-        self._full.discard(bucket := self._due.popleft())
-        self._reducer.launch(bucket)
+        self._reducer.launch(self._due[0])  # if that raises, it is still due
+        self._full.discard(self._due.popleft())
 
     def make_room(self, bucket: Bucket) -> None:
         if not self._due:

@@ -208,6 +208,25 @@ def check_order_is_learnt():
     assert launches[1] == EVERY[::-1]
 
 
+def check_a_launch_that_raises():
+    """As it does when there is no memory for a shard. The handler keeps what was computed."""
+    failures = [MemoryError()]
+
+    def hook(state, bucket):
+        if bucket.index() == 4 and failures:
+            raise failures.pop()
+        return allreduce_hook(state, bucket)
+
+    model, optimizer = sharded(deep())
+    model.register_comm_hook(None, hook)
+    with pytest.raises(MemoryError):
+        backward(model, rank())
+    optimizer.gather_gradients()
+    expected = set_mean_gradients(deep(), backward)
+    expected.layers[:5].zero_grad()
+    assert_same_gradients(model, expected)
+
+
 def check_frozen_weights_are_stored_once():
     module = deep()
     module.layers[:3].requires_grad_(False)
@@ -380,6 +399,7 @@ def check_all():
     check_hooks_and_compression(collective="ring")
     check_skipped_steps([{}, {"collective": "ring"}])
     check_order_is_learnt()
+    check_a_launch_that_raises()
     check_gathered_edits()
     check_join()
     check_refusals()
