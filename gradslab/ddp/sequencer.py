@@ -106,6 +106,13 @@ class Sequencer:
             level is Level.READ or bool(current and current.plan.level is level)
         )
 
+    def is_last_used(self, level: Level, entry: Entry) -> bool:
+        """Whether `use` would have nothing to do."""
+        return self.has(level, entry) and (level is Level.READ or self._used()[-1:] == [entry])
+
+    def _used(self) -> list[Entry]:
+        return [] if self._pass is None else self._pass.used
+
     def add(self, serial: int, member: Member, timeout: timedelta) -> None:
         """Called by all ranks together, as `remove` and `evict_all` are."""
         self._members[serial], self._timeout = member, timeout
@@ -176,13 +183,11 @@ class Sequencer:
         self._pass, self._steps, self._cursor, self._in_use = None, [], 0, {}
 
     def _take(self, level: Level, entry: Entry) -> bool:
-        gathered, current = entry in self._window, self._pass
-        if gathered and level is Level.READ:
+        if self.is_last_used(level, entry):
             return True
+        gathered, current = entry in self._window, self._pass
         if current is None or current.plan.level is not level:
             return False
-        if gathered and current.used[-1:] == [entry]:
-            return True
         # A unit that is here already is no reason to skip to a much later use of it.
         stop = max(self._horizon, self._cursor + 1) if gathered else len(self._steps)
         try:

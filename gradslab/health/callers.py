@@ -10,6 +10,12 @@ _PROGRAMS = tuple(f"gradslab.{name}" for name in ("trainer", "cli", "bench", "se
 """They call the library as a user's script does."""
 _PLUMBING = ("torch", "contextlib", "functools", "threading", "concurrent")
 _DECORATORS = ("wrapper", "decorate_context", "inner")
+_HOOKS = {
+    "gradslab.ddp.backward": "backward",  # autograd's own threads have no frame further out
+    "gradslab.ddp.sharded.saved": "backward",
+    "gradslab.ddp.sharded.forward": "forward",
+    "gradslab.ddp.sharded.guard": "a read of a sharded weight",
+}
 
 
 def frame_of(thread: int | None) -> FrameType | None:
@@ -41,8 +47,8 @@ def _name(frame: FrameType) -> str:
         return type(frame.f_locals.get("self")).__name__
     if name == "wrapper" and module_of(frame) == "torch.optim.optimizer":
         return "step"
-    if module_of(frame) == "gradslab.ddp.backward":  # autograd's own threads have no frame further out
-        return "backward"
+    if module_of(frame) in _HOOKS:
+        return _HOOKS[module_of(frame)]
     if module_of(frame) == "torch.distributed.distributed_c10d" and name[0] != "_":
         return f"torch.distributed.{name}"
     return "" if name[0] in "_<" or name in _DECORATORS or module_of(frame) == "threading" else name
@@ -52,7 +58,7 @@ def describe_call(frame: FrameType | None) -> str:
     """For example "save_checkpoint() at train.py:52": the program's call that led to `frame`."""
     callees = list(takewhile(_is_callee, outwards(frame)))
     name = next(filter(None, map(_name, reversed(callees))), None)
-    call = f"{name}()" if name else "a collective call"
+    call = "a collective call" if name is None else name if " " in name else f"{name}()"
     caller = callees[-1].f_back if callees else frame
     if caller is None:
         return call

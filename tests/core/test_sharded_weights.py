@@ -382,7 +382,7 @@ def forward_alone():
 def test_a_forward_on_one_rank_beside_a_barrier_is_named():
     with Job(2, forward_alone) as job:
         assert job.wait(60) == [1, 1]
-        assert "no rank may run a forward" in job.stderr(0) and "out of step" in job.stderr(1)
+        assert "no rank may run a forward" in job.stderr(0) and "rank 0: forward()" in job.stderr(1)
 
 
 def test_units_follow_the_blocks_and_keep_small_layers_with_their_parent():

@@ -18,7 +18,6 @@ from gradslab.ddp.sharded.guard import Guard
 from gradslab.ddp.sharded.weight import Weight, WeightState
 from gradslab.ddp.sharding_reducer import ShardingReducer
 from gradslab.errors import CommunicationError, ReplicaError, UsageError
-from gradslab.tensors import unflatten
 
 _ALONE = (
     "This rank was waiting for sharded weights, which every rank must send. With "
@@ -101,7 +100,7 @@ class UnitGathers:
 
     def before_waiting(self) -> None:
         """Over shared memory, another rank's wait for a reduction needs this rank's share of the sum."""
-        if self._reducer.queue.collective.within_group.sums_in_place:
+        if self._reducer.queue.collective.sums_in_place:
             self._reducer.wait_launched()
 
     # What the program asks
@@ -139,12 +138,13 @@ class UnitGathers:
 
     def _need(self, unit: int, level: Level) -> None:
         """Afterwards the current stream may read the unit's buffers."""
-        if not self._users[unit]:
-            entry = Entry(self._reducer.serial, unit)
+        entry = Entry(self._reducer.serial, unit)
+        if not (self._users[unit] or self._sequencer.is_last_used(level, entry)):
             if _torch.backward_id() == -1 and not self._sequencer.has(level, entry):
                 self._coordinator.recover()
             self._with_others(partial(self._sequencer.use, level, entry))
-        self._with_others(partial(self._wait, unit))
+        if any(flat.in_flight for flat in self.units[unit]):
+            self._with_others(partial(self._wait, unit))
 
     def _wait(self, unit: int) -> None:
         for flat in self.units[unit]:
@@ -214,16 +214,12 @@ class UnitGathers:
             return weight if weight is not None and weight.storage is storage else None
         return weight
 
-    def value(self, weight: Weight) -> torch.Tensor:
+    def whole_buffer(self, weight: Weight) -> torch.Tensor:
         self._check_usable()
         unit, flat = self.homes[weight]
         with self.lock:
             self._need(unit, self._level())
-            with _torch.raw_tensors():
-                if weight.has_own_data:
-                    extent = weight.shard.extent
-                    return unflatten(weight.flat(), extent.shape, extent.dim_order)
-                return weight.view_in(flat.whole)
+            return flat.whole
 
     def enter(self, end: Level) -> None:
         """A call begins, at whose `end` this rank will serve the others."""

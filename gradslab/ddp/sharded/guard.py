@@ -1,7 +1,8 @@
 """A sharded parameter's class outside its module's forward. An operation that needs values gathers them."""
 
+import weakref
 from contextlib import AbstractContextManager, ExitStack
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -31,6 +32,7 @@ _NEEDS_NO_VALUES = frozenset(
 _NEEDS_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order", "storage_offset"})
 _LIKE = frozenset(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint"))
 _NEEDS_FIRST_VALUES = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+_ACCESSORS = "__get__", "__set__", "__delete__"
 _KEY = "_gradslab_weight"
 
 
@@ -45,6 +47,12 @@ class _Tag(NamedTuple):
     stock: type
 
 
+@lru_cache(maxsize=1024)
+def _needs_no_values(function: Any) -> bool:
+    name, is_attribute = operation_name(function), getattr(function, "__name__", "") in _ACCESSORS
+    return name in _NEEDS_NO_VALUES or (is_attribute and name not in _ATTRIBUTES_WITH_VALUES)
+
+
 class ShardedParameter(nn.Parameter):
     """TorchScript and extensions do not ask the class. Outside the module's forward, they read NaN."""
 
@@ -53,11 +61,10 @@ class ShardedParameter(nn.Parameter):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             _torch.end_compiled_graph()
-        name, kwargs = operation_name(function), kwargs or {}
-        is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
-        if name in _NEEDS_NO_VALUES or (is_attribute and name not in _ATTRIBUTES_WITH_VALUES):
+        if _needs_no_values(function):
             with _torch.without_subclass_hooks():
-                return function(*args, **kwargs)
+                return function(*args, **(kwargs or {}))
+        name, kwargs = operation_name(function), kwargs or {}
         if args and isinstance(args[0], ShardedParameter) and (name in _NEEDS_LAYOUT or name in _LIKE):
             like = _tag(args[0]).weight.like
             return function(like, *args[1:], **({"device": args[0].device} if name in _LIKE else {}) | kwargs)
@@ -100,15 +107,18 @@ class Guard:
     def __init__(self, owner: Owner, weight: Weight) -> None:
         self._parameter, self._tag = weight.parameter, _Tag(owner, weight, type(weight.parameter))
         self._readers = 1
+        self._forbids_swapping: object = None
 
     def lift(self) -> None:
         self._readers += 1
         if self._readers == 1:
             self._parameter.__class__ = self._tag.stock
             del vars(self._parameter)[_KEY]
+            self._forbids_swapping = None
 
     def lower(self) -> None:
         self._readers -= 1
         if not self._readers:
             vars(self._parameter)[_KEY] = self._tag
             self._parameter.__class__ = _guarded(self._tag.stock)
+            self._forbids_swapping = weakref.ref(self._parameter)  # swap_tensors would take the class away

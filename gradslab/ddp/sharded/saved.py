@@ -19,8 +19,8 @@ class Source(Protocol):
     def weight_of(self, tensor: torch.Tensor) -> Weight | None:
         """The one that it is, or in whose gathered memory it lies."""
 
-    def value(self, weight: Weight) -> torch.Tensor:
-        """All of it, in a tensor that does not count as a view that the program holds."""
+    def whole_buffer(self, weight: Weight) -> torch.Tensor:
+        """Gathers the flat buffer that it lies in."""
 
 
 sources: "weakref.WeakSet[Source]" = weakref.WeakSet()
@@ -57,8 +57,9 @@ class _Place(NamedTuple):
     """Whether it is a view of a copy in that type, as autocast makes."""
 
     def unpack(self) -> torch.Tensor:
-        value = self.source.value(self.weight)
+        flat = self.source.whole_buffer(self.weight)
         with _torch.raw_tensors():
+            value = self.weight.value(flat)
             _check_unchanged(value, self.write_count, _torch.write_count(self.weight.parameter))
             if self.view is None:
                 return value

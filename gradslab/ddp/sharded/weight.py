@@ -55,14 +55,14 @@ class Weight:
             shard.device,
         )
 
-    @property
-    def has_own_data(self) -> bool:
-        """Whether its values are elsewhere than in the gathered buffer."""
-        return self._is_current() and self.parameter.untyped_storage() is not self.storage
-
     def view_in(self, flat: torch.Tensor) -> torch.Tensor:
-        extent = self.shard.extent
-        return unflatten(flat[self.start :][: self.like.numel()], extent.shape, extent.dim_order)
+        return flat.as_strided(self.like.shape, self.like.stride(), self.start)
+
+    def value(self, flat: torch.Tensor) -> torch.Tensor:
+        """Given the gathered buffer. The result does not count as a view that the program holds."""
+        if self._is_current() and self.parameter.untyped_storage() is not self.storage:
+            return unflatten(self._flat(), self.shard.extent.shape, self.shard.extent.dim_order)
+        return self.view_in(flat)
 
     def install(self, flat: torch.Tensor) -> None:
         if self.state is WeightState.RELEASED:
@@ -71,7 +71,7 @@ class Weight:
             self.parameter.data = flat.new_empty(0).set_(self.storage, 0, like.shape, like.stride())
             self.state, self._write_count = WeightState.GATHERED, _torch.write_count(self.parameter)
 
-    def flat(self) -> torch.Tensor:
+    def _flat(self) -> torch.Tensor:
         return flatten(self.parameter, self.shard.extent.dim_order)
 
     def _is_current(self) -> bool:
@@ -80,20 +80,20 @@ class Weight:
     def watch(self) -> None:
         """Before code that may edit it through `.data`, which leaves no trace."""
         if self._checksum is None and self._is_current():
-            self._checksum = additive_checksum(self.flat())
+            self._checksum = additive_checksum(self._flat())
 
     def keep_edits(self) -> None:
         """Copy this rank's slice of the data to the shard."""
         if self._is_current():
             extent = self.shard.extent
-            self.shard.data.copy_(self.flat()[extent.offset : extent.offset + extent.length])
+            self.shard.data.copy_(self._flat()[extent.offset : extent.offset + extent.length])
 
     def count_edits(self) -> torch.Tensor | None:
         """Returns what it has added to `edits`."""
         before, self._write_count = self._write_count, _torch.write_count(self.parameter)
         if not self._is_current() or (self._checksum is None and before == self._write_count):
             return None
-        now = additive_checksum(self.flat())
+        now = additive_checksum(self._flat())
         change, self._checksum = now if self._checksum is None else now - self._checksum, now
         self.edits = change if self.edits is None else self.edits + change
         return change
