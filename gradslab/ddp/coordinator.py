@@ -174,6 +174,7 @@ def begin_call(group: dist.ProcessGroup | None, call: str, device: torch.device 
     coordinator = None if group is None else _coordinators.get(group)
     if coordinator is not None and coordinator.control.is_own_thread:
         coordinator.recover()
+        coordinator.sequencer.run_out()  # Ctrl-C may have ended a forward
     while not meet(group, call, device) and coordinator is not None:
         # A signal has ended the others' backward. They come here too, and finish its buckets first.
         coordinator.report_interruption(coordinator.epoch)

@@ -236,9 +236,7 @@ class ShardedGradients(ReducedGradients):
         self.params: ParamBuffer = reducer.params  # type: ignore[assignment]
 
     def describe(self) -> str:
-        gather = "gathered during forward" if self.params.overlaps else "gathered after each step"
-        weights = "stored once" if self.params.shared else gather
-        return f"sharded over {self._ownership.ranks} ranks, weights {weights}"
+        return f"sharded over {self._ownership.ranks} ranks, weights {self.params.describe()}"
 
     def begin_edit(self, request: Request | None) -> None:
         self._check_usable()

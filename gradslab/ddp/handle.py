@@ -190,7 +190,7 @@ class Reducer(Joinable):
         control, widen = self.control, self.options.accumulate_allreduce_grads_in_fp32
         if pooled:
             ownership = EvenSlices.in_groups(control.rank, control.size, self.collective.group_size)
-            return PooledStore(named, ownership, widen, self.collective, units and units.groups)
+            return PooledStore(named, ownership, widen, self.collective, units.groups if units else None)
         if self.options.use_contiguous_buffers:
             return FlatStore(named, control.size, widen, self.collective)
         return PerParameterStore(named, control.size, widen)
@@ -201,7 +201,7 @@ class Reducer(Joinable):
         parameters = list(named.values())
         mask = union(control.gather_json(bytes(p.requires_grad for p in parameters).hex()))
         cap_bytes, units = self._choose_cap(parameters, mask, pooled), None
-        if pooled and options.shards_weights:
+        if pooled and options.shards_weights and named:
             units = agree_on_units(module, named, mask, cap_bytes, options.bucket_cap_mb is not None, control)
         else:
             start.fill_rest()
@@ -255,6 +255,11 @@ class Reducer(Joinable):
             raise UsageError(
                 f"With sharding_strategy={self.options.sharding_strategy!r} no rank has whole gradients. "
                 "Build the DistributedOptimizer after wrapping the model, and leave `shard` True."
+            )
+        if self._shards is not None and share_weights:
+            raise UsageError(
+                "share_weights=True keeps whole weights, and this model's are sharded. Leave it None, or use "
+                'sharding_strategy="optim_grads".'
             )
         parts = self.module, self._reducer, self._optimizers, self.check_attached, self._inside_no_sync
         if shard and self.control.size > 1:
@@ -408,7 +413,7 @@ class Reducer(Joinable):
         way = describe_collective(self.collective, self._note, self.options.compression)
         count = len(self._reducer.store.buckets)
         if self._shards is not None:
-            return f"{way}, {self._shards.describe()}"
+            return f"{way}, {self._shards.describe_units()}"
         if isinstance(store := self._reducer.store, PooledStore):
             way += f", gradients sharded through a pool of {store.pool.nbytes / MIB:.3g} MiB"
         return f"{way}, {count} bucket{'s' * (count != 1)} of up to {self.bucket_cap_mb:g} MiB"

@@ -20,6 +20,7 @@ from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.ddp import consistency
 from gradslab.ddp.checksums import LateChecksums, checksums
+from gradslab.ddp.layout import EvenSlices
 from gradslab.ddp.settings import (
     Members,
     Settings,
@@ -182,6 +183,9 @@ class EditCheck:
 
 
 class Shards(Protocol):
+    @property
+    def ownership(self) -> EvenSlices: ...
+    def tensors(self) -> list[torch.Tensor]: ...
     def take_edits(self) -> torch.Tensor: ...
     def difference(self) -> str | None: ...
 

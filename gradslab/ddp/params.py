@@ -149,6 +149,10 @@ class ParamBuffer:
             for block in self._edited_blocks:
                 block.discard_edits()
 
+    def describe(self) -> str:
+        gather = "gathered during forward" if self.overlaps else "gathered after each step"
+        return "stored once" if self.shared else gather
+
     def holds(self, bucket: Bucket | None) -> bool:
         return bucket in self.seen
 

@@ -27,6 +27,7 @@ from gradslab.device import is_capturing
 
 _EARLY_STEPS = 1, 2, 4, 8
 _PROBE_STRIDE = 61
+_CHECKSUMS = 1 << 32
 _LONGEST_STEP = 256
 """Reductions. With no optimizer's step in that many, the updates are taken to be written by hand."""
 
@@ -73,7 +74,7 @@ class ReplicaWatch:
         """A running sum of some of a communication hook's results, equal on all ranks if it averages."""
 
     def watch_shards(self, shards: Shards, names: list[str]) -> None:
-        """No rank has whole weights to sample. Only edits can differ, and they are compared."""
+        """No rank has whole weights. Edits are compared, and shards where several groups hold them."""
         self._shards, self.edits = shards, ShardedEditCheck(self._control, names, shards)
 
     @property
@@ -149,15 +150,29 @@ class ReplicaWatch:
             return status._replace(local=self._local_here)
         capturing = is_capturing(self._device)
         status = self.edits.annotate(self.settings.annotate(status, capturing), capturing)
-        if self.enabled and status.point <= SyncPoint.ALLREDUCE and self._shards is None:
+        if self.enabled and status.point <= SyncPoint.ALLREDUCE and self._replicas > 1:
             self._due |= self._is_due(bool(status.stepped))
             early = self._weights is _Weights.LOCAL and self.optimizer_seen and not status.stepped
             if self._due and self._sample is None and not (capturing or early or self._local_here):
-                self._sample, self._due = LateChecksums.of_all(self._parameters), False
+                tensors = self._parameters if self._shards is None else self._shards.tensors()
+                self._sample, self._due = LateChecksums.of_all(tensors), False
         if self._sample is not None:
             ready = not capturing and self._sample.ready()
-            status = status._replace(weights=self._sample.get()[0] if ready else NOT_READY)
+            status = status._replace(weights=self._weighted(self._sample.get()[0]) if ready else NOT_READY)
         return status._replace(local=self._local_here, shard_taken=self._shard_taken)
+
+    @property
+    def _replicas(self) -> int:
+        return self._control.size // (1 if self._shards is None else self._shards.ownership.ranks)
+
+    def _weighted(self, checksum: int) -> int:
+        """Shards differ within a group. The first group's cancel all the others' in the ranks' sum."""
+        if self._shards is None or self._control.rank >= self._shards.ownership.ranks:
+            return checksum
+        return checksum * (1 - self._replicas) % _CHECKSUMS
+
+    def _samples_differ(self, summary: Summary) -> bool:
+        return summary.differ("weights") if self._shards is None else summary.total.weights % _CHECKSUMS != 0
 
     def _is_due(self, stepped: bool) -> bool:
         """A hand-written update cannot be seen, so each reduction counts as a step too."""
@@ -210,7 +225,7 @@ class ReplicaWatch:
             self._begin_local_spell()
         elif summary.low.weights >= 0:
             self._sample = None
-            if not (mixed or summary.differ("weights")):
+            if not (mixed or self._samples_differ(summary)):
                 self._weights = _Weights.EQUAL
             else:
                 self._weights = _Weights.APART if self._is_local else _Weights.SUSPECT

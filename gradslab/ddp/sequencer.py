@@ -65,7 +65,7 @@ class Sequencer:
         self._agreed: set[int] = set()
         """The members that all ranks had at the last exchange. Each collects its garbage in its own time."""
         self._in_use: dict[int, Member] = {}
-        """Keeps them alive while there are steps."""
+        """Keeps them alive while steps are left."""
         self._open_calls = dict.fromkeys((Level.FORWARD_END, Level.CALL_END), 0)
         self._timeout = timedelta.max
         self._announce: Callable[[], object] = bool
@@ -180,7 +180,7 @@ class Sequencer:
     def abandon(self) -> None:
         """After an exception that all ranks know of: learn nothing from this pass."""
         self.run_out()
-        self._pass, self._steps, self._cursor, self._in_use = None, [], 0, {}
+        self._pass, self._steps, self._cursor = None, [], 0
 
     def _take(self, level: Level, entry: Entry) -> bool:
         if self.is_last_used(level, entry):
@@ -209,6 +209,8 @@ class Sequencer:
             else:
                 self._move_window(entry)
             self._cursor += 1
+        if self._cursor == len(self._steps):
+            self._in_use = {}
 
     def _reduce(self, entry: Entry) -> None:
         """The end of backward holds the most gradients, and has no more use for weights."""
@@ -254,7 +256,7 @@ class Sequencer:
                 self._evict(entry)
             for serial in gone:
                 self._members.pop(serial, None)
-            self._agreed, self._plans, self._pass, self._in_use = serials, {}, None, {}
+            self._agreed, self._plans, self._pass = serials, {}, None
 
     def _follow(self, need: float) -> None:
         """Take up the steps that serve the least of the ranks' needs."""

@@ -6,13 +6,14 @@ import io
 import os
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gradslab
 from gradslab import DistributedOptimizer, LocalDDP, ReplicaError, UsageError
@@ -131,7 +132,10 @@ def checkpointed(net, rank, step):
         def segment(x):
             return block(x) + 0.1 * x @ net.blocks[0].down.weight
 
-        return checkpoint(segment, x, use_reentrant=bool(step % 2))
+        if step % 2:
+            return checkpoint(segment, x, use_reentrant=True)
+        kept = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return checkpoint(segment, x, use_reentrant=False, context_fn=kept)
 
     plain(net, rank, step, call=call, order=range(rank, 8))
 
@@ -294,7 +298,10 @@ def check_refusals():
         net(ids_of(0), order=[0, 1, 9 * rank() + 9])
     with pytest.raises(UsageError, match="transforms"):
         torch.func.grad(lambda x: net.blocks[0](x).sum())(torch.ones(WIDTH, device=device()))
-    if device() == "cpu":
+    if device() == "sim":
+        with pytest.raises(UsageError, match="captured"), simdev.capture():
+            net(torch.zeros(1, dtype=torch.long, device="sim"))
+    else:
         if not (child := os.fork()):
             with pytest.raises(UsageError, match="forked") as caught:
                 net(ids_of(0))
@@ -305,8 +312,25 @@ def check_refusals():
     pair.stock.state.clear()
     pair.train(steps=2)
 
+    def fail(gradient):
+        raise ValueError
+
+    def failing(block, x):
+        if block is net.blocks[3 + rank()]:
+            x.register_hook(fail)
+        return block(x)
+
+    with pytest.raises(ValueError):
+        plain(net, rank(), 0, call=failing)
+    pair.optimizer.zero_grad()
+    pair.train(steps=1)
+
+    frozen = LocalDDP(Net().requires_grad_(False), sharding_strategy="optim_grads_params")
+    torch.testing.assert_close(frozen(ids_of(rank())), Net()(ids_of(rank())))
+    shard, frozen = weakref.ref(frozen.reducer.weight_shard(frozen.module.shift)), None
     expected, pair = pair.expected, None
     gc.collect()
+    assert shard() is None
     assert_same_weights(net, expected)  # the wrapper is gone, and the weights are not
     gradslab.detach(net)
     assert len(whole(net)) == len(list(net.parameters()))
@@ -370,6 +394,21 @@ def check_compiled():
 
 def test_compiled_blocks_match_one_process():
     run_ranks(2, check_compiled)
+
+
+def check_groups():
+    pair = Pair(shard_group_size=2, replica_check_interval=2).train(own_layers)
+    pair.optimizer.step()
+    if rank() == 3:
+        pair.model.reducer.weight_shard(pair.net.head.weight).data.add_(1)
+    with pytest.raises(ReplicaError, match=r"weights differ.*head\.weight"):
+        for step in range(4):
+            plain(pair.net, rank(), step)
+            pair.optimizer.step()
+
+
+def test_shards_are_compared_across_groups():
+    run_ranks(4, check_groups)
 
 
 def forward_alone():

@@ -1,6 +1,7 @@
 """A unit's weights of one type: this rank's shard, and the flat buffer that they are gathered into."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -49,7 +50,8 @@ class FlatWeights:
             index, start, owned = slot.parameter, slot.start - span.start, ownership.of_slot(span, slot)
             part = self.part(owned.start, owned.stop) if owned.stop > owned.start else self.shard[:0]
             self.weights[index] = Weight(parameters[index], names[index], start, owned.start - start, part)
-        self.whole: torch.Tensor | None = None
+        self.whole: Any = None
+        """The gathered buffer, or None."""
         self._works: list[Work] = []
 
     def part(self, start: int, stop: int) -> torch.Tensor:

@@ -17,13 +17,14 @@ from gradslab.ddp.sharded.buffers import FlatWeights, Spare
 from gradslab.ddp.sharded.guard import Guard
 from gradslab.ddp.sharded.weight import Weight, WeightState
 from gradslab.ddp.sharding_reducer import ShardingReducer
+from gradslab.device import is_capturing
 from gradslab.errors import CommunicationError, ReplicaError, UsageError
 
 _ALONE = (
     "This rank was waiting for sharded weights, which every rank must send. With "
     'sharding_strategy="optim_grads_params", no rank may run a forward, call state_dict() or read a weight '
     "alone while the others are in a collective of yours or have ended. Make the call on every rank, and put "
-    "only the use of its result under `if rank == 0`."
+    "only the use of its result under `if rank == 0`. For unequal numbers of batches, use model.join()."
 )
 
 
@@ -155,6 +156,11 @@ class UnitGathers:
     def _check_usable(self) -> None:
         if self._refusal is not None:
             raise UsageError(self._refusal)
+        if is_capturing(self.device):
+            raise UsageError(
+                "A graph cannot be captured over sharded weights, whose memory changes with each gather. Use "
+                'sharding_strategy="optim_grads".'
+            )
         if _torch.in_function_transform():
             raise UsageError(
                 "torch.func's transforms cannot use sharded weights. Use torch.autograd.grad, or "

@@ -60,7 +60,7 @@ def agree_on_units(
 class ShardedParams:
     """Built by all ranks together. It has the methods of `ParamBuffer`."""
 
-    shared = overlaps = False
+    shared = False
 
     def __init__(
         self,
@@ -160,6 +160,9 @@ class ShardedParams:
 
     # The checks' side
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [flat.shard for unit in self.gathers.units for flat in unit]
+
     def take_edits(self) -> torch.Tensor:
         """For each parameter, a number that is equal on ranks that have edited it alike."""
         self.edited()
@@ -220,9 +223,11 @@ class ShardedParams:
         return []
 
     def describe(self) -> str:
+        return "sharded too"
+
+    def describe_units(self) -> str:
         units, ranks = self.division.units, self.ownership.ranks
-        flats = [flat for unit in self.gathers.units for flat in unit]
-        weights, largest = sum(flat.shard.nbytes for flat in flats), sorted(u.nbytes for u in units)[-2:]
+        weights, largest = sum(shard.nbytes for shard in self.tensors()), sorted(u.nbytes for u in units)[-2:]
         store = self._reducer.store
         gradients = sum(bucket.numel * bucket.dtype.itemsize for bucket in store.buckets) // ranks
         lines = [

@@ -51,7 +51,7 @@ class _Place(NamedTuple):
     source: Source
     weight: Weight
     write_count: int
-    view: tuple[torch.dtype, int, torch.Size, tuple[int, ...]] | None
+    view: tuple[torch.dtype, Any, torch.Size, tuple[int, ...]] | None
     """Type, offset, shape and strides. None for the parameter itself."""
     cast: bool
     """Whether it is a view of a copy in that type, as autocast makes."""
