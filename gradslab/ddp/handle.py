@@ -1,7 +1,6 @@
-"""Builds the parts for one module, and offers what users and optimizers call."""
+"""Attaches the parts to one module, and offers what users and optimizers call."""
 
 import gc
-import sys
 import threading
 import warnings
 import weakref
@@ -10,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from enum import Enum
 from functools import partial
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,48 +21,32 @@ from torch.utils.hooks import RemovableHandle
 from gradslab import _torch
 from gradslab.agreement import run_on_all_ranks
 from gradslab.buffer import MemoryBuffer
-from gradslab.comm.channel import Channel
 from gradslab.comm.choose import (
     MIB,
-    choose_bucket_mb,
-    choose_collective,
-    choose_grouped,
     describe_collective,
-    ranks_in_group,
 )
-from gradslab.comm.protocol import Collective, Solo
 from gradslab.ddp import consistency
+from gradslab.ddp.assembly import assemble, connect
 from gradslab.ddp.backward import BackwardHooks
 from gradslab.ddp.compiling import cut_graphs_at_buckets
-from gradslab.ddp.coordinator import Coordinator, coordinator_for
+from gradslab.ddp.coordinator import coordinator_for
 from gradslab.ddp.dropped import DroppedWrapper, cancel_warning
-from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.forking import watch_forks
-from gradslab.ddp.frozen import share_frozen
 from gradslab.ddp.fusion import fuse
 from gradslab.ddp.gradients import ReducedGradients, ShardedGradients
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook, register
 from gradslab.ddp.join import ModelJoinHook
-from gradslab.ddp.layout import EvenSlices
 from gradslab.ddp.meta.start import InitialWeights, Start, check_initial_weights, device_for, is_on_meta
 from gradslab.ddp.options import Options
-from gradslab.ddp.pooled_queue import PooledQueue
 from gradslab.ddp.pooled_store import PooledStore
 from gradslab.ddp.protocol import Gradients, Replayable
-from gradslab.ddp.queue import BucketQueue
-from gradslab.ddp.reducer import BucketReducer, StepState
-from gradslab.ddp.replicas import ReplicaWatch
-from gradslab.ddp.sharded.params import ShardedParams, agree_on_units
-from gradslab.ddp.sharded.units import Division
-from gradslab.ddp.sharding_reducer import ShardingReducer
+from gradslab.ddp.reducer import StepState
 from gradslab.ddp.stats import StepStats
-from gradslab.ddp.status import RankStatus, SyncPoint, union
+from gradslab.ddp.status import RankStatus, SyncPoint
 from gradslab.ddp.step_guard import StepGuard
-from gradslab.ddp.store import GradStore, PerParameterStore
-from gradslab.ddp.structure import Structure, lookup_tables, named_parameters
 from gradslab.errors import UsageError
 from gradslab.health.interrupts import interrupts
-from gradslab.runtime import as_timeout, group_device, group_for_wrapping
+from gradslab.runtime import group_for_wrapping
 from gradslab.shards import Shard
 from gradslab.weak import weakly
 
@@ -146,87 +129,22 @@ class Reducer(Joinable):
         self._sync, self._sync_lock = _Sync.ON, threading.Lock()
         self._syncs_outside: list[_Sync] = []
         self._optimizers: weakref.WeakValueDictionary[int, Replayable] = weakref.WeakValueDictionary()
-        self._connect(device)
+        connection = connect(options, self.control, device)
+        self.device, _, self._channel, self.collective, self._note = connection
+        owned = None if self.collective is options.collective else self.collective
+        self._disconnect = weakref.finalize(self, _close, owned, self._channel)
         with Start(module, initial_weights, self.device, self.control, self._channel) as start:
             tensors = [*module.parameters(), *(module.buffers() if options.broadcast_buffers else ())]
             if self._channel is not None:
                 self._channel.broadcast([tensor for tensor in tensors if not start.pending(tensor)], 0)
-            self._assemble(coordinator, start)
+            parts = assemble(module, options, coordinator, connection, start, self)
+            self._reducer, self._shards, self.bucket_cap_mb, cap_bytes = parts
+            self._install_hooks(cap_bytes)
         interrupts.expect_backward(self.control.size)
 
-    def _connect(self, device: torch.device | None) -> None:
-        options, control = self.options, self.control
-        fallback = group_device(control.group) if control.size > 1 else torch.device("cpu")
-        self.device = device or fallback
-        self._timeout = control.timeout if options.timeout is None else as_timeout(options.timeout)
-        group_size = ranks_in_group(options.shard_group_size, control.hosts) if control.size > 1 else 1
-        self._channel = Channel(control, self.device, self._timeout) if control.size > 1 else None
-        self._note = ""
-        if isinstance(options.collective, Collective):
-            self.collective, owned = options.collective, None
-        else:
-            self.collective = Solo()
-            if self._channel is not None and group_size < control.size:
-                self.collective, self._note = choose_grouped(
-                    options.collective, options.compression, group_size, control, self._channel, self._timeout
-                )
-            elif self._channel is not None:
-                self.collective, self._note = choose_collective(
-                    options.collective, options.compression, control, self._channel, self._timeout
-                )
-            owned = self.collective
-        self._disconnect = weakref.finalize(self, _close, owned, self._channel)
-
-    def _choose_cap(self, parameters: list[nn.Parameter], mask: bytes, pooled: bool) -> int:
-        least = 4 if self.options.accumulate_allreduce_grads_in_fp32 else 1
-        travelling = parameters if self.options.shards_weights else compress(parameters, mask)
-        size = sum(parameter.numel() * max(parameter.itemsize, least) for parameter in travelling)
-        self.bucket_cap_mb = self.options.bucket_cap_mb or choose_bucket_mb(
-            self.control, self.collective, self.device, size, pooled
-        )
-        return int(min(self.bucket_cap_mb * MIB, sys.maxsize))
-
-    def _make_store(self, named: dict[str, nn.Parameter], pooled: bool, units: Division | None) -> GradStore:
-        control, widen = self.control, self.options.accumulate_allreduce_grads_in_fp32
-        if pooled:
-            ownership = EvenSlices.in_groups(control.rank, control.size, self.collective.group_size)
-            return PooledStore(named, ownership, widen, self.collective, units.groups if units else None)
-        if self.options.use_contiguous_buffers:
-            return FlatStore(named, control.size, widen, self.collective)
-        return PerParameterStore(named, control.size, widen)
-
-    def _assemble(self, coordinator: Coordinator, start: Start) -> None:
+    def _install_hooks(self, cap_bytes: int) -> None:
         module, options, control = self.module, self.options, self.control
-        named, pooled = named_parameters(module), options.shards_gradients and control.size > 1
-        parameters = list(named.values())
-        mask = union(control.gather_json(bytes(p.requires_grad for p in parameters).hex()))
-        cap_bytes, units = self._choose_cap(parameters, mask, pooled), None
-        if pooled and options.shards_weights and named:
-            units = agree_on_units(module, named, mask, cap_bytes, options.bucket_cap_mb is not None, control)
-        else:
-            start.fill_rest()
-        if pooled and units is None:
-            frozen = [parameter for parameter, trains in zip(parameters, mask, strict=True) if not trains]
-            share_frozen(frozen, self.collective.within_group, control)
-        store = self._make_store(named, pooled, units)
-        store.add_buckets([index for index, trains in enumerate(mask) if trains], cap_bytes)
-        tables = set(control.gather_json(lookup_tables(module, store.parameters))[0])
-        queue = (PooledQueue if pooled else BucketQueue)(self.collective, control, self.device, tables)
-        self._reducer = reducer = (ShardingReducer if pooled else BucketReducer)(
-            store,
-            queue,
-            coordinator,
-            Structure(module, named, sharded=units is not None),
-            ReplicaWatch(coordinator, module, store, self.device, options.replica_check_interval),
-            self._channel,
-            options,
-            self.device,
-            cap_bytes,
-            self._timeout,
-        )
-        self._shards: ShardedParams | None = None
-        if units is not None and isinstance(reducer, ShardingReducer):
-            self._shards = ShardedParams(module, units, reducer, coordinator, start.fill, self._timeout, self)
+        reducer, store = self._reducer, self._reducer.store
         self._guard = StepGuard(reducer, weakly(self._inside_no_sync))
         self._hooks = BackwardHooks(
             module, reducer, lambda: self._sync is _Sync.ON and options.sync == "backward"
@@ -236,7 +154,9 @@ class Reducer(Joinable):
             self._undo.append(fuse(module, store.parameters, self._hooks))
         if self._shards is not None:
             self._undo.append(self._shards.hooks.remove)
-        elif pooled or (control.size > 1 and options.overlap_grad_reduce and options.sync == "backward"):
+        elif store.pooled or (
+            control.size > 1 and options.overlap_grad_reduce and options.sync == "backward"
+        ):
             self._undo.append(cut_graphs_at_buckets(module, cap_bytes))
         if control.size > 1:
             self._undo.append(watch_forks(reducer, self._leave_to_parent))
@@ -428,18 +348,26 @@ class Reducer(Joinable):
             )
         return {b.dtype: b.buffer for b in reversed(self._reducer.store.buckets) if b.buffer is not None}
 
+    @property
+    def _sharding_level(self) -> int:
+        """Each has its own way of making buckets."""
+        return self._reducer.store.pooled + (self._shards is not None)
+
     def rank_state(self) -> dict[str, torch.Tensor]:
         """What this rank needs, beside weights and optimizer, to resume bit for bit."""
         state = {f"residual.{index}": residual for index, residual in self._reducer.queue.residuals.items()}
+        if self._sharding_level:
+            state["sharding"] = torch.tensor(self._sharding_level, device="cpu")
         return state | {"bucket_cap_mb": torch.tensor(self.bucket_cap_mb, dtype=torch.float64, device="cpu")}
 
     def load_rank_state(self, state: dict[str, torch.Tensor]) -> None:
         saved = float(state.get("bucket_cap_mb", self.bucket_cap_mb))
-        if saved != self.bucket_cap_mb and self.options.bucket_cap_mb is None:
+        alike = int(state.get("sharding", 0)) == self._sharding_level
+        if alike and saved != self.bucket_cap_mb and self.options.bucket_cap_mb is None:
             warnings.warn(
                 f"To resume bit for bit, wrap the model with bucket_cap_mb={saved:g}.", stacklevel=2
             )
-        usable = saved == self.bucket_cap_mb and self.collective.wants_residual
+        usable = alike and saved == self.bucket_cap_mb and self.collective.wants_residual
         found = ((b, state.get(f"residual.{b.index}")) for b in self._reducer.store.buckets if usable)
         self._reducer.queue.load_residuals(
             {b.index: r for b, r in found if r is not None and r.numel() == b.numel}
