@@ -112,8 +112,11 @@ def _fit_optimizer(config: TrainConfig, origin: Origin) -> TrainConfig:
         raise UsageError(f"The state of Megatron's muon in {path} cannot be read. Add --no-load-optim.")
     if origin.megatron:
         origin.megatron.check_optimizer()
-    if config.parallel.bucket_cap_mb is None and record["ranks"] == config.batch.ranks:
-        # The buckets decide the order of the sums, and so the last bit.
+    was_pooled = record.get("sharding_strategy", "optim").startswith("optim_grads")
+    alike = record["ranks"] == config.batch.ranks and was_pooled == config.parallel.shards_gradients
+    if config.parallel.bucket_cap_mb is None and alike and not config.parallel.shards_weights:
+        # The buckets decide the order of the sums, and so the last bit. Sharded weights go by units, which
+        # a given size would split.
         config = replace(config, parallel=replace(config.parallel, bucket_cap_mb=record["bucket_cap_mb"]))
     # Megatron saves only a part of the schedule.
     saved = asdict(config.schedule) | record["schedule"]

@@ -43,6 +43,7 @@ def describe_run(config: TrainConfig, micro_batch_flag: int, command: str) -> di
         "readers": config.data.readers,
         "schedule": asdict(config.schedule),
         "optimizer": config.optimizer.optimizer,
+        "sharding_strategy": config.parallel.sharding_strategy,
         "ranks": config.batch.ranks,
         "micro_batch_flag": micro_batch_flag,
         "micro_batch_size": config.batch.micro_batch_size,
@@ -65,6 +66,9 @@ def read_checkpoint(directory: str, *targets: Any, **options: Any) -> LoadedChec
     """`load_checkpoint` without its warnings, for callers that print the result's notices."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CheckpointWarning)
+        warnings.filterwarnings(
+            "ignore", "To resume bit for bit"
+        )  # The trainer passes the size where it can.
         return load_checkpoint(directory, *targets, **options)
 
 

@@ -1,5 +1,7 @@
 """How much memory a run needs, from its config alone."""
 
+from statistics import median_low
+
 import torch
 
 from gradslab.trainer.config.schema import TrainConfig
@@ -23,7 +25,7 @@ def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dic
     activations = _activations(config, device)
     memory = {
         "weights": _weights(config, device, local_ranks) * width,
-        "gradients": _gradients(config, device),
+        "gradients": _gradients(config, device, local_ranks),
         # The update's temporaries take the place of the activations, which are freed by then.
         "optimizer": kept + max(_in_update(config, device, owned) - activations, 0),
         "activations": activations,
@@ -52,13 +54,17 @@ def _weights(config: TrainConfig, device: torch.device, local_ranks: int) -> int
     return model.parameters // (local_ranks if shared and parallel.instances == 1 else 1)
 
 
-def _gradients(config: TrainConfig, device: torch.device) -> int:
+def _gradients(config: TrainConfig, device: torch.device, local_ranks: int) -> int:
     parallel, parameters = config.parallel, config.model.parameters
     width = 4 if parallel.fp32_gradients else _element_size(config)
     residuals = 4 * parameters * (parallel.compression == "int8")
     if parallel.shards_gradients:
-        cap = int((parallel.bucket_cap_mb or (16 if device.type == "cpu" else 32)) * 2**20)
-        pool = min(max(_largest_matrix(config) * width + cap, 3 * cap), parameters * width)
+        cap = int((parallel.bucket_cap_mb or (4 if device.type == "cpu" else 32)) * 2**20)
+        # Buckets take turns in a pool: the largest, and unless ranks sum in place, two of the usual size too.
+        largest = max(_largest_matrix(config) * width, cap)
+        usual = 2 * max(median_low(config.model.block_matrices) * width, cap)
+        lean = parallel.instances > 1 or _over_shm(config, device, local_ranks)
+        pool = min(max(largest, usual) if lean else largest + usual, parameters * width)
         return parameters * width // config.shard_group_size + pool + residuals
     coalesced = parallel.ddp_impl == "local" and not parallel.contiguous and config.batch.ranks > 1
     return parameters * width * (1 + coalesced) + residuals
