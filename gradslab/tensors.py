@@ -1,5 +1,7 @@
 """How a tensor's elements lie in memory, and flat forms of it."""
 
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +50,15 @@ def flatten(tensor: torch.Tensor, dim_order: Sequence[int]) -> torch.Tensor:
 def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> torch.Tensor:
     stored = flat.view([shape[dim] for dim in dim_order])
     return stored.permute([list(dim_order).index(dim) for dim in range(len(shape))])
+
+
+def own_mapping(size: int, device: torch.device) -> mmap.mmap | None:
+    """Host memory for a large tensor that will soon be freed; None where the usual allocator serves.
+
+    In glibc's heap it would leave a hole that the process keeps.
+    """
+    wanted = device.type == "cpu" and size >= 1 << 20 and sys.platform == "linux"
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if wanted else None
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from gradslab.checkpoint.manifest import Manifest
 from gradslab.checkpoint.storage import read_runs
 from gradslab.checkpoint.team import Team
 from gradslab.shards import Extent, Shard
-from gradslab.tensors import round_up, unflatten
+from gradslab.tensors import own_mapping, round_up, unflatten
 
 BLOCK_BYTES = 16 << 20
 """The most that a rank reads or receives at a time."""
@@ -61,8 +61,11 @@ class Reads:
     def extent(self, key: str, extent: Extent, device: torch.device) -> torch.Tensor:
         """A flat run in the reader's memory order. A tensor that was saved in another is read whole."""
         if not extent.length or same_order(extent.shape, extent.dim_order, self._saved[key]["dim_order"]):
-            self._targets[key].append(_Target(extent.offset, self._empty(key, extent.length, device)))
-            return self._targets[key][-1].view
+            dtype = self._dtype(key)
+            memory = own_mapping(extent.length * dtype.itemsize, device)
+            run = torch.frombuffer(memory, dtype=dtype) if memory else self._empty(key, extent.length, device)
+            self._targets[key].append(_Target(extent.offset, run))
+            return run
         flat = self._empty(key, math.prod(extent.shape), device)
         self.into(key, unflatten(flat, extent.shape, extent.dim_order))
         return flat[extent.offset : extent.offset + extent.length]

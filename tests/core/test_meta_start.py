@@ -109,6 +109,25 @@ def starts(folder):
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
+def large_tensors():
+    """On a CPU they have mappings of their own, and travel in pieces."""
+
+    def build():
+        return nn.Sequential(nn.Linear(1100, 1000), nn.Conv2d(200, 200, 3)).to(
+            memory_format=torch.channels_last
+        )
+
+    def scheme(net):
+        for layer in net:
+            layer.reset_parameters()
+        net[0].weight.data.mul_(2)
+
+    plain = built(build, device())
+    torch.manual_seed(0)
+    scheme(plain)
+    assert_same(wrap(built(build), initial_weights=scheme), plain)
+
+
 def refusals():
     def with_member(name, make):
         def build():
@@ -165,6 +184,7 @@ def refusals():
 
 def everything(folder):
     starts(folder)
+    large_tensors()
     refusals()
 
 

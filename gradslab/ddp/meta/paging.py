@@ -5,14 +5,16 @@ parameter. If the code comes back for the values, the keeper sends them.
 """
 
 import math
+import mmap
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.meta.stand_ins import stand_in_for
+from gradslab.tensors import own_mapping
 
 _OVERWRITES = ("bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_")
 """Operators that do not read their first operand."""
@@ -25,23 +27,32 @@ class PageState(Enum):
     SPOILED = "It was used before it was set, and its type has no NaN to show where."
 
 
-@dataclass(eq=False)
 class Page:
-    name: str
-    tensor: torch.Tensor
-    keeper: int | None
-    """None if every rank keeps it."""
-    state: PageState = PageState.UNSET
+    """A stand-in for one tensor, whose memory can be freed and allocated again under all its views."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, name: str, like: torch.Tensor, device: torch.device, keeper: int | None) -> None:
+        """`keeper` is None if every rank keeps it."""
+        self.name, self.keeper, self.state = name, keeper, PageState.UNSET
+        self._mapping = own_mapping(like.nbytes, device)
+        flat = self._mapping and torch.frombuffer(self._mapping, dtype=like.dtype)
+        self.tensor = stand_in_for(like, device, flat)
         self.storage, self.own_data = self.tensor.untyped_storage(), self.tensor.data
+        self.free()
 
     def allocate(self) -> None:
-        if self.storage.nbytes() != self.tensor.nbytes:
-            self.storage.resize_(self.tensor.nbytes)
+        if self.storage.nbytes() != self.own_data.nbytes:
+            self.storage.resize_(self.own_data.nbytes)
 
     def free(self) -> None:
-        self.storage.resize_(0)
+        if self._mapping is None:
+            self.storage.resize_(0)
+        else:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def pieces(self) -> tuple[torch.Tensor, ...]:
+        """To send one at a time, since a broadcast copies what it sends."""
+        flat = self.own_data.as_strided((self.own_data.numel(),), (1,))
+        return flat.split((4 if flat.is_cpu else 32) * 2**20 // flat.itemsize)
 
     @property
     def has_nan(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.tensors import dense_strides, shaped_like
 
 
 class Place(NamedTuple):
@@ -34,12 +35,12 @@ def places_in(module: nn.Module) -> list[Place]:
     return places
 
 
-def stand_in_for(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """Of the same kind and layout, with no values."""
-    layout = (
-        torch.empty_like(tensor, device="meta", requires_grad=False) if not tensor.is_contiguous() else tensor
-    )
-    new = torch.empty_strided(tensor.shape, layout.stride(), dtype=tensor.dtype, device=device)
+def stand_in_for(tensor: torch.Tensor, device: torch.device | str, flat: Any = None) -> torch.Tensor:
+    """Of the same kind and layout, with no values. It lies in `flat`, if that is given."""
+    if flat is None:
+        new = torch.empty_strided(tensor.shape, dense_strides(tensor), dtype=tensor.dtype, device=device)
+    else:
+        new = shaped_like(flat, tensor).data
     return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
 
 

@@ -115,8 +115,7 @@ class Start:
                     "initial_weights that hold it, or a function that sets it."
                 )
             keeper = loads.index(min(loads)) if isinstance(tensor, nn.Parameter) else None
-            self._pages[id(tensor)] = page = Page(name, stand_in_for(tensor, self._device), keeper)
-            page.free()
+            self._pages[id(tensor)] = Page(name, tensor, self._device, keeper)
             if keeper is not None:
                 loads[keeper] += tensor.nbytes
 
@@ -200,8 +199,12 @@ class Start:
             self._agree(page.name)
         except GradslabError as error:
             raise _Agreed(error) from None
+        self._share(page)
+
+    def _share(self, page: Page) -> None:
         if self._channel is not None and page.keeper is not None:
-            self._channel.broadcast([page.tensor], page.keeper)
+            for piece in page.pieces():
+                self._channel.broadcast([piece], page.keeper)
 
     def _check_set(self, pages: list[Page]) -> None:
         mine = [page for page in pages if (page.keeper or 0) == self._control.rank]
@@ -260,9 +263,7 @@ class Start:
         if keys:
             self._on_all(prepare)
         for key in keys:
-            page = self._pages[key]
-            if self._channel is not None and page.keeper is not None:
-                self._channel.broadcast([page.tensor], page.keeper)
+            self._share(self._pages[key])
             del self._pages[key], self._unfilled[key]  # They would keep the storage alive.
 
     def fill_rest(self) -> None:

@@ -116,7 +116,10 @@ def initialize(model: GPT) -> None:
         else:
             feeds_residual = name.endswith(("attention.out.weight", "mlp.down.weight"))
             std = config.init_std / (math.sqrt(2 * config.num_layers) if feeds_residual else 1)
-            parameter.copy_(torch.empty_like(parameter, dtype=torch.float32).normal_(0, std))
+            if parameter.dtype == torch.float32:
+                parameter.normal_(0, std)
+            else:
+                parameter.copy_(torch.empty_like(parameter, dtype=torch.float32).normal_(0, std))
 
 
 def summed_loss(logits: Tensor, labels: Tensor, mask: Tensor | None, z_loss: float = 0.0) -> Tensor:
