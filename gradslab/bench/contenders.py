@@ -11,6 +11,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from gradslab import DistributedOptimizer, LocalDDP
+from gradslab.bench.workloads import STRATEGIES
+from gradslab.trainer.loop.muon import Muon
 
 ADAMW: dict[str, Any] = {"lr": 3e-4, "fused": True}
 Batches = list[torch.Tensor]
@@ -146,11 +148,59 @@ def _local(module: nn.Module, batches: Batches, compression: str | None = None) 
 
 
 def _sharded(
-    module: nn.Module, batches: Batches, compression: str | None = None, bf16: bool = False, **options: Any
+    module: nn.Module,
+    batches: Batches,
+    compression: str | None = None,
+    bf16: bool = False,
+    strategy: str | None = None,
+    collective: str = "auto",
+    **options: Any,
 ) -> Contender:
-    model = LocalDDP(module.bfloat16() if bf16 else module, bf16, compression=compression)
+    module = module.bfloat16() if bf16 else module
+    model = LocalDDP(module, bf16, compression=compression, sharding_strategy=strategy, collective=collective)
     optimizer = DistributedOptimizer(model, torch.optim.AdamW, **options, **ADAMW)
     return Contender(model, optimizer, model.no_sync, exact=compression is None and not bf16)
+
+
+def _muon_groups(module: Any) -> list[dict[str, Any]]:
+    """Muon for the blocks' matrices, and AdamW for the rest."""
+    matrices = [parameter for parameter in module.blocks.parameters() if parameter.dim() == 2]
+    rest = [p for p in module.parameters() if not any(p is matrix for matrix in matrices)]
+    return [
+        {"params": matrices, "optimizer": Muon, "lr": 1e-3, "bf16": False},
+        {"params": rest, "optimizer": torch.optim.AdamW, **ADAMW},
+    ]
+
+
+class _Optimizers(list[torch.optim.Optimizer]):
+    def zero_grad(self) -> None:
+        for optimizer in self:
+            optimizer.zero_grad()
+
+    def step(self) -> None:
+        for optimizer in self:
+            optimizer.step()
+
+
+def _torch_muon(module: nn.Module, batches: Batches, zero: bool = False) -> Contender:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, optimizers = _torch_ddp(module, batches, 25), _Optimizers()
+    for group in _muon_groups(module):
+        params, kind = group.pop("params"), group.pop("optimizer")
+        optimizers.append(
+            ZeroRedundancyOptimizer(params, kind, parameters_as_bucket_view=True, **group)
+            if zero
+            else kind(params, **group)
+        )
+    return Contender(model, optimizers, model.no_sync)
+
+
+def _sharded_muon(module: nn.Module, batches: Batches, **options: Any) -> Contender:
+    model = LocalDDP(module, **options)
+    return Contender(
+        model, DistributedOptimizer(model, torch.optim.AdamW, _muon_groups(module)), model.no_sync
+    )
 
 
 BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
@@ -184,4 +234,13 @@ BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
     "sharded-int8": partial(_sharded, compression="int8", overlap_param_gather=True),
     "sharded-private": partial(_sharded, share_weights=False),
     "sharded-bf16-private": partial(_sharded, bf16=True, reuse_fp32_param=True, share_weights=False),
+    **{strategy: partial(_sharded, strategy=strategy) for strategy in STRATEGIES},
+    **{f"{each}-ring": partial(_sharded, strategy=each, collective="ring") for each in STRATEGIES},
+    "optim_grads-overlap": partial(_sharded, strategy="optim_grads", overlap_param_gather=True),
+    "torch-muon": _torch_muon,
+    "zero-muon": partial(_torch_muon, zero=True),
+    "sharded-muon": _sharded_muon,
+    "optim_grads_params-ring-muon": partial(
+        _sharded_muon, sharding_strategy="optim_grads_params", collective="ring"
+    ),
 }

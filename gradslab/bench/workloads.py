@@ -6,6 +6,8 @@ PEERS = ("torch-25", "torch-4", "zero", "fsdp2", *(f"deepspeed-{stage}" for stag
 RESHARDING = ("fsdp2-reshard", "deepspeed-3-reshard")
 """The peers at their smallest. Without the suffix they are at their fastest."""
 OURS = ("local", "sharded")
+STRATEGIES = ("optim_grads", "optim_grads_params")
+FULLY_SHARDED = (*STRATEGIES, *(f"{strategy}-ring" for strategy in STRATEGIES))
 TUNED = ("torch-25", "torch-4")
 """Tuned torch DDP is the faster of these."""
 
@@ -25,13 +27,22 @@ class Workload:
 
 
 WORKLOADS = {
-    "host": Workload("27M-parameter GPT, 128 tokens a rank", ("compute", "lone", *PEERS, *OURS)),
+    "host": Workload(
+        "27M-parameter GPT, 128 tokens a rank",
+        ("compute", "lone", *PEERS, *RESHARDING, *OURS, *FULLY_SHARDED),
+    ),
     "host-heavy": Workload(
-        "4 micro-batches of 512 tokens", ("lone", *PEERS, *OURS), sequences=4, micro_batches=4
+        "4 micro-batches of 512 tokens",
+        ("lone", *PEERS, *RESHARDING, *OURS, *FULLY_SHARDED),
+        sequences=4,
+        micro_batches=4,
     ),
     "link": Workload(
         "512 tokens, hosts joined by a shaped link",
-        ("lone", *TUNED, *OURS, "sharded-overlap"),
+        (
+            *("lone", *TUNED, "fsdp2", "deepspeed-3", *RESHARDING),
+            *(*OURS, "sharded-overlap", *STRATEGIES, "optim_grads-overlap"),
+        ),
         sequences=4,
         link=True,
     ),
@@ -50,6 +61,10 @@ WORKLOADS = {
             "sharded-int8",
         ),
         link=True,
+    ),
+    "muon": Workload(
+        "host, with fp32 Muon on the blocks' matrices",
+        ("torch-muon", "zero-muon", "sharded-muon", "optim_grads_params-ring-muon"),
     ),
     "large": Workload("ten times the parameters of host", ("torch-25", "sharded"), layers=20, width=1024),
     "tiny": Workload("5,000 tiny parameters", ("lone", *TUNED, *OURS), layers=2500, width=16),
@@ -71,7 +86,10 @@ WORKLOADS = {
     ),
     "memory": Workload(
         "memory on host",
-        ("torch-25", "zero", "deepspeed-2", *RESHARDING, *OURS, "sharded-private", "sharded-bf16-private"),
+        (
+            *("torch-25", "zero", "deepspeed-2", *RESHARDING),
+            *(*OURS, "sharded-private", "sharded-bf16-private", *FULLY_SHARDED),
+        ),
         kind="memory",
     ),
     "all-reduce": Workload(
