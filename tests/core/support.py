@@ -5,6 +5,7 @@ Models and batches are on the job's `device()`, so that tests/device can run the
 
 import copy
 import itertools
+import os
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,17 @@ CONFIGURATIONS = [
 ]
 
 SHARDED = [{"collective": name} for name in ("backend", "ring", "shm", "hierarchical")]
+
+
+STRATEGIES = ("optim_grads", "optim_grads_params")
+
+
+def draw_sharding(draw, size):
+    """LocalDDP's options for a model with a sharded optimizer. GRADSLAB_STRATEGY fixes the strategy."""
+    strategy = draw.choice([None, *STRATEGIES])
+    strategy = os.environ.get("GRADSLAB_STRATEGY", strategy)
+    group = draw.choice([None, None, *(count for count in range(1, size) if size % count == 0)])
+    return {"sharding_strategy": strategy, "shard_group_size": group} if strategy else {}
 
 
 def available(configurations):
@@ -59,6 +71,24 @@ class Stack(nn.Module):
             layer = self.layers[index]
             x = torch.tanh(layer(x.to(layer.weight.dtype)))
         return x
+
+
+class Normalized(torch.optim.Optimizer):
+    """Not elementwise, and smooth, so that differences of rounding stay small."""
+
+    def __init__(self, params, lr=0.01, weight_decay=0.0, maximize=False, foreach=None):
+        defaults = {"lr": lr, "weight_decay": weight_decay, "maximize": maximize, "foreach": foreach}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                mean = state.setdefault("mean", torch.zeros_like(p))
+                mean.lerp_((-p.grad if group["maximize"] else p.grad) + group["weight_decay"] * p, 0.5)
+                state["step"] = state.get("step", torch.zeros(())) + 1
+                p.sub_(mean / (0.1 + mean.norm()), alpha=group["lr"] * (1 + 1 / float(state["step"])))
 
 
 def batch(rank, step=0, shape=(5, 8)):

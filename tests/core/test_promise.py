@@ -13,9 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradslab import DistributedOptimizer, attach, token_mean_scale
+from gradslab import DistributedOptimizer, UsageError, attach, token_mean_scale
 from gradslab.ddp import fusion
-from tests.core.loops import LOOPS, accumulated, autocast, frozen_and_unfrozen, plain, unused_on_all_ranks
+from tests.core.loops import (
+    LOOPS,
+    accumulated,
+    assigned_gradients,
+    autocast,
+    frozen_and_unfrozen,
+    plain,
+    unused_on_all_ranks,
+)
 from tests.core.support import (
     CONFIGURATIONS,
     TINY_BUCKETS,
@@ -50,6 +58,10 @@ def check_loops(configurations, sharded=False, fused=False):
             for loop, step in itertools.product(loops, range(3)):
                 model.requires_grad_(True)
                 model.zero_grad()
+                if loop is assigned_gradients and "sharding_strategy" in options:
+                    with pytest.raises(UsageError, match="is sharded over the ranks, so `data` cannot"):
+                        loop(model, rank(), step)
+                    continue
                 loop(model, rank(), step)
                 if optimizer:
                     optimizer.gather_gradients()
@@ -74,6 +86,12 @@ def test_any_loop_with_gradients_written_straight_into_the_buffer(sharded):
 @pytest.mark.parametrize("size", [2, 3])
 def test_any_loop_under_a_sharded_optimizer(size):
     run_ranks(size, check_loops, [{"collective": name} for name in ("backend", "ring", "shm")], sharded=True)
+
+
+@pytest.mark.parametrize(("strategy", "collective"), [("optim_grads", "shm"), ("optim_grads_params", "ring")])
+def test_any_loop_with_sharded_gradients_or_weights(strategy, collective):
+    options = {"sharding_strategy": strategy, "collective": collective}
+    run_ranks(3, check_loops, [options], sharded=True)
 
 
 class Assorted(nn.Module):

@@ -16,6 +16,7 @@ from tests.core.support import (
     available,
     batch,
     device,
+    draw_sharding,
     loss_of,
     rank,
     ranks,
@@ -78,7 +79,7 @@ def run_step(model, module, rank, seed):
 
 def check_program(seed):
     draw = random.Random(seed)
-    sharded, manual = draw.random() < 0.4, draw.random() < 0.25
+    sharded, manual = draw.random() < 0.6, draw.random() < 0.25
     buffers = sharded or draw.random() < 0.7
     fusion.SMALLEST_FUSED = draw.choice([1, 1 << 17])
     model = wrap(
@@ -89,6 +90,7 @@ def check_program(seed):
         overlap_grad_reduce=draw.random() < 0.8,
         sync="manual" if manual else "backward",
         collective=draw.choice(available(["backend", "ring", "shm", "hierarchical"])),
+        **draw_sharding(draw, ranks()) if sharded else {},
     )
     optimizer = DistributedOptimizer(model, torch.optim.SGD, lr=0) if sharded else None
     for step in range(3):

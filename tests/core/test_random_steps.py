@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from gradslab import DistributedOptimizer, LossScale
+from gradslab import DistributedOptimizer, LossScale, ReplicaError
 from gradslab.optim import segments
-from tests.core.support import available, batch, device, rank, ranks, wrap
+from tests.core.support import Normalized, available, batch, device, draw_sharding, rank, ranks, wrap
 from tests.core.test_random_programs import PROGRAMS, check_programs
 from tests.ranks import run_ranks
 
@@ -18,6 +18,7 @@ KINDS = [
     (torch.optim.AdamW, {"weight_decay": 0.1, "eps": 1e-3}),
     (torch.optim.SGD, {"momentum": 0.9}),
     (torch.optim.RMSprop, {"eps": 1e-2}),
+    (Normalized, {}),
 ]
 
 
@@ -57,29 +58,38 @@ def check_program(seed):
         parts = ([t for i, t in enumerate(tensors) if (i in second) == flag] for flag in (False, True))
         return [{"params": part, "lr": lr} for part, lr in zip(parts, (0.01, 0.03), strict=True) if part]
 
+    shard, mixed = draw.random() < 0.7, bool(second) and draw.random() < 0.4
+    sharding = draw_sharding(draw, ranks()) if shard else {}
     model = wrap(
         module,
         accumulate_allreduce_grads_in_fp32=True,
         bucket_cap_mb=draw.choice([1e-6, 3e-4, 1]),
         sync="manual" if manual else "backward",
         collective=draw.choice(available(["backend", "ring", "shm"])),
+        **sharding,
     )
+    ours, theirs = groups(module), groups(masters)
+    stocks = [Normalized([theirs.pop()])] if mixed else []
+    stocks.append(kind(theirs, foreach=False, **settings))
+    ours[-1] |= {"optimizer": Normalized, "weight_decay": 0.0} if mixed else {}
     optimizer = DistributedOptimizer(
         model,
         kind,
-        groups(module),
-        shard=draw.random() < 0.6,
+        ours,
+        shard=shard,
         loss_scale=draw.choice([None, 8, LossScale(16, 2, window=2, hysteresis=1)]),
         reuse_fp32_param=draw.random() < 0.5,
         **settings,
     )
-    stock, clips = kind(groups(masters), foreach=False, **settings), draw.random() < 0.7
+    clips = draw.random() < 0.7
     for step in range(8):
         optimizer.zero_grad()
         if draw.random() < 0.15:
-            with pytest.raises(ZeroDivisionError):
+            # A rank that is waiting for sharded weights hears of another's exception before it has its own.
+            hears = sharding.get("sharding_strategy") == "optim_grads_params"
+            with pytest.raises((ZeroDivisionError, ReplicaError) if hears else ZeroDivisionError):
                 model(step, indices, raises_at=(step + rank()) % len(module)).backward()
-            draw.choice([optimizer.zero_grad, model.zero_grad_buffer])()
+            (model.zero_grad_buffer if draw.random() < 0.5 or hears else optimizer.zero_grad)()
         share, culprit = draw.choice([1, 1, 0.5]), draw.randrange(8 * ranks())
         used = [[i for i in indices if draw.random() < share] for _ in range(ranks())]
         skipped = culprit < ranks() and any(module[index].numel() for index in used[culprit])
@@ -100,7 +110,7 @@ def check_program(seed):
         optimizer.step()
         outcome = optimizer.last_step
         assert (outcome.skipped, outcome.nonfinite_ranks) == (skipped, (culprit,) * skipped)
-        if not skipped:
+        for stock in () if skipped else stocks:
             stock.step()
         if draw.random() < 0.2:
             optimizer.load_state_dict(draw.choice([optimizer.state_dict, optimizer.full_state_dict])())

@@ -245,7 +245,9 @@ def part_ways(job):
     """One rank alone changes something. Every rank must hear of it by the next save, which writes nothing."""
     way, culprit = job.draw.choice(["weight", "rate"]), job.draw.randrange(job.size)
     held = [index for index in job.plain.groups()[0] if job.plain.module[index].numel()]
-    steps, seed = job.draw.choice([0, 1]), job.next_number()
+    steps, seed = job.draw.choice([0, 1]) * (device() == "cpu"), job.next_number()
+    if job.strategy == "optim_grads_params" and not steps:
+        way = "rate"  # a lone edit of a sharded weight beside a save is a stall, which takes seconds to name
     if (live := job.live) is None or job.size == 1 or not held:
         return
     if live.rank == culprit and way == "weight":
@@ -254,7 +256,7 @@ def part_ways(job):
     elif live.rank == culprit:
         live.optimizer.param_groups[0]["lr"] += 0.5
     with pytest.raises(gradslab.ReplicaError, match=rf"\b{culprit}\b"):
-        for _ in range(steps * (device() == "cpu")):  # on a device the ranks hear of it at different calls
+        for _ in range(steps):  # on a device the ranks hear of it at different calls
             live.backward(seed, [job.indices] * job.size)
             live.step()
         live.save(job.folder, seed)

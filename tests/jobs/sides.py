@@ -119,8 +119,10 @@ class Live(Side):
         def make(kind, params, **settings):
             if self.stock:
                 return kind(params, **settings)
-            options = distributing | {"loss_scale": recipe.loss_scale} | settings
-            return gradslab.DistributedOptimizer(self.model, kind, params, **options)
+            options = distributing | {"loss_scale": recipe.loss_scale}
+            if options.pop("built"):
+                return gradslab.DistributedOptimizer(self.model, kind(params, **settings), **options)
+            return gradslab.DistributedOptimizer(self.model, kind, params, **options, **settings)
 
         self.build(recipe, groups, make)
 

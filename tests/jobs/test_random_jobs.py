@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from gradslab import LossScale
 from tests import simdev
-from tests.core.support import available, batch, device, rank, ranks
+from tests.core.support import Normalized, available, batch, device, draw_sharding, rank, ranks
 from tests.jobs import actions
 from tests.jobs.sides import Live, Plain, Recipe
 from tests.ranks import run_ranks
@@ -28,6 +28,8 @@ KINDS = [
     (torch.optim.SGD, {"momentum": 0.5, "dampening": 0.3}),
     (torch.optim.RMSprop, {"eps": 1e-1, "momentum": 0.5}),
     (torch.optim.NAdam, {"eps": 1e-2}),
+    (Normalized, {}),
+    (Normalized, {"weight_decay": 0.1}),
 ]
 
 
@@ -86,7 +88,11 @@ class Job:
             "reuse_fp32_param": self.chance(0.5),
             "share_weights": draw.choice([None, None, False]),
             "overlap_param_gather": self.chance(0.5),
+            "built": self.chance(0.3),
         }
+        if self.distributed and distributing["shard"]:
+            wrapping |= draw_sharding(draw, self.size)
+        self.strategy = wrapping.get("sharding_strategy")
         self.reuses = distributing["reuse_fp32_param"]
         distributing = distributing if self.distributed else None
         self.history.append(f"{self.size} ranks, {wrapping}, {distributing}")
