@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -28,11 +29,18 @@ def _fold(data: torch.Tensor) -> list[torch.Tensor]:
     return [data[whole:], *(as_bytes(grid.sum(dim, dtype=torch.int32)) for dim in (0, 1))]
 
 
+@cache
+def _multipliers(bits: int, device: torch.device) -> torch.Tensor:
+    places = torch.arange(1, 1 + (1 << bits), dtype=torch.int32, device=device).mul_(_SCATTER)
+    return places * places + places + 1
+
+
 def additive_checksum(tensor: torch.Tensor) -> torch.Tensor:
     """One int32 on the tensor's device. The difference of two is a checksum of what has changed."""
-    folded = torch.cat(_fold(as_bytes(tensor)))
-    places = torch.arange(1, len(folded) + 1, dtype=torch.int32, device=tensor.device).mul_(_SCATTER)
-    return (folded * (places * places + places + 1)).sum(dtype=torch.int32)
+    parts = _fold(as_bytes(tensor))
+    folded = parts[0] if len(parts) == 1 else torch.cat(parts)
+    multipliers = _multipliers(len(folded).bit_length(), tensor.device)
+    return (folded * multipliers[: len(folded)]).sum(dtype=torch.int32)
 
 
 def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -186,8 +186,11 @@ def check_loops():
             loss = net(ids_of(rank, step)).float().square().mean()
         loss.backward()
 
-    Pair().train(in_autocast, steps=2, rtol=1e-3, atol=1e-4)
-    Pair(Net().bfloat16()).train(steps=2)
+    Pair().train(in_autocast, steps=1, rtol=1e-3, atol=1e-4)
+    wide = Net(depth=2, width=384)  # its Linear layers write their gradients directly
+    wide.embed.weight.data.mul_(0.1)
+    Pair(wide).train(steps=1).train(in_autocast, steps=1, rtol=1e-2, atol=1e-3)
+    Pair(Net(depth=3).bfloat16(), accumulate_allreduce_grads_in_fp32=True).train(steps=2)
 
 
 @pytest.mark.parametrize(

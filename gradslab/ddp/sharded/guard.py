@@ -53,8 +53,21 @@ def _needs_no_values(function: Any) -> bool:
     return name in _NEEDS_NO_VALUES or (is_attribute and name not in _ATTRIBUTES_WITH_VALUES)
 
 
+def _direct(name: str) -> Any:
+    """For attributes that each step reads many times: a third of the cost of `__torch_function__`."""
+    attribute = getattr(torch.Tensor, name)
+
+    def get(parameter: torch.Tensor) -> Any:
+        with _torch.without_subclass_hooks():
+            return attribute.__get__(parameter)
+
+    return property(get, attribute.__set__, attribute.__delete__)
+
+
 class ShardedParameter(nn.Parameter):
     """TorchScript and extensions do not ask the class. Outside the module's forward, they read NaN."""
+
+    grad, requires_grad = _direct("grad"), _direct("requires_grad")
 
     @classmethod
     @_torch.never_compiled
