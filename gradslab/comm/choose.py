@@ -24,6 +24,7 @@ from gradslab.errors import UsageError
 COLLECTIVES = ("auto", "backend", "ring", "shm", "hierarchical")
 MIB = 1 << 20
 POOLED_BUCKET_MB = 4.0
+"""On a CPU, where the weights are sharded too."""
 DEVICE_BUCKET_MB = 32.0
 """The least on an accelerator, where each bucket costs four launches that no link timing shows."""
 
@@ -160,5 +161,5 @@ def choose_bucket_mb(
         return max(size, DEVICE_BUCKET_MB)
     # On one host's CPUs there is no link, and a timing would make results differ from run to run.
     if len(control.hosts) == 1 or model_bytes <= 4 * MIB:
-        return (POOLED_BUCKET_MB if pooled else 16.0) if len(control.hosts) == 1 else 1.0
+        return (8.0 if pooled else 16.0) if len(control.hosts) == 1 else 1.0
     return bucket_mb_for_link(*measure_link(control, collective, device), model_bytes)

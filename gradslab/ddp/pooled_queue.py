@@ -6,8 +6,9 @@ import torch
 
 from gradslab.comm.protocol import Work
 from gradslab.ddp.pooled_store import PooledStore
-from gradslab.ddp.queue import BucketQueue, as_real
+from gradslab.ddp.queue import BucketQueue, BucketWork, as_real
 from gradslab.ddp.store import Bucket, GradStore
+from gradslab.device import Timestamp
 
 
 class _ToShard(Work):
@@ -39,6 +40,19 @@ class PooledQueue(BucketQueue):
 
     def keeps_local_values(self, store: GradStore) -> bool:
         return False
+
+    def wait_launched(self, store: PooledStore) -> None:
+        if self.works:
+            self.note_stream()
+            store.pool.reclaim()
+
+    def wait(self, store: PooledStore, present: bytes) -> list[tuple[BucketWork, Timestamp]]:  # type: ignore[override]
+        self.wait_launched(store)
+        return super().wait(store, present)
+
+    def _wait_for(self, work: Work) -> Timestamp:
+        """The pool has waited for it, to get its buffer back."""
+        return Timestamp(self._device, work.finished_at)
 
     def _start(self, store: PooledStore, bucket: Bucket, flat: torch.Tensor) -> Work:  # type: ignore[override]
         shard, adds = store.target(bucket)

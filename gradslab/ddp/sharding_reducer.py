@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.pooled_queue import PooledQueue
 from gradslab.ddp.pooled_store import PooledStore
 from gradslab.ddp.queue import BucketWork
 from gradslab.ddp.reducer import BackwardPass, BucketReducer, StepState
@@ -24,6 +25,7 @@ _TWO_THREADS = (
 
 class ShardingReducer(BucketReducer):
     store: PooledStore
+    queue: PooledQueue
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
@@ -53,9 +55,7 @@ class ShardingReducer(BucketReducer):
             current.own_collectives += (_torch.collectives_started_anywhere() or 0) - before
 
     def wait_launched(self) -> None:
-        if self.queue.works:
-            self.queue.note_stream()
-            self.store.pool.reclaim()
+        self.queue.wait_launched(self.store)
 
     def has_unfrozen(self) -> bool:
         return any(self.store.parameters[index].requires_grad for index in self.store.unbucketed)
@@ -220,7 +220,6 @@ class ShardingReducer(BucketReducer):
 
     def _wait(self, buckets: int, present: bytes) -> list[tuple[BucketWork, Timestamp]]:
         self._schedule.catch_up(buckets)
-        self.wait_launched()
         return self.queue.wait(self.store, present)
 
     def free_cleared(self) -> None:
