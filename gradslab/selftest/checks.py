@@ -34,6 +34,11 @@ MODES = {
     "bf16-reuse": Mode("sharded, reuse_fp32_param", 0.03, torch.bfloat16, {"reuse_fp32_param": True}),
     "fp16": Mode("sharded, dynamic scale", 0.01, torch.float16, {"loss_scale": LossScale(2**10, window=3)}),
     "int8": Mode("sharded, compressed gradients", 0.03, compression="int8"),
+    "zero2": Mode("optim_grads", 1e-3, strategy="optim_grads"),
+    "zero3": Mode("optim_grads_params", 1e-3, strategy="optim_grads_params"),
+    "zero3-bf16": Mode(
+        "optim_grads_params, fp32 masters", 0.03, torch.bfloat16, strategy="optim_grads_params"
+    ),
 }
 
 
@@ -88,7 +93,7 @@ def check_resume(setting: Setting) -> Outcome:
     with ExitStack() as stack:
         made = stack.enter_context(tempfile.TemporaryDirectory(dir=setting.folder)) if world.rank == 0 else ""
         folder = Path(world.all_gather_json(made)[0])
-        for name in ("fp32", "bf16-reuse", "fp16"):
+        for name in ("fp32", "bf16-reuse", "fp16", "zero3-bf16"):
             unbroken = Replica(MODES[name], world, dropout=0.2)
             unbroken.train(STEPS[:4])
             saving = save_checkpoint(
@@ -141,7 +146,7 @@ def check_waits(setting: Setting) -> Outcome:
     if set_mode is None or not _waits_in(torch.ones(1, device=world.device).item, set_mode):
         return SKIPPED, f"torch.{world.device.type} cannot report waits"
     allowed, found = int(not _adamw_can_skip(world.device)), {}
-    for name in ("fp32", "bf16", "bf16-unsharded", "bf16-reuse", "fp16"):
+    for name in ("fp32", "bf16", "bf16-unsharded", "bf16-reuse", "fp16", "zero2", "zero3-bf16"):
         replica = Replica(MODES[name], world)
         replica.train(STEPS[:3])
         found[name] = _waits_in(partial(replica.step, replica.batch(3)), set_mode)

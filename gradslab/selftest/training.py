@@ -26,6 +26,7 @@ class Mode:
     compression: str | None = None
     autocast: bool = False
     torch_ddp: bool = False
+    strategy: str | None = None
 
 
 class Model(nn.Module):
@@ -79,7 +80,13 @@ class Replica:
         self.model: Any = (
             torchDDP(module, find_unused_parameters=True)
             if mode.torch_ddp
-            else LocalDDP(module, narrow, bucket_cap_mb=0.03, compression=mode.compression)
+            else LocalDDP(
+                module,
+                narrow,
+                bucket_cap_mb=0.03,
+                compression=mode.compression,
+                sharding_strategy=mode.strategy,
+            )
         )
         self.optimizer: Any = (
             torch.optim.AdamW(self.model.parameters(), **ADAMW)

@@ -77,13 +77,17 @@ def steady_counts(model, optimizer, warm_up=3):
     return counts
 
 
-def check_budget(precision):
-    dtype, options = PRECISIONS[precision]
+def torch_launches(dtype):
     segments.DEVICE_BATCH //= SHRINK
     fusion.SMALLEST_FUSED //= SHRINK
     peer = torchDDP(GPT2().to("sim", dtype), bucket_cap_mb=25 / SHRINK)
     assert len(list(peer.parameters())) == 148
-    allowed = 1.1 * steady_counts(peer, torch.optim.AdamW(groups(peer), fused=True)).operations.total()
+    return steady_counts(peer, torch.optim.AdamW(groups(peer), fused=True)).operations.total()
+
+
+def check_budget(precision):
+    dtype, options = PRECISIONS[precision]
+    allowed = 1.1 * torch_launches(dtype)
     ratios = []
     for shard in (True, False):
         model = LocalDDP(
@@ -110,6 +114,33 @@ def check_budget(precision):
 def test_a_steady_step(precision, size):
     ratios = run_ranks(size, check_budget, precision, device="sim", deadline=200)
     print(f"Launches against torch DDP's, sharded and not: {list(map(max, zip(*ratios, strict=True)))}")
+
+
+STRATEGY_BUDGETS = {"optim_grads": (1, 1.1), "optim_grads_params": (8, 1.3)}
+"""Blocking exchanges, and launches against torch DDP's."""
+
+
+def check_strategies(precision):
+    dtype, options = PRECISIONS[precision]
+    launches, ratios = torch_launches(dtype), {}
+    for strategy, (exchanges, allowed) in STRATEGY_BUDGETS.items():
+        cap = DEVICE_BUCKET_MB / SHRINK
+        model = LocalDDP(GPT2().to("sim", dtype), True, bucket_cap_mb=cap, sharding_strategy=strategy)
+        optimizer = DistributedOptimizer(model, torch.optim.AdamW, groups(model), **options)
+        counts, checked = steady_counts(model, optimizer), steady_counts(model, optimizer, warm_up=0)
+        ratios[strategy] = round(counts.operations.total() / launches, 2)
+        assert ratios[strategy] <= allowed, counts.operations.most_common(12)
+        for each in (counts, checked):
+            assert not each.waits
+            assert each.exchanges.total() <= exchanges, each.exchanges
+        assert not optimizer.last_step.skipped
+        model.detach()
+    return ratios
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_steady_step_with_sharded_gradients_or_weights(precision):
+    print(f"Launches against torch DDP's: {run_ranks(2, check_strategies, precision, device='sim')[0]}")
 
 
 def check_other_optimizers(waits_by_class):

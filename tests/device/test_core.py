@@ -14,7 +14,7 @@ from tests.core import test_random_programs as random_programs
 from tests.core import test_refusals as refusals
 from tests.core import test_unusual_loops as unusual_loops
 from tests.core import test_wrapper as wrapper
-from tests.core.support import Stack, available, batch, loss_of, rank, set_mean_gradients, wrap
+from tests.core.support import STRATEGIES, Stack, available, batch, loss_of, rank, set_mean_gradients, wrap
 
 BUFFERS = [{}, {"use_contiguous_buffers": False, "overlap_grad_reduce": False}]
 
@@ -47,6 +47,13 @@ GROUPS = {
     ),
     "loops": (2, partial(promise.check_loops, BUFFERS)),
     "sharded loops": (3, partial(promise.check_loops, [{}], sharded=True, fused=True)),
+    **{
+        strategy: (
+            2,
+            partial(promise.check_loops, [{"sharding_strategy": strategy}], sharded=True, fused=True),
+        )
+        for strategy in STRATEGIES
+    },
     "ring": (3, partial(promise.check_loops, [{"collective": "ring"}], sharded=True)),
     "random programs": (2, random_programs.check_programs),
     "habits": (
