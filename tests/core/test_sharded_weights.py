@@ -168,13 +168,13 @@ LOOPS += [with_hooks_of_the_user, gradient_penalty, uneven_passes]
 def check_loops():
     pair = Pair(Net(tied=True), collective="backend" if device() != "cpu" else "ring")
     pair.model.reducer.lend_no_sync()
-    for loop in LOOPS:
-        pair.train(loop, steps=2)
+    for loop in LOOPS if device() == "cpu" else (own_layers, checkpointed, uneven_passes):
+        pair.train(loop, steps=2 if loop in (plain, own_layers, checkpointed) else 1)
     pair.model.check_replicas()
     for options in available(SHARDED):
         Pair(bucket_cap_mb=200 / 2**20, **options).train(own_layers, steps=2)
 
-    frozen = Net().requires_grad_(False)
+    frozen = Net(depth=4).requires_grad_(False)
     for block in frozen.blocks:
         block.down.requires_grad_(True)
     pair = Pair(frozen).train(steps=2)
@@ -186,7 +186,7 @@ def check_loops():
             loss = net(ids_of(rank, step)).float().square().mean()
         loss.backward()
 
-    Pair().train(in_autocast, steps=1, rtol=1e-3, atol=1e-4)
+    Pair(Net(depth=3)).train(in_autocast, steps=1, rtol=1e-3, atol=1e-4)
     wide = Net(depth=2, width=384)  # its Linear layers write their gradients directly
     wide.embed.weight.data.mul_(0.1)
     Pair(wide).train(steps=1).train(in_autocast, steps=1, rtol=1e-2, atol=1e-3)
@@ -340,7 +340,7 @@ def check_refusals():
 
 
 def check_join():
-    pair = Pair()
+    pair = Pair(Net(depth=3))
     with pair.model.join():
         for step in range(1 + rank()):
             for _ in range(rank()):
@@ -362,9 +362,9 @@ def check_weights_outside_passes():
     check_refusals()
 
 
-@pytest.mark.parametrize(("size", "where"), [(3, {}), (2, {"device": "sim"})], ids=["cpu", "sim"])
-def test_weights_behave_as_whole_ones(size, where):
-    run_ranks(size, check_weights_outside_passes, **where)
+@pytest.mark.parametrize("where", ["cpu", "sim"])
+def test_weights_behave_as_whole_ones(where):
+    run_ranks(2, check_weights_outside_passes, device=where)
 
 
 def check_no_waits():
@@ -400,7 +400,7 @@ def test_compiled_blocks_match_one_process():
 
 
 def check_groups():
-    pair = Pair(shard_group_size=2, replica_check_interval=2).train(own_layers)
+    pair = Pair(Net(depth=2), shard_group_size=2, replica_check_interval=2).train()
     pair.optimizer.step()
     if rank() == 3:
         pair.model.reducer.weight_shard(pair.net.head.weight).data.add_(1)

@@ -9,7 +9,7 @@ from torch import nn
 from gradslab import _torch
 from gradslab.comm.protocol import Work
 from gradslab.ddp import layout
-from gradslab.ddp.sharded.weight import Weight, WeightState
+from gradslab.ddp.sharded.weight import Weight, WeightState, keep_edits
 
 
 class Spare:
@@ -59,8 +59,7 @@ class FlatWeights:
         return self.shard[start - self.owned.start : stop - self.owned.start]
 
     def gather(self, flat: torch.Tensor, all_gather: Callable[[torch.Tensor], Work]) -> None:
-        for weight in self.weights.values():
-            weight.keep_edits()
+        keep_edits(self.weights.values())
         flat[self.owned] = self.shard
         self._works.append(all_gather(flat))
         if self.whole is None:  # Otherwise it is in use here, and only other ranks need it again.
@@ -81,6 +80,7 @@ class FlatWeights:
 
     def release(self, spare: Spare) -> None:
         """After `wait`."""
+        keep_edits(self.weights.values())
         for weight in self.weights.values():
             weight.release()
         flat, self.whole, self._works = self.whole, None, []

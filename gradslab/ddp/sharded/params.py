@@ -23,7 +23,7 @@ from gradslab.ddp.sharded.forward import ForwardHooks
 from gradslab.ddp.sharded.gathers import UnitGathers
 from gradslab.ddp.sharded.schedule import SequencedSchedule
 from gradslab.ddp.sharded.units import Division, find_units
-from gradslab.ddp.sharded.weight import Weight, WeightState
+from gradslab.ddp.sharded.weight import Weight, WeightState, keep_edits
 from gradslab.ddp.sharding_reducer import ShardingReducer
 from gradslab.ddp.store import Bucket
 from gradslab.errors import ReplicaError, UsageError
@@ -100,6 +100,7 @@ class ShardedParams:
         (span,) = layout.plan(sizes, sys.maxsize, sys.maxsize, self.ownership.ranks)
         with _torch.raw_tensors():
             flat = FlatWeights(span, self.ownership, store.parameters, store.names)
+            keep_edits(flat.weights.values())
             for weight in flat.weights.values():
                 weight.release(_sharers(weight.parameter, store.parameters))
         return flat
@@ -134,8 +135,7 @@ class ShardedParams:
 
     def refresh(self) -> None:
         with self.gathers.lock, _torch.raw_tensors():
-            for weight in self._in_memory():
-                weight.keep_edits()
+            keep_edits(self._in_memory())
 
     def begin_update(self) -> None:
         self.hooks.unwind()

@@ -5,6 +5,7 @@ somebody still holds keeps its memory, stays the parameter's data, and so follow
 """
 
 import math
+from collections.abc import Iterable
 from enum import Enum
 
 import torch
@@ -82,11 +83,12 @@ class Weight:
         if self._checksum is None and self._is_current():
             self._checksum = additive_checksum(self._flat())
 
-    def keep_edits(self) -> None:
-        """Copy this rank's slice of the data to the shard."""
-        if self._is_current():
-            extent = self.shard.extent
-            self.shard.data.copy_(self._flat()[extent.offset : extent.offset + extent.length])
+    def own_slice(self) -> torch.Tensor | None:
+        """This rank's part of the data, if that may be newer than the shard."""
+        extent = self.shard.extent
+        return (
+            self._flat()[extent.offset :][: extent.length] if extent.length and self._is_current() else None
+        )
 
     def count_edits(self) -> torch.Tensor | None:
         """Returns what it has added to `edits`."""
@@ -106,15 +108,14 @@ class Weight:
         """Leaves a shard that has been written since, unless the data has too. Waits for the device."""
         watched = self._checksum is not None
         if ((change := self.count_edits()) is not None and bool(change)) or not watched:
-            self.keep_edits()
+            keep_edits([self])
         self.watch()
 
     def release(self, sharers: int = 1) -> None:
-        """`sharers` parameters lie in its storage."""
+        """After `keep_edits`. `sharers` parameters lie in its storage."""
         if self.state not in (WeightState.GATHERED, WeightState.HELD):
             return
         self.count_edits()
-        self.keep_edits()
         storage, self.storage = self.parameter.untyped_storage(), None
         seen = _torch.storage_users(storage) > sharers or (
             storage.device.type == "cpu" and storage.is_shared()
@@ -142,3 +143,9 @@ class Weight:
         if self.state is WeightState.RELEASED:
             self.parameter.data = torch.empty_like(self.like, device=flat.device).copy_(self.view_in(flat))
         self.state = WeightState.WHOLE
+
+
+def keep_edits(weights: Iterable[Weight]) -> None:
+    """Copy this rank's slices of the data to the shards, in one launch if they have one type."""
+    slices = {weight: part for weight in weights if (part := weight.own_slice()) is not None}
+    _torch.copy_each([weight.shard.data for weight in slices], list(slices.values()))
