@@ -103,6 +103,8 @@ class Proof:
 
     def _tried(self, groups: Groups, split: Split, thorough: bool) -> tuple[Trial, bool]:
         """On the CPU if the class can run there, which spares the device a wait."""
+        if not self._shard and split is not Split.NONE:  # an optional trial leaves the device alone
+            return self._stepped(groups, _CPU, split, thorough)
         if self._device != _CPU:
             with suppress(Exception):
                 return self._stepped(groups, _CPU, split, thorough)
@@ -189,6 +191,8 @@ class Proof:
                         f"{self._inner.name} rejects {self._membership.names[index]}: {error}. Put such "
                         'parameters in a group with another class, as in "optimizer": torch.optim.AdamW.'
                     ) from error
+                except Exception:
+                    return  # the trial's own error says more
 
     def _check_unsharded(self, groups: Groups) -> None:
         """Whole tensors may go to any class that takes them from its groups."""

@@ -21,6 +21,7 @@ from tests.core.test_optimizer_edits import BIAS, GAIN, KERNEL, WEIGHT, Layers, 
 from tests.ranks import run_ranks
 
 WIDE = bool(os.environ.get("GRADSLAB_OPTIMIZERS"))
+"""Every collective under every strategy, and shard groups."""
 STRATEGIES = [None, "optim_grads", "optim_grads_params"]
 BF16 = {"dtype": torch.bfloat16, "reuse_fp32_param": True}
 OTHER_WEIGHT = 4
@@ -152,6 +153,7 @@ def setups():
         collectives = available(SHARDED) if WIDE or not strategy else available(SHARDED)[:1]
         for number, collective in enumerate(collectives):
             wrapping = collective | {"sharding_strategy": strategy}
+            wrapping |= {"shard_group_size": 2} if strategy and ranks() == 4 else {}
             for narrow in (False, True) if WIDE else (number % 2 == (strategy is None),):
                 more = {"accumulate_allreduce_grads_in_fp32": True} if narrow else {}
                 yield {"wrapping": wrapping | more} | (BF16 if narrow else {})
@@ -387,5 +389,5 @@ def check_all(folder, saved_before):
 
 
 def test_any_optimizer_gives_the_plain_result(tmp_path):
-    for number, (size, where) in enumerate([(3, "cpu"), (2, "sim"), (1, "cpu")]):
+    for number, (size, where) in enumerate([(3, "cpu"), (2, "sim"), (1, "cpu"), *[(4, "cpu")] * WIDE]):
         run_ranks(size, check_all, tmp_path, number, device=where)
