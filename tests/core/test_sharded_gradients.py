@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -346,6 +347,25 @@ def check_refusals():
     assert not hasattr(weight, "main_grad")
 
 
+def check_no_common_order():
+    model, _ = sharded(deep())
+    hidden = model(batch(rank()), [0] if rank() else [0, 1])
+    hidden.register_hook(lambda gradient: dist.all_reduce(torch.ones(1, device=device())))
+    with pytest.raises(ReplicaError, match="ran different layers in a backward that holds other collectives"):
+        loss_of(model(hidden, EVERY[2:])).backward()
+
+
+def check_two_threads():
+    model, _ = sharded(deep())
+    hidden = model(batch(rank()), [0])
+    with ThreadPoolExecutor(1) as pool, model.no_sync():
+        second = []
+        hidden.register_hook(lambda gradient: second.append(pool.submit(backward, model, 0).exception()))
+        with pytest.raises(ReplicaError, match="Run one backward at a time"):
+            loss_of(model(hidden, EVERY[1:])).backward()
+    assert "Run one backward at a time" in str(second[0])
+
+
 def check_memory():
     """By the device's allocator: from wrapping on, the gradients never take much more than a shard."""
     width, depth = 64, 48
@@ -406,11 +426,16 @@ def check_all():
     if device() == "cpu":
         check_two_models_and_other_collectives()
         check_frozen_weights_are_stored_once()
+        check_two_threads()
 
 
 @pytest.mark.parametrize(("kind", "size"), [("cpu", 3), ("sim", 2)])
 def test_sharded_gradients(kind, size):
     run_ranks(size, check_all, device=kind)
+
+
+def test_a_backward_without_a_common_launch_order_is_refused():
+    run_ranks(2, check_no_common_order, device="sim", check_launches=False)
 
 
 def test_one_rank_is_the_plain_path():
