@@ -200,7 +200,8 @@ def find_refusal(statuses: Sequence[RankStatus], details: Sequence[Details], nam
             cleared = name_ranks(rank for rank, kept in zip(active, row, strict=True) if not kept)
             return (
                 f"The gradient of {name} was cleared on {cleared} only, after it had been averaged. "
-                "Call zero_grad() in the same way on every rank."
+                "Call zero_grad() in the same way on every rank. With a sharding_strategy, clear or assign "
+                "gradients only once every rank's backward passes are done."
             )
     for kinds in zip_longest(*(detail.buffers for detail in details), fillvalue="nothing"):
         if len(set(kinds)) > 1:
