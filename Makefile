@@ -10,7 +10,7 @@ demo: $(VENV)/installed-all
 
 test: lint
 	$(BIN)/python -m tests.simdev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 # With whatever $(PYTHON) already has. DEVICE=sim rehearses it.
 gpu-check:
