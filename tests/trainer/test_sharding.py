@@ -84,9 +84,9 @@ COMMON = f"{NO_DROPOUT} --train-iters 4 --lr 3e-3 --log-params-norm --log-interv
 @pytest.mark.parametrize(
     ("ranks", "device", "line"),
     [
-        (3, "cpu", "--full-validation --split 97,3,0 --eval-micro-batch-size 2"),
-        (2, "sim", "--optimizer muon --muon-fp32-matmul-prec high --family llama"),
+        (3, "cpu", "--optimizer muon --micro-batch-size 4 --full-validation --split 99,1,0"),
         *[
+            (2, "sim", "--optimizer muon --muon-fp32-matmul-prec high --family llama"),
             (4, "cpu", "--num-distributed-optimizer-instances 2 --micro-batch-size 1"),
             (
                 4,
@@ -119,6 +119,7 @@ def test_each_strategy_trains_evaluates_and_resumes_as_one_process(ranks, device
     for name, log in zip(runs, logs, strict=True):
         assert_ends_alike(figures(tmp_path / name, log), expected, 1e-2 if "16" in line else 1e-4)
     assert "gradients and weights" in logs[0]
+    assert column(tmp_path / "params", "grad_norm") == column(tmp_path / "first", "grad_norm")[-2:]
     assert command("generate --device cpu --tokens 3 --load", tmp_path / "first") == 0
 
 

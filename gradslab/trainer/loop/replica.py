@@ -200,7 +200,8 @@ class Replica:
     @torch.no_grad()
     def _weight_norm(self) -> torch.Tensor:
         self.optimizer.synchronize()
-        whole, shards = [], []
+        whole: list[torch.Tensor] = []
+        shards: list[torch.Tensor] = []
         for weight in self.module.parameters():
             shard = self.local.reducer.weight_shard(weight) if self.local else None
             norm = torch.linalg.vector_norm(weight if shard is None else shard.data, dtype=torch.float32)
