@@ -62,6 +62,7 @@ def step(job):
         _backward(job, _uses(job, may_skip=True), sync=False)
     _backward(job, _uses(job))
     unscaled = job.recipe.loss_scale is None
+    may_assign = unscaled and job.ranks_may_differ
     for _ in range(job.draw.choice([0, 1, 1, 2, 3])):
         change = job.draw.choice(["clip", "clip", "scale", "backward", "local backward", "assign", "read"])
         if change == "clip":
@@ -73,7 +74,8 @@ def step(job):
             _backward(job, _uses(job))
         elif change == "local backward" and job.distributed and job.ranks_may_differ:
             _backward(job, _uses(job, may_skip=True), sync=False)
-        elif change == "assign" and unscaled and job.ranks_may_differ:
+            may_assign &= not job.strategy  # every backward reduces, so some ranks would assign before it
+        elif change == "assign" and may_assign:
             _assign_gradient(job)
         elif change == "read" and unscaled:
             _compare_gradients(job)
