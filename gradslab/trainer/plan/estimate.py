@@ -32,7 +32,7 @@ def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dic
         "runtime": CPU_RUNTIME if device.type == "cpu" else _for_communication(config),
     }
     if device.type == "cpu" and parallel.shards_gradients and not _over_shm(config, device, local_ranks):
-        # The gradients' shards are freed in each step, and glibc's heap grows by a third to all of their size.
+        # The shards are freed in each step, and glibc's heap grows by a third to all of their size.
         memory["runtime"] += owned * (4 if parallel.fp32_gradients else width) * 2 // 3
     if device.type == "cpu" and config.checkpoint.save and config.checkpoint.async_save:
         saved = (
