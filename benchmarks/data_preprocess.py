@@ -3,7 +3,7 @@
     python benchmarks/data_preprocess.py speed --baseline ../older-checkout
     python benchmarks/data_preprocess.py memory
 
-The command is timed from start to exit, in turns with the baseline, and the best run counts. The tokenizer is
+The command is timed from start to exit, in turns with the baseline, and medians are shown. The tokenizer is
 a BPE that is trained here, unless --tokenizer-flags names another.
 """
 
@@ -15,6 +15,7 @@ import os
 import random
 import resource
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -99,10 +100,10 @@ def bench_speed(args: argparse.Namespace, flags: list[str], folder: Path) -> Non
             {"baseline": args.baseline} if args.baseline and form not in TABLES else {}
         )
         runs = [[timed(each, source, flags) for each in checkouts.values()] for _ in range(args.runs)]
-        row = [
-            f"{name} {megabytes / min(times)[0]:6.1f} MB/s, {min(cpu for _, cpu in times):5.2f} s of CPU"
-            for name, times in zip(checkouts, zip(*runs, strict=True), strict=True)
-        ]
+        row = []
+        for name, times in zip(checkouts, zip(*runs, strict=True), strict=True):
+            clock, cpu = map(statistics.median, zip(*times, strict=True))
+            row.append(f"{name} {megabytes / clock:6.1f} MB/s, {cpu:5.2f} s of CPU")
         print(f"{form:9}", "    ".join(row), flush=True)
 
 
@@ -132,7 +133,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, help="of text (default: 20, or 200 for memory)")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--paragraphs", type=int, default=20, help="in each document")
-    parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
         "--tokenizer-flags", type=shlex.split, help="such as '--tokenizer-type ByteTokenizer'"
     )
