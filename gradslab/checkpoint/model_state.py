@@ -158,6 +158,7 @@ class ModelState:
         extras = [(each, copy.deepcopy(each.get_extra_state())) for each in modules if _has_extra_state(each)]
 
         def restore() -> None:
+            self._find_shards()  # What hooks wrote to gathered weights must not reach the shards afterwards.
             for tensor, old in zip(tensors, kept, strict=True):
                 old.copy_to(tensor)
             self._shards_written()

@@ -1,5 +1,6 @@
 """A run goes from one sharding strategy and rank count to the next, and stays that of one plain process."""
 
+import itertools
 import json
 
 import pytest
@@ -13,6 +14,7 @@ from gradslab import (
     LocalDDP,
     ReplicaError,
     load_checkpoint,
+    open_weights,
     save_checkpoint,
 )
 from tests.ranks import device, run_ranks
@@ -104,3 +106,57 @@ def test_a_checkpoint_loads_under_any_strategy_and_rank_count(tmp_path):
     for iteration in (1, 5):  # Each rank has written its own part of the weights.
         tensors = json.loads((tmp_path / f"iter_{iteration:07d}/gradslab.json").read_text())["tensors"]
         assert len(tensors["model/2.weight"]["chunks"]) > 1
+
+
+def check_saved(folder, model, optimizer, iteration):
+    save_checkpoint(folder, model, optimizer, iteration=iteration)
+    stored = open_weights(folder)
+    for name, value in model.state_dict().items():
+        torch.testing.assert_close(stored[name], value.cpu(), rtol=0, atol=0, msg=f"{iteration}: {name}")
+
+
+def edit_and_save(folder):
+    images, numbers = torch.ones(2, 3, 5, 5, device=device()), itertools.count()
+    between = [
+        lambda: None,
+        lambda: model.check_replicas(),
+        lambda: model(images),
+        lambda: model(images).sum().backward(),
+        lambda: ((model(images).sum() * torch.nan).backward(), optimizer.step()),
+    ]
+    for call, holds, layer in itertools.product(between, (False, True), (0, 3)):
+        model, optimizer = wrapped(0, FULL)
+        weight = model.module[layer].weight
+        old = weight.data.clone()
+        view = weight.data if holds else None
+        check_saved(folder, model, optimizer, next(numbers))
+        for restores in (True, False):  # as a moving average is swapped in, and perhaps out again
+            (view if holds else weight.data).copy_(old + 1)
+            call()
+            if restores:
+                (view if holds else weight.data).copy_(old)
+            check_saved(folder, model, optimizer, next(numbers))
+        model.detach()
+
+
+@pytest.mark.parametrize(("ranks", "where"), [(1, "cpu"), (3, "cpu"), (2, "sim")])
+def test_a_save_holds_an_edit_of_sharded_weights_whatever_came_between(ranks, where, tmp_path):
+    run_ranks(ranks, edit_and_save, tmp_path, device=where)
+
+
+def fail_after_a_hook_has_loaded(folder):
+    save_checkpoint(folder, *wrapped(0, FULL), iteration=1)
+    for holds in (False, True):
+        model, optimizer = wrapped(1, FULL)
+        before = {name: value.clone() for name, value in model.state_dict().items()}
+        views = model.state_dict() if holds else None
+        for layer in model.module:
+            layer.register_load_state_dict_pre_hook(lambda *unused: None)
+        model.module.register_load_state_dict_post_hook(lambda *unused: 1 / 0)
+        with pytest.raises(CheckpointError, match="division by zero"):
+            load_checkpoint(folder, model, optimizer)
+        torch.testing.assert_close(views or model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_failed_load_undoes_what_hooks_wrote_to_sharded_weights(tmp_path):
+    run_ranks(2, fail_after_a_hook_has_loaded, tmp_path)

@@ -188,11 +188,12 @@ class UnitGathers:
     def _install(self, weights: list[Weight], watch: bool) -> None:
         with _torch.raw_tensors():
             for weight in weights:
+                fresh = weight.state is WeightState.RELEASED
                 weight.install(self.homes[weight][1].whole)
                 if weight.storage is not None:
                     self._by_storage[weight.storage] = weight
                 if watch:
-                    weight.watch()
+                    weight.watch(kept=fresh)
         for weight in weights:
             self._guards[weight].lift()
 

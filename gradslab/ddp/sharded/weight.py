@@ -5,7 +5,7 @@ somebody still holds keeps its memory, stays the parameter's data, and so follow
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from enum import Enum
 
 import torch
@@ -43,6 +43,8 @@ class Weight:
         self.edits: torch.Tensor | None = None
         """By how much the program has changed the checksum. Ranks that edit alike get the same."""
         self._checksum: torch.Tensor | None = None
+        self._kept: torch.Tensor | None = None
+        """The checksum when the shard last had all edits, if known. Counting an edit does not keep it."""
         self._write_count = _torch.write_count(parameter)
         self._placeholder = shard.new_full((), math.nan).expand(parameter.shape)
 
@@ -78,10 +80,14 @@ class Weight:
     def _is_current(self) -> bool:
         return self.state in (WeightState.GATHERED, WeightState.HELD) and not self.is_changed
 
-    def watch(self) -> None:
-        """Before code that may edit it through `.data`, which leaves no trace."""
+    def watch(self, kept: bool) -> None:
+        """Before code that may edit it through `.data`, which leaves no trace.
+
+        `kept` says that the shard has all edits so far.
+        """
         if self._checksum is None and self._is_current():
             self._checksum = additive_checksum(self._flat())
+            self._kept = self._checksum if kept else None
 
     def own_slice(self) -> torch.Tensor | None:
         """This rank's part of the data, if that may be newer than the shard."""
@@ -90,15 +96,18 @@ class Weight:
             self._flat()[extent.offset :][: extent.length] if extent.length and self._is_current() else None
         )
 
-    def count_edits(self) -> torch.Tensor | None:
-        """Returns what it has added to `edits`."""
+    def count_edits(self) -> None:
         before, self._write_count = self._write_count, _torch.write_count(self.parameter)
         if not self._is_current() or (self._checksum is None and before == self._write_count):
-            return None
+            return
         now = additive_checksum(self._flat())
         change, self._checksum = now if self._checksum is None else now - self._checksum, now
         self.edits = change if self.edits is None else self.edits + change
-        return change
+
+    def mark_kept(self) -> None:
+        if self.state in (WeightState.GATHERED, WeightState.HELD):
+            self.count_edits()
+            self._kept = self._checksum
 
     def take_edits(self) -> torch.Tensor | None:
         edits, self.edits = self.edits, None
@@ -106,36 +115,37 @@ class Weight:
 
     def keep_new_edits(self) -> None:
         """Leaves a shard that has been written since, unless the data has too. Waits for the device."""
-        watched = self._checksum is not None
-        if ((change := self.count_edits()) is not None and bool(change)) or not watched:
+        self.count_edits()
+        if self._kept is None or bool(self._kept != self._checksum):
             keep_edits([self])
-        self.watch()
+        self.watch(kept=True)
 
     def release(self, sharers: int = 1) -> None:
         """After `keep_edits`. `sharers` parameters lie in its storage."""
         if self.state not in (WeightState.GATHERED, WeightState.HELD):
             return
-        self.count_edits()
         storage, self.storage = self.parameter.untyped_storage(), None
         seen = _torch.storage_users(storage) > sharers or (
             storage.device.type == "cpu" and storage.is_shared()
         )
         if seen or self.is_changed:
             self.state = WeightState.HELD
-            self.watch()
+            self.watch(kept=True)
         else:
-            self.parameter.data, self.state, self._checksum = self._placeholder, WeightState.RELEASED, None
+            self.parameter.data, self.state = self._placeholder, WeightState.RELEASED
+            self._checksum = self._kept = None
 
     def outdate(self) -> None:
         if self.state in (WeightState.GATHERED, WeightState.HELD):
-            self.state, self.storage, self._checksum = WeightState.STALE, None, None
+            self.state, self.storage = WeightState.STALE, None
+            self._checksum = self._kept = None
 
     def refresh(self, flat: torch.Tensor) -> None:
         if self.state is WeightState.STALE:
             if not self.is_changed:
                 self.parameter.data.copy_(self.view_in(flat))
             self.state, self._write_count = WeightState.HELD, _torch.write_count(self.parameter)
-            self.watch()
+            self.watch(kept=True)
 
     def make_whole(self, flat: torch.Tensor) -> None:
         """For good, in memory of its own unless somebody holds its data."""
@@ -145,7 +155,9 @@ class Weight:
         self.state = WeightState.WHOLE
 
 
-def keep_edits(weights: Iterable[Weight]) -> None:
+def keep_edits(weights: Collection[Weight]) -> None:
     """Copy this rank's slices of the data to the shards, in one launch if they have one type."""
     slices = {weight: part for weight in weights if (part := weight.own_slice()) is not None}
     _torch.copy_each([weight.shard.data for weight in slices], list(slices.values()))
+    for weight in weights:
+        weight.mark_kept()
