@@ -134,8 +134,10 @@ def edit_weight(job):
     way = job.draw.choice(["in place", "through data", "new data", "kept data", "load", "rows"])
     if way == "rows" and job.reuses and index not in job.recipe.curved:
         way = "through data"  # the neighbours of an edited element would lose their low bits
-    # Far from the old values: an edit that leaves a 16-bit weight as it was is no edit.
-    values = torch.where(job.plain.module[index].detach() > 0, -1.5, 1.5)
+    # Edits that leave a 16-bit weight as the last step left it are none. So trained values change sign,
+    # and those of an earlier edit, which are multiples of 1/8, do not change it back.
+    old = job.plain.module[index].detach()
+    values = torch.where((old > 0) == (old * 8 == (old * 8).round()), 1.5, -1.5)
     values += slope(job.next_number(), 0, index, values.shape)
     for side in job.sides:
         parameter = side.module[index]
