@@ -15,7 +15,8 @@ from gradslab.comm.links import FRAME_BYTES, Link
 from gradslab.comm.shm.sockets import peer_late, peer_lost
 from gradslab.comm.topology import Hop
 from gradslab.errors import CommunicationError, GradslabError, ReplicaError
-from gradslab.health.callers import describe_call, frame_of
+from gradslab.health.callers import describe_call
+from gradslab.health.frames import frame_of
 from gradslab.health.interrupts import interrupts
 from gradslab.health.order import Position, is_interruption, out_of_step
 

@@ -1,7 +1,5 @@
 """One step's reduction: follow backward, launch full buckets, agree with the ranks, and show the mean."""
 
-import sys
-import traceback
 import weakref
 import zlib
 from array import array
@@ -42,6 +40,7 @@ from gradslab.ddp.store import IN_FLIGHT, Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
 from gradslab.device import Timestamp
 from gradslab.errors import ReplicaError, UsageError
+from gradslab.health.frames import innermost_frames, outwards
 from gradslab.health.interrupts import interrupts
 from gradslab.runtime import note_device_progress
 
@@ -546,8 +545,8 @@ def _backward_is_running() -> bool:
     """On this thread or any other."""
     if _torch.backward_id() != -1:
         return True
-    stacks = map(traceback.walk_stack, sys._current_frames().values())  # noqa: SLF001 - Python documents it
-    return any(frame.f_code is torch.autograd.backward.__code__ for stack in stacks for frame, _ in stack)
+    stacks = map(outwards, innermost_frames().values())
+    return any(frame.f_code is torch.autograd.backward.__code__ for stack in stacks for frame in stack)
 
 
 def _refusal(name: str) -> str:

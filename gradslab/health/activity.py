@@ -11,8 +11,8 @@ import torch
 
 from gradslab.errors import UsageError
 from gradslab.health.beacon import Beacon
-from gradslab.health.callers import frame_of
 from gradslab.health.device_events import DeviceEvents
+from gradslab.health.frames import frame_of
 from gradslab.health.status import Status, clip
 
 SHARE_WINDOW_S = 10.0

@@ -1,10 +1,10 @@
 """Which call a thread is in, read from its stack. It costs nothing until something has gone wrong."""
 
 import os
-import sys
-from collections.abc import Iterator
 from itertools import takewhile
 from types import FrameType
+
+from gradslab.health.frames import caller_of, class_of, module_of, outwards
 
 _PROGRAMS = tuple(f"gradslab.{name}" for name in ("trainer", "cli", "bench", "selftest", "__main__"))
 """They call the library as a user's script does."""
@@ -16,20 +16,6 @@ _HOOKS = {
     "gradslab.ddp.sharded.forward": "forward",
     "gradslab.ddp.sharded.guard": "a read of a sharded weight",
 }
-
-
-def frame_of(thread: int | None) -> FrameType | None:
-    return sys._current_frames().get(thread or 0)  # noqa: SLF001, RUF100  A documented call.
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def in_library(frame: FrameType) -> bool:
@@ -44,7 +30,7 @@ def _is_callee(frame: FrameType) -> bool:
 def _name(frame: FrameType) -> str:
     name = frame.f_code.co_name
     if name == "__init__":
-        return type(frame.f_locals.get("self")).__name__
+        return class_of(frame)
     if name == "wrapper" and module_of(frame) == "torch.optim.optimizer":
         return "step"
     if module_of(frame) in _HOOKS:
@@ -59,7 +45,7 @@ def describe_call(frame: FrameType | None) -> str:
     callees = list(takewhile(_is_callee, outwards(frame)))
     name = next(filter(None, map(_name, reversed(callees))), None)
     call = "a collective call" if name is None else name if " " in name else f"{name}()"
-    caller = callees[-1].f_back if callees else frame
+    caller = caller_of(callees[-1]) if callees else frame
     if caller is None:
         return call
     return f"{call} at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"

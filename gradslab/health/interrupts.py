@@ -19,7 +19,8 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
-from gradslab.health.callers import frame_of, in_library, module_of, outwards
+from gradslab.health.callers import in_library
+from gradslab.health.frames import frame_of, module_of, outwards
 from gradslab.health.loaders import LoaderGuard, in_worker
 from gradslab.health.output import say
 from gradslab.health.sigterm import SigtermDelay

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from gradslab import _torch
-from gradslab.health.callers import module_of, outwards
+from gradslab.health.frames import module_of, outwards
 
 
 def in_worker() -> bool:

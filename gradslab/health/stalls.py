@@ -20,7 +20,8 @@ import torch.distributed as dist
 from gradslab import _torch
 from gradslab.groups import backend_name
 from gradslab.health import gloo
-from gradslab.health.callers import describe_call, frame_of, module_of
+from gradslab.health.callers import describe_call
+from gradslab.health.frames import frame_of, local_of, module_of
 from gradslab.health.interrupts import interrupts
 from gradslab.health.order import Stall, is_deadlock, out_of_step
 from gradslab.health.output import say
@@ -219,7 +220,7 @@ def _group_of_collective(frame: FrameType) -> dist.ProcessGroup | None:
     """If the frame is that of one of torch's collectives, which all take `async_op`."""
     if module_of(frame) != "torch.distributed.distributed_c10d" or "async_op" not in frame.f_code.co_varnames:
         return None
-    group = frame.f_locals.get("group")
+    group = local_of(frame, "group")
     return group if isinstance(group, dist.ProcessGroup) else _torch.default_group()
 
 
