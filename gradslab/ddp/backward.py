@@ -12,8 +12,9 @@ from torch import nn
 
 from gradslab import _torch
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook
-from gradslab.ddp.reducer import BackwardPass, BucketReducer
+from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.status import Interleaving
+from gradslab.ddp.step import BackwardPass
 from gradslab.ddp.store import NONE
 from gradslab.health.interrupts import interrupts
 

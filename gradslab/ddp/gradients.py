@@ -17,9 +17,10 @@ from gradslab.ddp.norms import is_reliable
 from gradslab.ddp.owners import Owners
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.protocol import Gradients, OwnedRun, Replayable, Request
-from gradslab.ddp.reducer import BucketReducer, StepState
+from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.shard_store import ShardStore
 from gradslab.ddp.status import Operation, RankStatus, SyncPoint
+from gradslab.ddp.step import StepState
 from gradslab.ddp.store import LOCAL, REDUCED, Bucket
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.shards import Extent

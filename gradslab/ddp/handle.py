@@ -40,9 +40,9 @@ from gradslab.ddp.meta.start import InitialWeights, Start, check_initial_weights
 from gradslab.ddp.options import Options
 from gradslab.ddp.pooled_store import PooledStore
 from gradslab.ddp.protocol import Gradients, Replayable
-from gradslab.ddp.reducer import StepState
 from gradslab.ddp.stats import StepStats
 from gradslab.ddp.status import RankStatus, SyncPoint
+from gradslab.ddp.step import StepState
 from gradslab.ddp.step_guard import StepGuard
 from gradslab.errors import UsageError
 from gradslab.health.interrupts import interrupts

@@ -4,9 +4,7 @@ import weakref
 import zlib
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import timedelta
-from enum import Enum
 from functools import partial
 from itertools import compress, count
 from operator import attrgetter
@@ -36,11 +34,11 @@ from gradslab.ddp.status import (
     Summary,
     SyncPoint,
 )
+from gradslab.ddp.step import BackwardPass, StepState, backward_is_running
 from gradslab.ddp.store import IN_FLIGHT, Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
 from gradslab.device import Timestamp
 from gradslab.errors import ReplicaError, UsageError
-from gradslab.health.frames import innermost_frames, outwards
 from gradslab.health.interrupts import interrupts
 from gradslab.runtime import note_device_progress
 
@@ -49,18 +47,6 @@ _TWO_THREADS = (
     "Two threads ran backward through this model at once, and the ranks cannot pair such reductions. Run "
     "them inside no_sync(), and call allreduce_gradients() once both threads have ended."
 )
-
-
-class StepState(Enum):
-    IDLE = "No backward has run since the last reduction."
-    BACKWARD = "A backward is running, and buckets may be in flight."
-    ACCUMULATED = "A backward has added gradients, and has sent nothing."
-    REDUCING = "`finalize` is running."
-    INTERRUPTED = "An exception has ended one of those two, and buckets may still be in flight."
-    FAILED = "The ranks have refused a reduction. The gradients are undefined until they are cleared."
-    NEEDS_RESET = (
-        "The ranks parted ways over an exception in backward. Nothing but zero_grad_buffer() ends this."
-    )
 
 
 class Join(Protocol):
@@ -75,30 +61,6 @@ class Join(Protocol):
     def begin_reduction(self) -> object: ...
     def around(self, finalize: Callable[[], Summary]) -> Summary: ...
     def announce(self, call: dict[str, Any]) -> list[int]: ...
-
-
-@dataclass(eq=False)
-class BackwardPass:
-    """One backward, with those nested in it."""
-
-    syncs: bool
-    reports: bool
-    """Whether other ranks wait for this one at its end."""
-    overlaps: bool
-    epoch: int
-    problem: str | None
-    collectives_before: int | None = None
-    own_collectives: int = 0
-    awaited: set[int] = field(default_factory=set)
-    missing: list[int] = field(default_factory=list)
-    """How many gradients each bucket still waits for."""
-    full: int = 0
-    """How many buckets, from the first on, wait for none."""
-    arrivals: list[int] = field(default_factory=list)
-    raised: bool = False
-    two_threads: bool = False
-    """Whether another thread may be adding to any gradient, so that only autograd may write or send one."""
-    refusal: str | None = None
 
 
 class BucketReducer:
@@ -489,7 +451,7 @@ class BucketReducer:
     def notice_interruption(self) -> bool:
         if (current := self.backward) is not None:
             with self.lock:
-                if current is self.backward and (current.raised or not _backward_is_running()):
+                if current is self.backward and (current.raised or not backward_is_running()):
                     self.backward = None
                     self.state = StepState.INTERRUPTED if current.reports else StepState.ACCUMULATED
         return self.state is StepState.INTERRUPTED
@@ -515,18 +477,12 @@ class BucketReducer:
 
     @torch.no_grad()
     def unwind(self, unfinished: list[dict[str, Any]], error: str | None, needs_reset: bool) -> None:
-        store, launched = self.store, max(each["launched"] for each in unfinished)
-        kept, cleared = ({i for each in unfinished for i, k in each["kept"] if k == want} for want in (1, 0))
-        if error is None and (mixed := kept & cleared):
-            needs_reset = True
-            error = (
-                f"After backward() had raised, the gradient of {store.names[min(mixed)]} was cleared on "
-                "some ranks only. Call zero_grad() in the same way on every rank."
-            )
+        store = self.store
+        launched, kept, mixed = rules.left_in_flight(unfinished, store.names)
+        if error is None and mixed:
+            error, needs_reset = mixed, True
         usable = error is None
-        self._take_back(
-            launched, bytes(usable and index in kept for index in range(len(store.names))), usable
-        )
+        self._take_back(launched, kept if usable else bytes(len(kept)), usable)
         store.end_reduction(bytes(len(store.names)), stamp=False)
         failed = StepState.NEEDS_RESET if needs_reset else StepState.FAILED
         self.stepped &= usable  # after an error, as on the ranks that reached `finalize`
@@ -539,14 +495,6 @@ class BucketReducer:
         self._set_aside = {}
         if launched and not usable:
             self.store.zero()
-
-
-def _backward_is_running() -> bool:
-    """On this thread or any other."""
-    if _torch.backward_id() != -1:
-        return True
-    stacks = map(outwards, innermost_frames().values())
-    return any(frame.f_code is torch.autograd.backward.__code__ for stack in stacks for frame in stack)
 
 
 def _refusal(name: str) -> str:

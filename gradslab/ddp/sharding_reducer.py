@@ -10,9 +10,10 @@ from gradslab import _torch
 from gradslab.ddp.pooled_queue import PooledQueue
 from gradslab.ddp.pooled_store import PooledStore
 from gradslab.ddp.queue import BucketWork
-from gradslab.ddp.reducer import BackwardPass, BucketReducer, StepState
+from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.rounds import Rounds, Schedule
 from gradslab.ddp.status import Call, Interleaving, RankStatus, Summary, SyncPoint, Unfinished, union
+from gradslab.ddp.step import BackwardPass, StepState
 from gradslab.ddp.store import Bucket
 from gradslab.device import Timestamp
 from gradslab.errors import ReplicaError

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from enum import Enum, IntEnum
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradslab.agreement import by_rank, name_ranks
 
@@ -256,6 +256,18 @@ def unmatched(summary: Summary) -> str:
         "Make the same calls on every rank, with every backward but a step's last inside no_sync(). "
         "The weights may differ by now: restart from a checkpoint."
     )
+
+
+def left_in_flight(unfinished: Sequence[dict[str, Any]], names: list[str]) -> tuple[int, bytes, str | None]:
+    """After an exception: the most buckets launched, the gradients to keep, and why that cannot be done."""
+    kept, cleared = ({i for each in unfinished for i, k in each["kept"] if k == want} for want in (1, 0))
+    error = None
+    if mixed := kept & cleared:
+        error = (
+            f"After backward() had raised, the gradient of {names[min(mixed)]} was cleared on "
+            "some ranks only. Call zero_grad() in the same way on every rank."
+        )
+    return max(each["launched"] for each in unfinished), bytes(i in kept for i in range(len(names))), error
 
 
 class Call(NamedTuple):

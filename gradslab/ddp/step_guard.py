@@ -11,9 +11,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from gradslab import _torch
 from gradslab.ddp import dropped
-from gradslab.ddp.reducer import BucketReducer, StepState
+from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.stand_in import GradientStandIn
 from gradslab.ddp.status import RankStatus, SyncPoint
+from gradslab.ddp.step import StepState
 from gradslab.ddp.store import LOCAL
 from gradslab.errors import UsageError
 

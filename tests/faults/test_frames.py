@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from gradslab.ddp import reducer
+from gradslab.ddp.step import backward_is_running
 from gradslab.health.frames import frame_of, module_of, outwards
 from tests.ranks import run_ranks
 
@@ -37,7 +37,7 @@ def read_modules(thread):
 
 
 def look_for_backward(thread):
-    assert not reducer._backward_is_running()
+    assert not backward_is_running()
 
 
 def return_in_a_collection(read, number):

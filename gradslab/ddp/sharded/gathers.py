@@ -11,12 +11,12 @@ import torch
 from gradslab import _torch
 from gradslab.ddp.coordinator import Coordinator
 from gradslab.ddp.plans import Entry, Level
-from gradslab.ddp.reducer import StepState
 from gradslab.ddp.sharded import saved
 from gradslab.ddp.sharded.buffers import FlatWeights, Spare
 from gradslab.ddp.sharded.guard import Guard
 from gradslab.ddp.sharded.weight import Weight, WeightState
 from gradslab.ddp.sharding_reducer import ShardingReducer
+from gradslab.ddp.step import StepState
 from gradslab.device import is_capturing
 from gradslab.errors import CommunicationError, ReplicaError, UsageError
 
