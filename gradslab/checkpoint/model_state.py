@@ -224,6 +224,11 @@ class ModelState:
             return
         self._shards_written()
         left_out = self._live.keys() - state.keys()
+        # torch names what is missing by its path, which has `module` wherever a wrapper lies on the way.
+        sharded = {id(self._live[name]) for name in left_out}
+        left_out |= {
+            name for name, p in self.module.named_parameters(remove_duplicate=False) if id(p) in sharded
+        }
         missing, unexpected = self.module.load_state_dict(state, strict=False)
         if strays := {*missing, *unexpected} - left_out:
             raise UsageError(f"The model's load hooks lose or add {some(strays)}. Keep the saved keys.")

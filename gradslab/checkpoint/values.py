@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gradslab.checkpoint.chunks import DTYPES, Chunk, check_storable, raw_bytes
+from gradslab.ddp.sharded.guard import ShardedParameter
 from gradslab.errors import UsageError
 from gradslab.tensors import as_bytes, dtype_name
 
@@ -78,6 +79,8 @@ class Encoder:
         return dict(items) if plain else {_TAG: "dict", "value": items}
 
     def _encode_tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        if isinstance(tensor, ShardedParameter):  # Only rank 0 may be here, and a read needs all.
+            raise UsageError(f"{path} is a sharded weight. Pass its detach(), taken on every rank.")
         check_storable(path, tensor)
         if tensor.nbytes > self._inline_bytes:
             self.chunks.append(Chunk.whole(f"{self._prefix}/{len(self.chunks)}", tensor))

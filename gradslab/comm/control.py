@@ -33,7 +33,7 @@ from gradslab.health.stalls import Line, watch_for
 from gradslab.runtime import all_gather_json, wait_for_peers
 
 T = TypeVar("T")
-ROW_LENGTH = 32
+ROW_LENGTH = 36
 _ROW = struct.Struct(f"{ROW_LENGTH}d")
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 _LINE, _GATHERS = "control", "gathers"

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NoReturn, Protocol
@@ -48,7 +49,8 @@ class Coordinator:
         """The exchange in which a rank said that its backward had raised, until the recovery."""
         self._news_lock = threading.RLock()
         self._fatal: str | None = None
-        self.sequencer = Sequencer(self._swap, control.gather_json)
+        self._run_out_round: Callable[[], object] = bool
+        self.sequencer = Sequencer(self._swap_for_sequencer, control.gather_json)
 
     def register(self, member: Member) -> int:
         self._members[serial := self.control.next_serial()] = member
@@ -87,6 +89,18 @@ class Coordinator:
     def post_request(self, status: RankStatus, timeout: timedelta) -> None:
         """For a predicted backward: ask for a round, which the ranks grant wherever they are."""
         self._unchecked.append(self.control.post_row(status._replace(went_ahead=-1), timeout))
+
+    def take_turn(self, run_out: Callable[[], object]) -> None:
+        """Before a model asks for a round of its buckets. `run_out` launches what is left of that.
+
+        Only one model has launches due at a time: ranks that waited for different ones would wait for ever.
+        """
+        self._run_out_round()
+        self._run_out_round = run_out
+
+    def _swap_for_sequencer(self, status: RankStatus, timeout: timedelta) -> Summary:
+        self._run_out_round()
+        return self._swap(status, timeout)
 
     def _swap(self, status: RankStatus, timeout: timedelta) -> Summary:
         while self._unchecked:

@@ -14,6 +14,7 @@ from typing import Protocol
 from gradslab.ddp.coordinator import Coordinator
 from gradslab.ddp.status import Interleaving, RankStatus, Summary, SyncPoint, Unfinished
 from gradslab.ddp.store import Bucket
+from gradslab.weak import weakly
 
 _OTHER_MODES = (
     "The ranks communicate in different ways. Register the communication hook on every rank, or on none."
@@ -69,10 +70,6 @@ class Launcher(Protocol):
     def add_unfrozen(self) -> None: ...
 
 
-_promised: "weakref.WeakKeyDictionary[Coordinator, weakref.ref[Rounds]]" = weakref.WeakKeyDictionary()
-"""The model of each group that last began a round."""
-
-
 class Rounds:
     def __init__(
         self, reducer: Launcher, coordinator: Coordinator, timeout: timedelta, same_layers: bool
@@ -114,18 +111,12 @@ class Rounds:
 
     interrupted = run_out
 
-    def _take_turn(self) -> None:
-        """Ranks that waited for the buckets of different models would wait for ever."""
-        if (last := _promised.get(self._coordinator)) and (rounds := last()):
-            rounds.run_out()
-        _promised[self._coordinator] = weakref.ref(self)
-
     def _promise(self, position: int) -> None:
         self._due.extend(self._reducer.buckets * (position - self.position))
         self.position = position
 
     def _ask(self, waits: bool = True) -> None:
-        self._take_turn()
+        self._coordinator.take_turn(weakly(self.run_out))
         reducer = self._reducer
         status = RankStatus(
             reducer.serial,

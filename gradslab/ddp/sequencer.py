@@ -20,7 +20,7 @@ from datetime import timedelta
 from typing import Any, Protocol
 
 from gradslab.ddp.plans import REVIEW_PASSES, Entry, Level, Plan, decode, encode, look_ahead
-from gradslab.ddp.status import RankStatus, Summary
+from gradslab.ddp.status import ABSTAIN, RankStatus, Summary
 from gradslab.errors import ReplicaError
 
 _KEPT = 2
@@ -43,6 +43,14 @@ class Member(Protocol):
 
     def reduce(self, unit: int, part: int) -> None: ...
     def before_waiting(self) -> None: ...
+    def trace_reads(self) -> tuple[int, ...]:
+        """Of what the program has done with weights between passes; empty if it can have edited none."""
+
+    def count_edits(self) -> int:
+        """How many of them it has edited. Gathers leave those edits out."""
+
+    def settle_edits(self, publish: bool) -> None:
+        """After an exchange. With `publish`, gathers have the edits from now on."""
 
 
 @dataclass
@@ -73,6 +81,8 @@ class Sequencer:
         self._pass: _Pass | None = None
         self._steps: list[Entry] = []
         self._cursor = self._horizon = 0
+        self._is_ahead = False
+        """Whether the last exchange was for a rank that has made fewer edits."""
         self._window: dict[Entry, None] = {}
         """The units that are gathered, by their last use."""
 
@@ -129,7 +139,7 @@ class Sequencer:
 
     def use(self, level: Level, entry: Entry) -> None:
         """Returns once all ranks are bound to launch `entry`, and this one has."""
-        while not self._take(level, entry):
+        while self._is_ahead or not self._take(level, entry):
             if entry.model not in self._agreed:
                 raise ReplicaError(
                     "Another rank has dropped this model, and its part of the sharded weights with it. Keep "
@@ -139,7 +149,7 @@ class Sequencer:
 
     def end(self, level: Level) -> None:
         """Serve the ranks that have not got this far."""
-        while self._ask(level, Entry()) < encode(level, Entry()):
+        while self._ask(level, Entry()) < encode(level, Entry()) or self._is_ahead:
             pass
 
     def _ask(self, level: Level, entry: Entry) -> float:
@@ -174,6 +184,9 @@ class Sequencer:
     def run_out(self) -> None:
         """Before any wait that is not for a step: do all that other ranks may be waiting for."""
         self._advance(len(self._steps))
+        self.before_waiting()
+
+    def before_waiting(self) -> None:
         for member in list(self._members.values()):
             member.before_waiting()
 
@@ -243,11 +256,30 @@ class Sequencer:
     def _round(self, status: RankStatus, timeout: timedelta) -> Summary:
         self.run_out()
         members = dict(self._members)
-        summary = self._swap(status._replace(models=zlib.crc32(array("i", sorted(members)))), timeout)
+        status = status._replace(models=zlib.crc32(array("i", sorted(members))))
+        summary = self._swap_with_edits(status, timeout, [members[each] for each in sorted(members)])
         alive = self._gather_json(list(members)) if summary.differ("models") else []
         self._keep_only(set(members).intersection(*alive))
         self._follow(summary.low.need)
         self._in_use = members if self._steps else {}
+        return summary
+
+    def _swap_with_edits(self, status: RankStatus, timeout: timedelta, members: list[Member]) -> Summary:
+        """A rank with fewer edits is behind. It is served first, and with the weights from before them."""
+        traces = [member.trace_reads() for member in members]
+        trace = 1 + zlib.crc32(str((traces, status.need)).encode()) if any(traces) else 0
+        summary, publish, self._is_ahead = self._swap(status._replace(reads=trace), timeout), True, False
+        if summary.differ("reads"):
+            edits = sum(member.count_edits() for member in members)
+            reads = status.need <= encode(Level.CALL_END, Entry())
+            counted = status._replace(edits=edits, reader_edits=edits if reads else ABSTAIN)
+            summary = self._swap(counted, timeout)
+            fewest = summary.low.reader_edits
+            publish, self._is_ahead = not fewest < summary.high.edits, fewest < edits
+            if summary.differ("reader_edits"):
+                summary = self._swap(status._replace(need=ABSTAIN) if self._is_ahead else status, timeout)
+        for member in members if trace else ():
+            member.settle_edits(publish)
         return summary
 
     def _keep_only(self, serials: set[int]) -> None:

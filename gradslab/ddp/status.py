@@ -119,6 +119,12 @@ class RankStatus(NamedTuple):
     """What this rank needs of the others while weights are sharded: see `plans.encode`."""
     models: float = ABSTAIN
     """A checksum of which models with sharded weights it still has."""
+    reads: float = ABSTAIN
+    """Of its need, and of its use of sharded weights between passes. Where it differs, edits are counted."""
+    edits: float = ABSTAIN
+    """How many sharded weights it has edited, and not yet shown to the others."""
+    reader_edits: float = ABSTAIN
+    """The same, from a rank that needs weights and may thus be behind."""
 
 
 class Summary(NamedTuple):
@@ -230,6 +236,12 @@ def out_of_step(statuses: Sequence[RankStatus]) -> str:
         + ordinal(status, "model", "wrapped model")
         for status in statuses
     ]
+    if any(status.value == Unfinished.ASKS for status in statuses) and any("model" in call for call in calls):
+        return (
+            f"The ranks are out of step ({by_rank(calls)}). With sharded gradients, models that share a "
+            "backward must run the same layers in the same order on every rank. Otherwise put them in one "
+            "module, and wrap that."
+        )
     return (
         f"The ranks are out of step ({by_rank(calls)}). Make the same calls on every rank, from one "
         "thread. A rank whose loss does not use a wrapped model must call that model's allreduce_gradients() "

@@ -142,6 +142,12 @@ def refusals():
         nn.init.zeros_(net.blocks[3].weight)
         return net
 
+    def zeros():
+        return nn.Parameter(torch.zeros(8, 8))
+
+    def table():
+        return nn.Embedding.from_pretrained(zeros().data, freeze=False)
+
     def fails_on_last_rank(net):
         if dist.get_rank() == dist.get_world_size() - 1:
             raise KeyError("no luck")
@@ -159,6 +165,8 @@ def refusals():
         (mask, state, "nothing sets blocks.mask"),
         (with_member("loose", lambda m, name: setattr(m, name, torch.ones(3))), None, "blocks.loose is a"),
         (built(own_scheme), None, "blocks.3.weight was given values on the meta device"),
+        (with_member("3", lambda m, _: setattr(m[3], "weight", zeros())), None, "blocks.3.weight was given"),
+        (with_member("table", lambda m, name: m.add_module(name, table())), None, "table.weight was given"),
         (built(), half_set, "nothing sets blocks.5.bias\\."),
         (built(), fails_on_last_rank, "no luck"),
         (built(), {k: v for k, v in state.items() if k != "blocks.2.bias"}, "lacks blocks.2.bias"),
@@ -186,6 +194,8 @@ def everything(folder):
     starts(folder)
     large_tensors()
     refusals()
+    copies = built(lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2))
+    assert wrap(copies).module.layers[1].linear1.weight.std() > 0.1
 
 
 @pytest.mark.parametrize(("ranks", "where"), [(1, "cpu"), (3, "cpu"), (2, "sim")])

@@ -43,6 +43,9 @@ class Model:
     def before_waiting(self):
         pass
 
+    def trace_reads(self):
+        return ()
+
 
 class Rank:
     def __init__(self, number, rows, barrier):

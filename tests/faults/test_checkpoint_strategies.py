@@ -13,6 +13,7 @@ from gradslab import (
     DistributedOptimizer,
     LocalDDP,
     ReplicaError,
+    UsageError,
     load_checkpoint,
     open_weights,
     save_checkpoint,
@@ -160,3 +161,19 @@ def fail_after_a_hook_has_loaded(folder):
 
 def test_a_failed_load_undoes_what_hooks_wrote_to_sharded_weights(tmp_path):
     run_ranks(2, fail_after_a_hook_has_loaded, tmp_path)
+
+
+def save_two_models(folder):
+    models = nn.ModuleDict({name: wrapped(seed, FULL)[0] for seed, name in enumerate(("first", "second"))})
+    weight = models.first.module[0].weight
+    with pytest.raises(UsageError, match=r"extra\['weight'\] is a sharded weight"):
+        save_checkpoint(folder, models, iteration=1, extra={"weight": weight})
+    save_checkpoint(folder, models, iteration=1, extra={"weight": weight.detach()})
+    models = nn.ModuleDict({name: wrapped(9, FULL)[0] for name in models})
+    torch.testing.assert_close(load_checkpoint(folder, models).extra["weight"], build(0)[0].weight.detach())
+    for seed, model in enumerate(models.values()):
+        torch.testing.assert_close(model.state_dict(), build(seed).state_dict())
+
+
+def test_several_models_with_sharded_weights_share_a_checkpoint(tmp_path):
+    run_ranks(2, save_two_models, tmp_path)

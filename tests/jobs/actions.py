@@ -156,6 +156,18 @@ def edit_weight(job):
                 parameter.copy_(new)
 
 
+def evaluate_alone_and_edit(job):
+    """One rank falls behind, and must still see the weights from before the others' edit."""
+    seed, slow = job.next_number(), job.draw.randrange(job.size)
+    used = job.draw.sample(sorted(job.recipe.curved), len(job.recipe.curved))
+    if job.live is not None and job.live.rank == slow:
+        with torch.no_grad():
+            found, expected = (side.module(seed, 0, used) for side in (job.live, job.plain))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-2)
+    edit_weight(job)
+    step(job)
+
+
 def edit_settings(job):
     number = job.draw.randrange(len(job.plain.groups()))
     key, value = job.draw.choice(
@@ -272,6 +284,7 @@ WEIGHTED = {
     skipped_step: 1,
     uneven_epoch: 1.5,
     edit_weight: 2.5,
+    evaluate_alone_and_edit: 1,
     edit_settings: 1,
     edit_groups: 2,
     edit_state: 2,

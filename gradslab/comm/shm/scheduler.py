@@ -5,10 +5,13 @@ kernel's scheduling. Here a rank does its share, while the data is still in the 
 after all ranks have submitted the operation.
 """
 
+import os
 import select
+import socket
 import struct
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +25,15 @@ from gradslab.health.forks import refuse_in_child
 
 _COUNTS = struct.Struct("<qq")
 """How many operations a rank has submitted, and of how many it has done its share."""
+
+
+class _Used(threading.local):
+    def __init__(self) -> None:
+        self.schedulers: weakref.WeakSet[ShmScheduler] = weakref.WeakSet()
+
+
+_used = _Used()
+"""A thread that waits does its share for all of these, since a peer may be waiting on another model."""
 
 
 class _ShmWork(Work):
@@ -47,6 +59,7 @@ class ShmScheduler:
     def submit(self, share: Callable[[], float | None]) -> Work:
         refuse_in_child(self._sockets.pid)
         work = _ShmWork(self, share)
+        _used.schedulers.add(self)
         with self._lock:
             self._open.append(work)
             self._submitted += 1
@@ -91,6 +104,15 @@ class ShmScheduler:
             self._open.popleft().finished_at = time.perf_counter()
             self._finished += 1
 
+    def do_shares(self) -> list[socket.socket]:
+        """Those that are ready. Returns the links whose news would allow more."""
+        with self._lock:
+            if self._sockets.pid != os.getpid() or any(link.fileno() < 0 for link in self._links.values()):
+                return []
+            if self._done < self._submitted:
+                self._advance()
+            return list(self._links.values()) if self._done < self._submitted and self._lost is None else []
+
     def finish(self, work: _ShmWork) -> None:
         refuse_in_child(self._sockets.pid)
         if not wait_awake(partial(self._try_to_finish, work), self._sockets.timeout_s):
@@ -112,5 +134,8 @@ class ShmScheduler:
         poller = select.poll()
         for peer, link in self._links.items():
             poller.register(link, select.POLLIN | select.POLLOUT * (peer in unsent))
+        for other in set(_used.schedulers) - {self}:
+            for link in other.do_shares():
+                poller.register(link, select.POLLIN)
         poller.poll(milliseconds)
         return False

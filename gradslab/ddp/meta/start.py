@@ -219,7 +219,7 @@ class Start:
             if (page := pages.get(id(place.tensor))) and place.module not in trusted:
                 count = _torch.write_count(place.tensor)
                 frozen = isinstance(place.tensor, nn.Parameter) and not place.tensor.requires_grad
-                if count > _torch.write_count(page.tensor) or (frozen and not count):
+                if count > _torch.write_count(page.tensor) or (not count and (frozen or _is_swapped(place))):
                     raise UsageError(
                         f"{place.name} was given values on the meta device, where they are lost, by other "
                         f"code than a reset_parameters(). {_REMEDY}"
@@ -280,6 +280,14 @@ class Start:
             for key, on_meta in self._unfilled.items():
                 _torch.swap_contents(self._pages[key].tensor, on_meta)
             self._unfilled, self._pages, self._given = {}, {}, None
+
+
+def _is_swapped(place: Place) -> bool:
+    """For a tensor with no writes. torch's layers write to all their parameters, and a copy shows none."""
+    if not (isinstance(place.tensor, nn.Parameter) and type(place.module).__module__.startswith("torch.nn.")):
+        return False
+    counts = [_torch.write_count(each) for each in place.module.parameters(recurse=False)]
+    return len(counts) == 1 or any(counts)
 
 
 def _take_assigned(page: Page, held: torch.Tensor | None) -> None:

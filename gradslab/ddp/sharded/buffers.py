@@ -1,6 +1,6 @@
 """A unit's weights of one type: this rank's shard, and the flat buffer that they are gathered into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -50,6 +50,7 @@ class FlatWeights:
             index, start, owned = slot.parameter, slot.start - span.start, ownership.of_slot(span, slot)
             part = self.part(owned.start, owned.stop) if owned.stop > owned.start else self.shard[:0]
             self.weights[index] = Weight(parameters[index], names[index], start, owned.start - start, part)
+        self._parameters = parameters
         self.whole: Any = None
         """The gathered buffer, or None."""
         self._works: list[Work] = []
@@ -58,8 +59,11 @@ class FlatWeights:
         """Of the shard, counted from the start of the whole."""
         return self.shard[start - self.owned.start : stop - self.owned.start]
 
-    def gather(self, flat: torch.Tensor, all_gather: Callable[[torch.Tensor], Work]) -> None:
-        keep_edits(self.weights.values())
+    def gather(
+        self, flat: torch.Tensor, all_gather: Callable[[torch.Tensor], Work], withheld: Collection[Weight]
+    ) -> None:
+        """The edits of the `withheld` weights stay out of the shard, here and in `release`."""
+        self._keep_edits(withheld)
         flat[self.owned] = self.shard
         self._works.append(all_gather(flat))
         if self.whole is None:  # Otherwise it is in use here, and only other ranks need it again.
@@ -78,11 +82,14 @@ class FlatWeights:
         elif self.whole is not None:
             self.whole.record_stream(torch.accelerator.current_stream(self.shard.device))
 
-    def release(self, spare: Spare) -> None:
+    def _keep_edits(self, withheld: Collection[Weight]) -> None:
+        keep_edits([weight for weight in self.weights.values() if weight not in withheld])
+
+    def release(self, spare: Spare, withheld: Collection[Weight]) -> None:
         """After `wait`."""
-        keep_edits(self.weights.values())
+        self._keep_edits(withheld)
         for weight in self.weights.values():
-            weight.release()
+            weight.release(self._parameters, hold=weight in withheld)
         flat, self.whole, self._works = self.whole, None, []
         if flat is not None:
             spare.give(flat)

@@ -13,6 +13,7 @@ from gradslab.ddp.coordinator import Coordinator
 from gradslab.ddp.plans import Entry, Level
 from gradslab.ddp.sharded import saved
 from gradslab.ddp.sharded.buffers import FlatWeights, Spare
+from gradslab.ddp.sharded.edits import PendingEdits
 from gradslab.ddp.sharded.guard import Guard
 from gradslab.ddp.sharded.weight import Weight, WeightState
 from gradslab.ddp.sharding_reducer import ShardingReducer
@@ -57,6 +58,9 @@ class UnitGathers:
         self._users = [0] * len(units)
         self._with_held = set(range(len(units)))
         self._spare, self._tasks = Spare(), set[int]()
+        self._edits = PendingEdits()
+        self._addressed: list[torch.Tensor] = []
+        """Views that keep the addresses which the program has asked for, until a forward or a step."""
         self._refusal: str | None = None
         self._failed = False
         """Whether the last exchange raised, so that the pass cannot end with another."""
@@ -69,7 +73,7 @@ class UnitGathers:
 
     @property
     def in_backward(self) -> bool:
-        return self._reducer.backward is not None
+        return (current := self._reducer.backward) is not None and current.reports
 
     def share(self, unit: int) -> float:
         return self._shares[unit]
@@ -78,7 +82,7 @@ class UnitGathers:
         control, start = self._reducer.control, self._reducer.queue.collective.all_gather
         with _torch.raw_tensors():
             for flat, buffer in zip(self.units[unit], self._spare.take(self.units[unit]), strict=True):
-                flat.gather(buffer, lambda whole: control.wait(partial(start, whole)))
+                flat.gather(buffer, lambda whole: control.wait(partial(start, whole)), self._edits.withheld)
         self._gathered.add(unit)
 
     def evict(self, unit: int, reusable: bool) -> None:
@@ -103,6 +107,25 @@ class UnitGathers:
         """Over shared memory, another rank's wait for a reduction needs this rank's share of the sum."""
         if self._reducer.queue.collective.sums_in_place:
             self._reducer.wait_launched()
+
+    def trace_reads(self) -> tuple[int, ...]:
+        if not self._edits:
+            return ()
+        with _torch.raw_tensors():
+            return self._edits.trace()
+
+    def count_edits(self) -> int:
+        with _torch.raw_tensors():
+            return self._edits.count()
+
+    def settle_edits(self, publish: bool) -> None:
+        with _torch.raw_tensors():
+            free = self._edits.settle(publish)
+        for unit in sorted({self.homes[weight][0] for weight in free}):
+            self._release(unit)
+
+    def _weights_of(self, unit: int) -> list[Weight]:
+        return [weight for flat in self.units[unit] for weight in flat.weights.values()]
 
     # What the program asks
 
@@ -150,7 +173,7 @@ class UnitGathers:
     def _wait(self, unit: int) -> None:
         for flat in self.units[unit]:
             if flat.in_flight:
-                self.before_waiting()
+                self._sequencer.before_waiting()
                 self._reducer.control.wait(flat.wait)
 
     def _check_usable(self) -> None:
@@ -168,24 +191,25 @@ class UnitGathers:
             )
 
     @contextmanager
-    def using(self, units: Sequence[int], only: Weight | None = None) -> Iterator[None]:
-        """In this context the units' parameters, or `only` one of them, are ordinary and whole."""
+    def using(self, units: Sequence[int], only: Weight | None = None, operation: str = "") -> Iterator[None]:
+        """In this context the units' parameters, or `only` one for an `operation`, are ordinary and whole."""
         self._check_usable()
         with ExitStack() as stack:
             for unit in units:
-                weights = [only] if only else [w for flat in self.units[unit] for w in flat.weights.values()]
+                weights = [only] if only else self._weights_of(unit)
                 with self.lock:
                     self._need(unit, level := self._level())
-                    self._install(weights, watch=level is Level.READ or self._reducer.replicas.is_watchful)
+                    self._install(weights, level, operation)
                     self._users[unit] += 1
-                    stack.callback(self._done_with, unit, weights)
+                    stack.callback(self._done_with, unit, weights, level)
             stack.enter_context(saved.saving_places())
             yield
 
-    def reading(self, weight: Weight) -> AbstractContextManager[None]:
-        return self.using([self.homes[weight][0]], weight)
+    def reading(self, weight: Weight, operation: str = "") -> AbstractContextManager[None]:
+        return self.using([self.homes[weight][0]], weight, operation)
 
-    def _install(self, weights: list[Weight], watch: bool) -> None:
+    def _install(self, weights: list[Weight], level: Level, operation: str) -> None:
+        watch = level is Level.READ or self._reducer.replicas.is_watchful
         with _torch.raw_tensors():
             for weight in weights:
                 fresh = weight.state is WeightState.RELEASED
@@ -194,11 +218,18 @@ class UnitGathers:
                     self._by_storage[weight.storage] = weight
                 if watch:
                     weight.watch(kept=fresh)
+                if level is Level.READ:
+                    self._edits.expose(weight, operation, kept=fresh)
+                    if operation == "data_ptr":
+                        self._addressed.append(weight.parameter.data)
         for weight in weights:
             self._guards[weight].lift()
 
-    def _done_with(self, unit: int, weights: list[Weight]) -> None:
+    def _done_with(self, unit: int, weights: list[Weight], level: Level) -> None:
         with self.lock:
+            if self._edits and level is not Level.READ:
+                with _torch.raw_tensors():
+                    self._edits.after_pass(weights)
             for weight in weights:
                 self._guards[weight].lower()
             self._users[unit] -= 1
@@ -211,7 +242,9 @@ class UnitGathers:
             self._wait(unit)
         with _torch.raw_tensors():
             for flat in self.units[unit]:
-                flat.release(self._spare)
+                flat.release(self._spare, self._edits.withheld)
+            if self._edits:
+                self._edits.forget_released(self._weights_of(unit))
         held = any(flat.holding(WeightState.HELD) for flat in self.units[unit])
         (self._with_held.add if held else self._with_held.discard)(unit)
 
@@ -233,6 +266,8 @@ class UnitGathers:
         self._check_usable()
         with self.lock:
             if not self._sequencer.in_forward:
+                self._addressed = []
+                self._edits.withhold_all()
                 self.release_held()
             self._sequencer.enter(end)
 
@@ -260,6 +295,7 @@ class UnitGathers:
                 "The sharded weights cannot be stepped, loaded or detached during a forward of their model. "
                 "Wait until it has returned."
             )
+        self._edits, self._addressed = PendingEdits(), []
         self._sequencer.evict_all(self._reducer.serial)
         self.release_held()
         self._spare.clear()

@@ -37,7 +37,7 @@ _KEY = "_gradslab_weight"
 
 
 class Owner(Protocol):
-    def reading(self, weight: Weight) -> AbstractContextManager[None]:
+    def reading(self, weight: Weight, operation: str = "") -> AbstractContextManager[None]:
         """In this context the parameter has its values."""
 
 
@@ -85,7 +85,7 @@ class ShardedParameter(nn.Parameter):
         read = tensors[:1] if name in _NEEDS_FIRST_VALUES else tensors
         with ExitStack() as stack:
             for tag in [_tag(tensor) for tensor in read if isinstance(tensor, ShardedParameter)]:
-                stack.enter_context(tag.owner.reading(tag.weight))
+                stack.enter_context(tag.owner.reading(tag.weight, name))
             if any(isinstance(tensor, ShardedParameter) for tensor in tensors):
                 stack.enter_context(_torch.without_subclass_hooks())
             return function(*args, **kwargs)

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -102,7 +101,7 @@ class ShardedParams:
             flat = FlatWeights(span, self.ownership, store.parameters, store.names)
             keep_edits(flat.weights.values())
             for weight in flat.weights.values():
-                weight.release(_sharers(weight.parameter, store.parameters))
+                weight.release(store.parameters)
         return flat
 
     # The optimizer's side
@@ -240,13 +239,6 @@ class ShardedParams:
         if held := [weight.name for weight in self._weights.values() if weight.state is WeightState.HELD]:
             lines.append(f"  whole on this rank, since the program holds their data: {', '.join(held)}")
         return "\n".join(lines)
-
-
-def _sharers(parameter: nn.Parameter, parameters: list[Any]) -> int:
-    """Weights that were loaded from one file may lie in one storage."""
-    if _torch.storage_users(storage := parameter.untyped_storage()) == 1:
-        return 1
-    return sum(other.untyped_storage() is storage for other in parameters)
 
 
 def _size(nbytes: int) -> str:

@@ -5,7 +5,7 @@ somebody still holds keeps its memory, stays the parameter's data, and so follow
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from enum import Enum
 
 import torch
@@ -63,7 +63,7 @@ class Weight:
 
     def value(self, flat: torch.Tensor) -> torch.Tensor:
         """Given the gathered buffer. The result does not count as a view that the program holds."""
-        if self._is_current() and self.parameter.untyped_storage() is not self.storage:
+        if self.is_current and self.parameter.untyped_storage() is not self.storage:
             return unflatten(self._flat(), self.shard.extent.shape, self.shard.extent.dim_order)
         return self.view_in(flat)
 
@@ -77,30 +77,32 @@ class Weight:
     def _flat(self) -> torch.Tensor:
         return flatten(self.parameter, self.shard.extent.dim_order)
 
-    def _is_current(self) -> bool:
+    @property
+    def is_current(self) -> bool:
         return self.state in (WeightState.GATHERED, WeightState.HELD) and not self.is_changed
+
+    def checksum(self) -> torch.Tensor:
+        return additive_checksum(self._flat())
 
     def watch(self, kept: bool) -> None:
         """Before code that may edit it through `.data`, which leaves no trace.
 
         `kept` says that the shard has all edits so far.
         """
-        if self._checksum is None and self._is_current():
-            self._checksum = additive_checksum(self._flat())
+        if self._checksum is None and self.is_current:
+            self._checksum = self.checksum()
             self._kept = self._checksum if kept else None
 
     def own_slice(self) -> torch.Tensor | None:
         """This rank's part of the data, if that may be newer than the shard."""
         extent = self.shard.extent
-        return (
-            self._flat()[extent.offset :][: extent.length] if extent.length and self._is_current() else None
-        )
+        return self._flat()[extent.offset :][: extent.length] if extent.length and self.is_current else None
 
     def count_edits(self) -> None:
         before, self._write_count = self._write_count, _torch.write_count(self.parameter)
-        if not self._is_current() or (self._checksum is None and before == self._write_count):
+        if not self.is_current or (self._checksum is None and before == self._write_count):
             return
-        now = additive_checksum(self._flat())
+        now = self.checksum()
         change, self._checksum = now if self._checksum is None else now - self._checksum, now
         self.edits = change if self.edits is None else self.edits + change
 
@@ -120,15 +122,17 @@ class Weight:
             keep_edits([self])
         self.watch(kept=True)
 
-    def release(self, sharers: int = 1) -> None:
-        """After `keep_edits`. `sharers` parameters lie in its storage."""
+    def release(self, parameters: Sequence[nn.Parameter] = (), hold: bool = False) -> None:
+        """After `keep_edits`, unless it is to `hold`. Others of `parameters` may lie in its storage."""
         if self.state not in (WeightState.GATHERED, WeightState.HELD):
             return
         storage, self.storage = self.parameter.untyped_storage(), None
-        seen = _torch.storage_users(storage) > sharers or (
-            storage.device.type == "cpu" and storage.is_shared()
-        )
-        if seen or self.is_changed:
+        users = _torch.storage_users(storage) - 1
+        if users and storage.nbytes() > self.like.nbytes:  # as when they come from one file or one vector
+            users -= sum(
+                each is not self.parameter and each.untyped_storage() is storage for each in parameters
+            )
+        if hold or users > 0 or (storage.device.type == "cpu" and storage.is_shared()) or self.is_changed:
             self.state = WeightState.HELD
             self.watch(kept=True)
         else:
