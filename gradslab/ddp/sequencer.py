@@ -49,6 +49,9 @@ class Member(Protocol):
     def count_edits(self) -> int:
         """How many of them it has edited. Gathers leave those edits out."""
 
+    def compare_edits(self) -> None:
+        """Called on all ranks, which have ended with different counts."""
+
     def settle_edits(self, publish: bool) -> None:
         """After an exchange. With `publish`, gathers have the edits from now on."""
 
@@ -275,7 +278,10 @@ class Sequencer:
             counted = status._replace(edits=edits, reader_edits=edits if reads else ABSTAIN)
             summary = self._swap(counted, timeout)
             fewest = summary.low.reader_edits
-            publish, self._is_ahead = not fewest < summary.high.edits, fewest < edits
+            publish, self._is_ahead = math.isnan(fewest) or not summary.differ("edits"), fewest < edits
+            if publish and summary.differ("edits") and not summary.differ("models"):
+                for member in members:
+                    member.compare_edits()
             if summary.differ("reader_edits"):
                 summary = self._swap(status._replace(need=ABSTAIN) if self._is_ahead else status, timeout)
         for member in members if trace else ():

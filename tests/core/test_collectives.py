@@ -83,6 +83,22 @@ def test_any_length_and_type(size):
     run_ranks(size, check_operations, ["backend", "ring", "shm", "hierarchical"])
 
 
+def wait_for_different_collectives():
+    """Each rank starts one before its peer has, and so still owes its share of that when it waits."""
+    collectives = [build("shm"), build("shm")]
+    tensors, works = [each.allocate(8, torch.float32, CPU).fill_(1) for each in collectives], {}
+    for index in (rank(), 1 - rank()):
+        works[index] = collectives[index].all_reduce(tensors[index])
+        dist.barrier()
+    for index in (1 - rank(), rank()):
+        works[index].wait()
+    assert torch.cat(tensors).eq(2).all()
+
+
+def test_ranks_may_wait_for_two_collectives_in_either_order():
+    run_ranks(2, wait_for_different_collectives, deadline=30)
+
+
 @pytest.mark.parametrize("hosts", [[0, 0, 1], [0, 1, 2, 1]])
 def test_hosts_with_unequal_and_interleaved_ranks(hosts):
     run_ranks(len(hosts), check_operations, ["auto"], hosts)

@@ -65,6 +65,31 @@ def check_a_teacher():
     assert_same_weights(teacher.module, expected)
 
 
+def check_edits_of_one_rank():
+    pair = Pair(Net(depth=3)).train(steps=1)
+
+    def evaluate_others(net):
+        kept = copy.deepcopy(net.state_dict())
+        net.load_state_dict({name: value / 2 for name, value in kept.items()})
+        outputs = evaluate(net).detach()
+        net.load_state_dict(kept)
+        return outputs
+
+    if rank() == 0:
+        torch.testing.assert_close(*pair.both(evaluate_others))
+    pair.train(steps=1)
+
+    teacher = LocalDDP(Net(depth=3).requires_grad_(False), sharding_strategy=FULL)
+    if rank() == 0:
+        teacher.module.head.weight.data.mul_(2)
+    pair.train(steps=1)
+    with pytest.raises(ReplicaError, match=r"Only some ranks have edited head\.weight"):
+        evaluate(teacher)
+    teacher.module.head.weight.data.mul_(1 + rank())
+    with pytest.raises(ReplicaError, match=r"head\.weight"):
+        teacher.check_replicas()
+
+
 def check_one_value_reached_in_two_ways():
     pair = Pair(Net(depth=3)).train(steps=1)
     for net in (pair.net, pair.expected):
@@ -91,6 +116,7 @@ def check_addresses_and_vectors():
 def check_edits():
     check_a_rank_that_falls_behind()
     check_a_teacher()
+    check_edits_of_one_rank()
     check_one_value_reached_in_two_ways()
     check_addresses_and_vectors()
 

@@ -200,6 +200,40 @@ def test_loops_match_one_process(size, where):
     run_ranks(size, check_loops, **where)
 
 
+class Quantised(nn.Linear):
+    """Straight-through quantisers and a codebook's update, which all go through `.data`."""
+
+    def forward(self, x, way):
+        weight, kept = self.weight, self.weight.data
+        if way == "a copy":
+            weight = weight.double()
+            weight.data = weight.data.sign() * 0.2
+            return functional.linear(x.double(), weight).float()
+        if way == "afterwards":
+            y, weight.data = super().forward(x), kept * 0.5
+            return y
+        weight.data = kept.sign() * 0.25
+        y, weight.data = super().forward(x), kept
+        return y
+
+
+def check_backward_sees_what_forward_saved():
+    for way in ("a copy", "afterwards", "for one call"):
+        net = Net(depth=0)
+        net.blocks.extend(Quantised(WIDTH, WIDTH) for _ in range(10))
+        pair = Pair(net)
+        for each in (net, pair.expected):
+            with torch.autocast("cpu", enabled=way == "for one call"):
+                loss = each(ids_of(0), call=lambda block, x, way=way: block(x, way)).float().square().mean()
+            (100 * loss).backward()
+        pair.optimizer.gather_gradients()
+        torch.testing.assert_close(*pair.both(lambda each: each.blocks[5].weight.grad), rtol=1e-4, atol=0)
+
+
+def test_backward_sees_what_forward_saved():
+    run_ranks(2, check_backward_sees_what_forward_saved)
+
+
 def check_only_a_few_units_are_whole():
     pair, seen, buffers = Pair().train(steps=2), [], []
 

@@ -1,7 +1,7 @@
 """Edits that the program makes between passes, which the other ranks may not have reached yet.
 
 A rank that evaluates or logs alone falls behind, and still needs the old values. So an edited weight stays
-whole here, and out of this rank's shard, until no rank that needs weights has made fewer edits.
+whole here, and out of this rank's shard, until all have made as many edits or none needs weights.
 
 Only the values tell what is edited: `.data` and collectives write without a trace. Looking at them waits for
 the device, so it is done only where the ranks have not made the same reads.
@@ -70,10 +70,17 @@ class PendingEdits:
 
     def count(self) -> int:
         """How many weights are edited. Waits for the device."""
-        if unsure := [weight for weight in self._exposed if weight not in self._edited and weight.is_current]:
-            changes = torch.stack([weight.checksum() - self._exposed[weight][0] for weight in unsure])
-            self._edited.update(compress(unsure, changes.tolist()))
+        self._edited.update(self._changed(weight for weight in self._exposed if weight not in self._edited))
         return len(self._edited)
+
+    def names(self) -> list[str]:
+        """Of the edited weights that have not been put back since."""
+        return [weight.name for weight in self._changed(self._edited)]
+
+    def _changed(self, weights: Iterable[Weight]) -> Iterable[Weight]:
+        known = [weight for weight in weights if weight.is_current]
+        changes = [weight.checksum() - self._exposed[weight][0] for weight in known]
+        return compress(known, torch.stack(changes).tolist()) if known else ()
 
     def settle(self, publish: bool) -> set[Weight]:
         """After an exchange. Returns the weights that are no longer withheld."""

@@ -61,6 +61,8 @@ class UnitGathers:
         self._edits = PendingEdits()
         self._addressed: list[torch.Tensor] = []
         """Views that keep the addresses which the program has asked for, until a forward or a step."""
+        self._uneven: str | None = None
+        """A weight that only some ranks have edited, to be named at the next use."""
         self._refusal: str | None = None
         self._failed = False
         """Whether the last exchange raised, so that the pass cannot end with another."""
@@ -117,6 +119,14 @@ class UnitGathers:
     def count_edits(self) -> int:
         with _torch.raw_tensors():
             return self._edits.count()
+
+    def compare_edits(self) -> None:
+        """Where there is an optimizer, its step does this, and more closely."""
+        with _torch.raw_tensors():
+            rows = self._reducer.control.gather_json(self._edits.names())
+        uneven = set().union(*rows) - set(rows[0]).intersection(*rows)
+        if uneven and not self._reducer.replicas.optimizer_seen:
+            self._uneven = min(uneven)
 
     def settle_edits(self, publish: bool) -> None:
         with _torch.raw_tensors():
@@ -179,6 +189,12 @@ class UnitGathers:
     def _check_usable(self) -> None:
         if self._refusal is not None:
             raise UsageError(self._refusal)
+        if self._uneven is not None and not self._sequencer.in_forward and _torch.backward_id() == -1:
+            name, self._uneven = self._uneven, None
+            raise ReplicaError(
+                f"Only some ranks have edited {name}, which is sharded, and is now a mix of old and new "
+                "values. Load the weights again, and make each edit on every rank."
+            )
         if is_capturing(self.device):
             raise UsageError(
                 "A graph cannot be captured over sharded weights, whose memory changes with each gather. Use "
@@ -202,7 +218,7 @@ class UnitGathers:
                     self._install(weights, level, operation)
                     self._users[unit] += 1
                     stack.callback(self._done_with, unit, weights, level)
-            stack.enter_context(saved.saving_places())
+            stack.enter_context(saved.saving_places(self.device))
             yield
 
     def reading(self, weight: Weight, operation: str = "") -> AbstractContextManager[None]:

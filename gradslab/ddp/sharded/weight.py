@@ -25,6 +25,12 @@ class WeightState(Enum):
     WHOLE = "The data is the parameter's own for good: it is empty, or the model is being detached."
 
 
+class Former:
+    """Shared with autograd, which goes on seeing a weight's old values after `.data` has been assigned."""
+
+    values: torch.Tensor | None = None
+
+
 class Weight:
     """Its methods need `_torch.raw_tensors()`."""
 
@@ -40,6 +46,7 @@ class Weight:
         self.state = WeightState.HELD if parameter.numel() else WeightState.WHOLE
         self.storage: torch.UntypedStorage | None = None
         """While it is GATHERED. It has just the parameter's size, so saving sees an ordinary tensor."""
+        self.former = Former()
         self.edits: torch.Tensor | None = None
         """By how much the program has changed the checksum. Ranks that edit alike get the same."""
         self._checksum: torch.Tensor | None = None
@@ -63,9 +70,14 @@ class Weight:
 
     def value(self, flat: torch.Tensor) -> torch.Tensor:
         """Given the gathered buffer. The result does not count as a view that the program holds."""
-        if self.is_current and self.parameter.untyped_storage() is not self.storage:
+        if self.is_current and not self.is_in_place:
             return unflatten(self._flat(), self.shard.extent.shape, self.shard.extent.dim_order)
         return self.view_in(flat)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether its data lies in the gathered buffer."""
+        return self.parameter.untyped_storage() is self.storage
 
     def install(self, flat: torch.Tensor) -> None:
         if self.state is WeightState.RELEASED:
@@ -126,6 +138,9 @@ class Weight:
         """After `keep_edits`, unless it is to `hold`. Others of `parameters` may lie in its storage."""
         if self.state not in (WeightState.GATHERED, WeightState.HELD):
             return
+        if self.storage is not None and not self.is_in_place:
+            values = self.shard.data.new_empty(0).set_(self.storage, 0, self.like.shape, self.like.stride())
+            self.former.values, self.former = values, Former()
         storage, self.storage = self.parameter.untyped_storage(), None
         users = _torch.storage_users(storage) - 1
         if users and storage.nbytes() > self.like.nbytes:  # as when they come from one file or one vector
