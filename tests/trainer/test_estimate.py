@@ -1,10 +1,13 @@
-"""What the memory estimate counts on accelerators, which need not be present for it."""
+"""What the memory estimate counts, also on accelerators, which need not be present for it."""
 
 import pytest
 import torch
 
+from gradslab.trainer.loop.replica import _wrap
+from gradslab.trainer.model.gpt import build_model
 from gradslab.trainer.plan.estimate import COMMUNICATOR, estimate
-from tests.trainer.harness import resolved
+from tests.ranks import run_ranks
+from tests.trainer.harness import CPU, resolved
 
 SHAPE = (
     "--num-layers 12 --hidden-size 1024 --num-attention-heads 16 --micro-batch-size 1 --attention-dropout 0"
@@ -44,3 +47,26 @@ def test_the_updates_temporaries_count_only_beyond_the_activations(line, kept, t
 def test_grouped_queries_keep_whole_attention_weights_in_fp32_or_with_a_mask(line, quadratic):
     activations = on_gpu(f"--family llama {line}", length=8192)[1]["activations"]
     assert (activations > 12 * 16 * 8192**2 * 4) == quadratic
+
+
+def gradient_bytes(*lines):
+    """For each line, what this rank's wrapper holds and what was estimated."""
+    pairs = []
+    for line in lines:
+        config = resolved("--num-attention-heads 4 --seq-length 16", line, ranks=2)
+        model = _wrap(build_model(config.model, config.compute, CPU), config, None)
+        pool = model.reducer._reducer.store.pool.nbytes
+        pairs.append((4 * config.model.parameters // 2 + pool, estimate(config, CPU, 2)["gradients"]))
+    return pairs
+
+
+def test_the_pool_of_sharded_gradients_is_the_wrappers():
+    lines = [
+        "--num-layers 10 --hidden-size 256 --data-parallel-sharding-strategy optim_grads",
+        "--num-layers 10 --hidden-size 64 --use-megatron-fsdp --collective ring --bf16",
+        "--num-layers 40 --hidden-size 32 --use-megatron-fsdp",
+        "--num-layers 3 --hidden-size 64 --use-megatron-fsdp",
+        "--num-layers 10 --hidden-size 64 --use-megatron-fsdp --bucket-cap-mb 0.1",
+    ]
+    for line, (held, estimated) in zip(lines, run_ranks(2, gradient_bytes, *lines)[0], strict=True):
+        assert 0.96 < estimated / held < 1.08, line

@@ -1,9 +1,10 @@
 """How much memory a run needs, from its config alone."""
 
-from statistics import median_low
+from statistics import median_high, median_low
 
 import torch
 
+from gradslab.bucket_sizes import UNIT_PARTS, untimed_bucket_mb
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.model.gpt import recomputed_chunks
 from gradslab.trainer.model.precision import needs_widening
@@ -62,15 +63,43 @@ def _gradients(config: TrainConfig, device: torch.device, local_ranks: int) -> i
     width = 4 if parallel.fp32_gradients else _element_size(config)
     residuals = 4 * parameters * (parallel.compression == "int8")
     if parallel.shards_gradients:
-        cap = int((parallel.bucket_cap_mb or (4 if device.type == "cpu" else 32)) * 2**20)
-        # Buckets take turns in a pool: the largest, and unless ranks sum in place, two of the usual size too.
-        largest = max(_largest_matrix(config) * width, cap)
-        usual = 2 * max(median_low(config.model.block_matrices) * width, cap)
-        lean = parallel.instances > 1 or _over_shm(config, device, local_ranks)
-        pool = min(max(largest, usual) if lean else largest + usual, parameters * width)
-        return parameters * width // config.shard_group_size + pool + residuals
+        pool = min(_pool(config, device, local_ranks, width), parameters)
+        return (parameters // config.shard_group_size + pool) * width + residuals
     coalesced = parallel.ddp_impl == "local" and not parallel.contiguous and config.batch.ranks > 1
     return parameters * width * (1 + coalesced) + residuals
+
+
+def _bucket_bytes(config: TrainConfig, device: torch.device) -> int:
+    parallel = config.parallel
+    usual = untimed_bucket_mb(device.type, parallel.shards_gradients, parallel.shards_weights)
+    return int((parallel.bucket_cap_mb or usual) * 2**20)
+
+
+def _pool(config: TrainConfig, device: torch.device, local_ranks: int, width: int) -> int:
+    """The elements in which the buckets of sharded gradients take turns."""
+    if config.parallel.shards_weights:
+        units = _units(config, device)
+        return max(*units, 2 * median_high(units))
+    cap = _bucket_bytes(config, device) // width
+    largest, usual = max(_largest_matrix(config), cap), 2 * max(median_low(config.model.block_matrices), cap)
+    # Ranks that sum in place need no room for others beside the largest.
+    lean = config.parallel.instances > 1 or _over_shm(config, device, local_ranks)
+    return max(largest, usual) if lean else largest + usual
+
+
+def _units(config: TrainConfig, device: torch.device) -> list[int]:
+    """The elements of each unit of sharded weights, which is also a bucket of their gradients."""
+    model, largest = config.model, config.model.parameters // UNIT_PARTS
+    pack = min(_bucket_bytes(config, device) // _element_size(config), largest)
+    limit, matrices = pack if config.parallel.bucket_cap_mb else largest, model.block_matrices
+    if (block := sum(matrices)) <= limit:
+        packed = min(max(pack // block, 1), model.num_layers)
+        layers = [packed * block] * (model.num_layers // packed)
+    else:
+        halves = [[sum(half)] if sum(half) <= limit else half for half in (matrices[:2], matrices[2:])]
+        layers = [0, *halves[0], *halves[1]] * model.num_layers  # The norms are a unit too.
+    tables = [model.padded_vocab_size * model.hidden_size] * (1 if model.tied else 2)
+    return [0, *tables, *layers]
 
 
 def _optimizer_state(config: TrainConfig) -> int:
