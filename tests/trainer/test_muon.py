@@ -17,6 +17,8 @@ def by_singular_values(matrix, rows):
     ("settings", "rows", "scales"),
     [
         ({}, range(5), [8**0.5, 6**0.5]),
+        ({"coefficient_type": "cans", "ns_steps": 6}, [*range(5), 4], [8**0.5, 6**0.5]),
+        ({"coefficient_type": "deepseekv4", "ns_steps": 10}, [*range(9), 8], [8**0.5, 6**0.5]),
         (
             {"scale_mode": "unit_rms_norm", "nesterov": True, "ns_steps": 6},
             [*range(5), 0],

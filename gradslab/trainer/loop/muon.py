@@ -28,6 +28,14 @@ COEFFICIENTS = {
         (1.8564, -1.2132, 0.3568),
         (1.8750, -1.2500, 0.3750),
     ],
+    "cans": [
+        (8.4703, -25.1081, 18.6293),
+        (4.1828, -3.1087, 0.5806),
+        (3.9619, -2.9541, 0.5630),
+        (3.2866, -2.4647, 0.5074),
+        (2.2737, -1.6447, 0.4162),
+    ],
+    "deepseekv4": [*[(3.4445, -4.7750, 2.0315)] * 8, (2.0, -1.5, 0.5)],
     "aol": [
         (4.0098, -7.0585, 2.4635),
         (3.4585, -5.5479, 2.5959),
@@ -35,7 +43,9 @@ COEFFICIENTS = {
         (2.7215, -3.0494, 1.3169),
     ],
 }
-"""Of x, x^3 and x^5 in each iteration. Further iterations start over; polar_express repeats its last."""
+"""Of x, x^3 and x^5 in each iteration."""
+_CYCLIC = "quintic", "aol"
+"""With these, further iterations start over. The others repeat their last."""
 
 _SQUARED_SCALES: dict[str, Callable[[int, int], float]] = {
     "spectral": max,
@@ -52,7 +62,7 @@ def orthogonalized(
     wide = (matrix / matrix.norm().clamp(min=1e-7)).to(dtype)
     wide = wide.T if tall else wide
     for step in range(steps):
-        row = min(step, len(table) - 1) if coefficient_type == "polar_express" else step % len(table)
+        row = step % len(table) if coefficient_type in _CYCLIC else min(step, len(table) - 1)
         first, third, fifth = table[row]
         gram = wide @ wide.T
         wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), wide, beta=first)

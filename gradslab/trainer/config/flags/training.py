@@ -41,7 +41,7 @@ _CURVES = OneOf("linear", "cosine", "constant", "inverse-square-root", "WSD")
 _FINAL_CURVES = OneOf("exponential", "linear", "cosine", "minus_sqrt", **{"1-sqrt": "minus_sqrt"})
 _OPTIMIZERS = OneOf("adam", "sgd", "muon", fused_adam="adam", dist_muon="muon")
 _MUON_SCALES = OneOf("spectral", "unit_rms_norm", "shape_scaling")
-_MUON_COEFFICIENTS = OneOf("simple", "quintic", "polar_express", "aol")
+_MUON_COEFFICIENTS = OneOf("simple", "quintic", "polar_express", "cans", "aol", "deepseekv4")
 
 MUON = [
     option("--muon-momentum", fraction, 0.9, "Momentum of muon."),
