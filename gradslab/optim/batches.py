@@ -1,6 +1,6 @@
 """Runs of elements as the inner optimizer's parameters, opened for one of its calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
@@ -13,6 +13,7 @@ from gradslab.ddp.layout import ALIGNMENT
 from gradslab.ddp.protocol import OwnedRun
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.masters import Master
+from gradslab.shards import SCALAR_KEYS
 from gradslab.tensors import flatten, memory_order, shaped_like
 
 State = dict[str, Any]
@@ -34,6 +35,23 @@ class Elsewhere:
         self.members = dict.fromkeys(indices, slice(0, 0))
         self.weight = self.seen = torch.zeros(ALIGNMENT, dtype=dtype, device=device)
         self.gradient = torch.zeros_like(self.weight)
+
+
+class Scalar:
+    """A scalar parameter without the dimension that its run has, for a class that may go by the shape."""
+
+    def __init__(self, run: OwnedRun) -> None:
+        self._run, self.members, self.stage = run, run.members, run.stage
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._run.weight.view(())
+
+    seen = weight
+
+    @property
+    def gradient(self) -> torch.Tensor:
+        return self._run.gradient.view(())
 
 
 @dataclass(eq=False)
@@ -112,6 +130,11 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
 def is_dense(value: Any) -> bool:
     """False for a tensor that only wraps others, as quantised state may."""
     return torch.is_tensor(value) and not hasattr(value, "__tensor_flatten__")
+
+
+def is_per_element(key: Any, shape: Sequence[int] | None, like: Sequence[int]) -> bool:
+    """Whether state of this shape has a value for each element of a parameter of the shape `like`."""
+    return shape is not None and tuple(shape) == tuple(like) and (bool(shape) or key not in SCALAR_KEYS)
 
 
 def plain_attributes(parameter: torch.Tensor) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 from gradslab import _torch
 from gradslab.errors import UsageError
 from gradslab.optim.batches import State
+from gradslab.optim.groups import class_of
 from gradslab.optim.inner import OptimizerFactory, is_torchs
 from gradslab.optim.state import from_tensors
 from gradslab.shards import Extent
@@ -19,6 +20,15 @@ _KERNELS = "fused", "foreach"
 def factory_of(built: torch.optim.Optimizer) -> tuple[OptimizerFactory, dict[str, Any]]:
     """What makes optimizers like this one for other tensors, and the keywords to call it with."""
     kind = type(built)
+    if any(name.endswith("_hooks") and not hasattr(built, name) for name in _common_attributes()):
+        raise _cannot_take_over(kind, "has not run Optimizer.__init__, as one that wraps another may not")
+    for number, group in enumerate(built.param_groups):
+        if class_of(group) not in (None, kind):
+            raise UsageError(
+                f'Group {number} names a class under "optimizer", but this {kind.__name__} is already built, '
+                "and has filled the group with its own settings. Pass the class and the groups, as in "
+                f"DistributedOptimizer(model, {kind.__name__}, groups)."
+            )
     if _refuse in _torch.state_dict_hooks(built, loading=False)[0]:
         _refuse(built)
     taken = list(inspect.signature(kind).parameters)[1:]
@@ -28,9 +38,20 @@ def factory_of(built: torch.optim.Optimizer) -> tuple[OptimizerFactory, dict[str
     return _Copies(built), {}
 
 
+def _common_attributes() -> set[str]:
+    return vars(torch.optim.Optimizer([{"params": []}], {})).keys() | _torch.SET_BY_SCHEDULERS
+
+
+def _cannot_take_over(kind: type, problem: str) -> UsageError:
+    return UsageError(
+        f"This {kind.__name__} {problem}, so DistributedOptimizer cannot take it over. Pass its class "
+        "and settings, or a function that builds it for given parameters."
+    )
+
+
 def _own_state(built: torch.optim.Optimizer) -> tuple[dict[str, Any], dict[Any, Any]]:
     """The attributes that are its class's own, and the state that is no parameter's."""
-    common = vars(torch.optim.Optimizer([{"params": []}], {})).keys() | _torch.SET_BY_SCHEDULERS
+    common = _common_attributes()
     own = {key: value for key, value in vars(built).items() if key not in common}
     return own, {key: value for key, value in built.state.items() if not torch.is_tensor(key)}
 
@@ -53,10 +74,7 @@ class _Copies:
                     return
         except Exception as error:
             problem = f"cannot be copied ({type(error).__name__}: {error})"
-        raise UsageError(
-            f"This {self.__name__} {problem}, so DistributedOptimizer cannot take it over. Pass its class "
-            "and settings, or a function that builds it for given parameters."
-        )
+        raise _cannot_take_over(self._kind, problem)
 
     def __call__(self, params: Any) -> torch.optim.Optimizer:
         made = object.__new__(self._kind)

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from gradslab.optim.inner import InnerOptimizer, OptimizerFactory
 
 _INHERITED = "lr", "weight_decay"
 """The keywords that mean the same to every class."""
+_MOMENTA = "betas", "momentum"
+"""OneCycleLR and CyclicLR cycle, in all groups, the first of these that the optimizer's `defaults` has."""
 
 
 class Classes:
@@ -23,6 +26,10 @@ class Classes:
         self._factories, self._inners = [factory], [InnerOptimizer(factory, keywords, device, fuse)]
         self._inherited = {key: keywords[key] for key in _INHERITED if key in keywords}
         self._device, self._fuse = device, fuse
+        self._fills: list[dict[str, Any]] = [{}]
+        """What a group of each further class gets for the settings that it lacks."""
+        self._withheld: dict[str, Any] = {}
+        """The default class's `_MOMENTA`, once another class has no use for them."""
 
     @property
     def default(self) -> InnerOptimizer:
@@ -62,19 +69,25 @@ class Classes:
         for group in groups:
             if (factory := class_of(group)) is not None and factory not in self._factories:
                 self._add(factory, [each for each in groups if class_of(each) == factory])
-            inners.append(inner := self._inners[self.number(group)])
-            _complete(group, defaults if inner is self.default else self._defaults_of(inner))
+                self._withhold_momenta(self._inners[-1], defaults)
+            inners.append(inner := self._inners[number := self.number(group)])
+            _complete(group, self._withheld | defaults if inner is self.default else self._fills[number])
         return inners
 
-    def _defaults_of(self, inner: InnerOptimizer) -> dict[str, Any]:
-        return {key: self._inherited.get(key, value) for key, value in inner.defaults.items()}
+    def _withhold_momenta(self, inner: InnerOptimizer, defaults: dict[str, Any]) -> None:
+        """Those schedulers then ask for `cycle_momentum=False`, and do not set a key that nothing reads."""
+        if _cycled(inner.defaults) != _cycled(defaults):
+            self._withheld |= {key: defaults.pop(key) for key in _MOMENTA if key in defaults}
 
     def _add(self, factory: OptimizerFactory, groups: Groups) -> None:
         known = self._inherited | groups[0]
         arguments = list(inspect.signature(factory).parameters.values())[1:] if callable(factory) else []
         required = {a.name: known[a.name] for a in arguments if a.default is a.empty and a.name in known}
         inner = InnerOptimizer(factory, required, self._device, self._fuse)
-        self._inners.append(self._introduced(inner, groups, self._defaults_of(inner)))
+        inherited = {key: value for key, value in self._inherited.items() if _leaves_open(factory, key)}
+        fill = {key: inherited.get(key, value) for key, value in inner.defaults.items()}
+        self._inners.append(self._introduced(inner, groups, fill))
+        self._fills.append(fill)
         self._factories.append(factory)
 
     def _introduced(self, inner: InnerOptimizer, groups: Groups, defaults: dict[str, Any]) -> InnerOptimizer:
@@ -86,6 +99,18 @@ class Classes:
             for group, settings in zip(groups, inner.first_settings, strict=False):
                 group.update(settings)
         return inner
+
+
+def _cycled(defaults: dict[str, Any]) -> str | None:
+    return next((key for key in _MOMENTA if key in defaults), None)
+
+
+def _leaves_open(factory: OptimizerFactory, key: str) -> bool:
+    """False where a partial has given the setting, or a function builds the optimizer without it."""
+    if isinstance(factory, partial):
+        return key not in factory.keywords and _leaves_open(factory.func, key)
+    arguments = inspect.signature(factory).parameters.values()
+    return isinstance(factory, type) or any(a.name == key or a.kind is a.VAR_KEYWORD for a in arguments)
 
 
 def _complete(group: dict[str, Any], defaults: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -71,6 +71,8 @@ class InnerOptimizer:
                 f"{self.name} makes a {type(self._optimizer).__name__}, which is no torch.optim.Optimizer. "
                 "Use it directly on model.parameters()."
             )
+        if not isinstance(kind, type):
+            self.name = type(self._optimizer).__name__
         closure = inspect.signature(self._optimizer.step).parameters.get("closure")
         if closure is not None and closure.default is inspect.Parameter.empty:
             raise UsageError(
@@ -187,6 +189,19 @@ class InnerOptimizer:
             self._optimizer.load_state_dict(copy.deepcopy(packed) | {"param_groups": groups})
         finally:
             self.state.update(held)
+
+    def unpacked(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        """A parameter's state, if the class's own `state_dict()` has nested it, as bitsandbytes' does."""
+        nested = {key: value for key, value in state.items() if isinstance(value, dict)}
+        if not nested or is_torchs(self._optimizer.load_state_dict):
+            return None
+        tensor = self._stand_in()
+        with suppress(Exception):  # then the dict is the live state's own
+            other = self.build([tensor])
+            other.load_state_dict(other.state_dict() | {"state": {0: nested}})
+            if (loaded := other.state[tensor]) and loaded.keys() != nested.keys():
+                return {key: value for key, value in state.items() if key not in nested} | loaded
+        return None
 
     def placed(self, key: str, value: Any, group: dict[str, Any], weight_type: torch.dtype) -> Any:
         """A copy of loaded or assigned state, in the form that torch's optimizers expect."""

@@ -25,6 +25,7 @@ _SCALES = 1.0, 1e-6, 1.0, 0.03, 1.0, 1e3, 1e6
 _ALL_ELEMENTS, _FEW_ELEMENTS = 1 << 20, 256
 _CPU = torch.device("cpu")
 _WHOLE = Split.PARAMETERS, Split.SHARES
+_RAISED = "it raised"
 
 
 def _signature(group: dict[str, Any]) -> str:
@@ -88,7 +89,7 @@ class Proof:
         limit = max(_FEW_ELEMENTS, thorough * _ALL_ELEMENTS // max(sum(map(len, kinds)), 1))
         samples = [[(shrunk(shape, limit), more) for shape, more in found.values()] for found in kinds]
         if split in _WHOLE:  # one of each kind for each of the trial's calls
-            return [[(shape or (1,), more) for shape, more in each for _ in range(3)] for each in samples]
+            return [[sample for sample in each for _ in range(3)] for each in samples]
         # Neighbours are updated as one, so there must be two even of a kind that has a single element.
         return [each * 2 if sum(math.prod(shape) for shape, _ in each) < 8 else each for each in samples]
 
@@ -119,8 +120,9 @@ class Proof:
                 "Build the optimizer with such settings from the start, or pass shard=False."
             )
         why = why or "its update of one parameter needs the others, as for a sum over all, or is random"
+        remedy = "Check its settings. If they are right, pass" if why.startswith(_RAISED) else "Pass"
         return (
-            f"{self._inner.name} cannot be sharded, {shows}: {why}. Pass shard=False, on a model with no "
+            f"{self._inner.name} cannot be sharded, {shows}: {why}. {remedy} shard=False, on a model with no "
             "sharding_strategy."
         )
 
@@ -145,7 +147,7 @@ class Proof:
             try:
                 why = self._prove(groups, split)
             except Exception as error:
-                why = f"it raised {type(error).__name__}: {error}"
+                why = f"{_RAISED} {type(error).__name__}: {error}"
                 self._check_accepted(groups)
             if why is None:
                 return split
@@ -236,7 +238,7 @@ class Proof:
         for segment in (
             segment for each in active.values() for segment in each if segment.inner is self._inner
         ):
-            state = segments.inner_state(segment)
+            state = segments.state_with_dimensions(segment)
             kind = segment.group, tuple(sorted((key, value is None) for key, value in state.items()))
             index = min(segment.run.members)
             kinds[kind] = min(kinds.get(kind, (index, state)), (index, state), key=lambda pair: pair[0])

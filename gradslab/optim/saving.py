@@ -22,7 +22,7 @@ from gradslab.optim.membership import Membership
 from gradslab.optim.part import local
 from gradslab.optim.segments import Segments
 from gradslab.optim.view import StateView
-from gradslab.shards import CLASS_NAME, MASTER, TORN, TORN_MESSAGE, NamedState, Shard
+from gradslab.shards import CLASS_NAME, MASTER, TORN, TORN_MESSAGE, Extent, NamedState, Shard
 
 _KERNEL_CHOICES = "fused", "foreach", "capturable"
 _KEYS = "state", "param_groups", "gradslab"
@@ -188,13 +188,13 @@ class Saving:
             states[index] = conversions.from_tensors(
                 {k: local(v) for k, v in values.items()}, parameter, held, master
             )
-        return states, state_dict["param_groups"], shared
+        return self._as_kept(states), state_dict["param_groups"], shared
 
     def _by_index(self, state: NamedState) -> Unpacked:
         self._segments.follow_groups()
         index_of = {self._membership.names[index]: index for index in self._membership.indices}
         states = {index_of[name]: values for name, values in state.parameters.items() if name in index_of}
-        return states, state.groups, state.shared
+        return self._as_kept(states), state.groups, state.shared
 
     def _check_groups(self, groups: Groups) -> None:
         saved, own = [len(group["params"]) for group in groups], list(map(len, self._membership.members))
@@ -209,6 +209,22 @@ class Saving:
                     f"The saved group {number} is {group[CLASS_NAME]}'s, and this optimizer's is "
                     f"{inner.name}'s. Build the optimizer with the same groups."
                 )
+
+    def _as_kept(self, states: dict[int, State]) -> dict[int, State]:
+        """In the form that each class works on, where a stock one of it has saved another."""
+        kept = dict(states)
+        for index, state in states.items():
+            inner = self._membership.inners[self._membership.group_of[index]]
+            if (unpacked := inner.unpacked(state)) is not None:
+                parameter, extent = self._gradients.parameters[index], self._segments.extent(index)
+                kept[index] = conversions.from_tensors(unpacked, parameter, Extent.whole(parameter))
+                # A checkpoint gives only the shape to a rank that holds none of the parameter.
+                kept[index] |= {
+                    key: Shard(value.view(-1), extent)
+                    for key, value in unpacked.items()
+                    if not extent.length and torch.is_tensor(value) and value.shape == (0, *parameter.shape)
+                }
+        return kept
 
     def _check(self, states: dict[int, State], groups: Groups, shared: dict[str, Any]) -> None:
         self._check_groups(groups)

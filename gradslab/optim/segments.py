@@ -14,8 +14,10 @@ from gradslab.optim.batches import (
     Batch,
     Elsewhere,
     ParamSegment,
+    Scalar,
     State,
     is_dense,
+    is_per_element,
     plain_attributes,
     working_type,
 )
@@ -196,6 +198,8 @@ class Segments:
             if not self._gradients.sharded:
                 handle = self._handles.setdefault(index, handle)
                 vars(handle).update(plain_attributes(self._gradients.parameters[index]))
+        if not (self._gradients.sharded or inner.is_elementwise or self._gradients.parameters[index].dim()):
+            run = Scalar(run)
         batch.segments.append(segment := ParamSegment(run, self._group_of[index], inner, handle, batch.numel))
         batch.numel += round_up(weight.numel(), ALIGNMENT)
         self._homes.update(dict.fromkeys(run.members, (batch, segment)))
@@ -235,7 +239,7 @@ class Segments:
             flats = {
                 key: flatten(value, memory_order(weight))
                 for key, value in held.items()
-                if is_dense(value) and value.shape == weight.shape
+                if is_dense(value) and is_per_element(key, value.shape, weight.shape)
             }
             if masters is not None:
                 held[MASTER] = flats[MASTER] = masters[segment.start :]
@@ -271,7 +275,7 @@ class Segments:
         """What every rank's host can read of a parameter's state without waiting. None if it has none."""
         if index in self.wholes:
             return self.wholes.counters(index)
-        state = self.inner_state(self.segment_of(index))
+        state = self.state_with_dimensions(self.segment_of(index))
         readable = {k: v for k, v in state.items() if not torch.is_tensor(v) or (v.is_cpu and not v.dim())}
         return readable if state else None
 
@@ -287,6 +291,15 @@ class Segments:
 
     def inner_state(self, segment: ParamSegment | None) -> dict[str, Any]:
         return {} if segment is None else segment.inner.state.get(segment.handle, {})
+
+    def state_with_dimensions(self, segment: ParamSegment | None) -> dict[str, Any]:
+        """As `inner_state`, but a scalar parameter's elements do not look like counters."""
+        state = self.inner_state(segment)
+        if segment is None or not isinstance(segment.run, Scalar):
+            return state
+        return {
+            k: v.view(1) if is_dense(v) and is_per_element(k, v.shape, ()) else v for k, v in state.items()
+        }
 
     @torch.inference_mode(False)
     @torch.no_grad()

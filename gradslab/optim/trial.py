@@ -160,9 +160,9 @@ class Trial:
             self._plain.step()
         before = repr(self._groups), self._ours.attributes()
         self._on_parts(lambda inner, tensors: inner.step(self._groups, tensors))
-        values = [
-            value for group in self._wholes for t in group for value in self._plain.state.get(t, {}).values()
-        ]
+        # A scalar's state has no dimensions wherever it lies. The owner looks at the real one.
+        shaped = (t for group in self._wholes for t in group if t.dim() or self._sliced)
+        values = [value for t in shaped for value in self._plain.state.get(t, {}).values()]
         self.on_device &= before == (repr(self._groups), self._ours.attributes())
         self.on_device &= all(is_dense(value) and value.dim() > 0 for value in values)
         return self._agree() and not self._watch.seen

@@ -19,7 +19,14 @@ from gradslab.agreement import run_on_all_ranks
 from gradslab.ddp.gradients import ShardedGradients
 from gradslab.ddp.owners import Owners
 from gradslab.errors import UsageError
-from gradslab.optim.batches import DEVICE_BATCH, State, is_dense, plain_attributes, working_type
+from gradslab.optim.batches import (
+    DEVICE_BATCH,
+    State,
+    is_dense,
+    is_per_element,
+    plain_attributes,
+    working_type,
+)
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.state import to_tensors
 from gradslab.shards import Extent, Shard
@@ -54,6 +61,8 @@ class _Outline(NamedTuple):
     dtype: str = "float32"
     steps: float | None = None
     """A step count that the host can read, which every rank keeps up."""
+    on_host: bool = True
+    """Whether it is, or may be, a number that the host keeps."""
 
 
 @dataclass(eq=False)
@@ -100,11 +109,10 @@ class Wholes:
         return whole if self._owns(index) else replace(whole, length=0)
 
     def _shape(self, index: int) -> list[int]:
-        """A scalar gets a dimension, to tell its state from its step count."""
-        return list(self._gradients.parameters[index].shape) or [1]
+        return list(self._gradients.parameters[index].shape)
 
     def _shaped(self, index: int, flat: torch.Tensor) -> torch.Tensor:
-        return unflatten(flat, self._shape(index), self.extent(index).dim_order or (0,))
+        return unflatten(flat, self._shape(index), self.extent(index).dim_order)
 
     def add(self, index: int, inner: InnerOptimizer) -> None:
         parameter = self._gradients.parameters[index]
@@ -122,33 +130,34 @@ class Wholes:
 
     def state(self, index: int) -> State:
         """Away from the owner a tensor is an empty Shard, or has a further, first dimension of size 0."""
-        entry, extent, shape = self._entries[index], self.extent(index), self._shape(index)
+        entry, extent = self._entries[index], self.extent(index)
         if not self._owns(index):
-            return {key: self._stand_in(each, shape, extent) for key, each in entry.outline.items()}
+            return {key: self._stand_in(key, each, extent) for key, each in entry.outline.items()}
         state = dict(live := entry.inner.state.get(entry.handle, {}))
         for key, value in state.items():
-            if is_dense(value) and list(value.shape) == shape:
-                state[key] = Shard(flat := flatten(value, extent.dim_order or (0,)), extent)
+            if is_dense(value) and is_per_element(key, value.shape, extent.shape):
+                state[key] = Shard(flat := flatten(value, extent.dim_order), extent)
                 if flat.data_ptr() != value.data_ptr():  # edits must reach the live tensor
                     live[key] = self._shaped(index, flat)
         return state
 
-    def _stand_in(self, outline: _Outline, shape: list[int], extent: Extent) -> Any:
+    def _stand_in(self, key: Any, outline: _Outline, extent: Extent) -> Any:
         dtype = getattr(torch, outline.dtype)
         if (steps := outline.steps) is not None:
             return steps if outline.shape is None else torch.tensor(steps, dtype=dtype, device="cpu")
-        if outline.shape == shape:
+        if is_per_element(key, outline.shape, extent.shape):
             return Shard(torch.empty(0, dtype=dtype, device=self._device), extent)
         return torch.empty(0, *outline.shape or (), dtype=dtype, device=self._device)
 
     def _outline(self, index: int, key: Any, value: Any) -> _Outline:
         if isinstance(value, Shard):
-            return _Outline(self._shape(index), dtype_name(value.data.dtype))
+            on_host = value.data.is_cpu and not value.extent.shape
+            return _Outline(self._shape(index), dtype_name(value.data.dtype), on_host=on_host)
         if not torch.is_tensor(value):
             return _Outline(steps=value if key == "step" and isinstance(value, int | float) else None)
         counts = key == "step" and value.is_cpu and not value.dim()
         shape = value.shape[1:] if value.shape[:1] == (0,) else value.shape
-        return _Outline(list(shape), dtype_name(value.dtype), value.item() if counts else None)
+        return _Outline(list(shape), dtype_name(value.dtype), value.item() if counts else None, not shape)
 
     def put(self, index: int, state: State, group: dict[str, Any]) -> None:
         """Replaces the parameter's state by a copy of this one."""
@@ -169,14 +178,14 @@ class Wholes:
         """The same on all ranks. None if the parameter has no state."""
         outline, extent = self._entries[index].outline, self.extent(index)
         counters = {
-            key: self._stand_in(each, [], extent) for key, each in outline.items() if each.steps is not None
+            key: self._stand_in(key, each, extent) for key, each in outline.items() if each.steps is not None
         }
         return counters if outline else None
 
     def on_device(self, index: int) -> bool:
         """Whether the parameter has its state, and the host has no part of that."""
         entry = self._entries[index]
-        return entry.told and all(each.shape for each in entry.outline.values())
+        return entry.told and not any(each.on_host for each in entry.outline.values())
 
     def rounds(
         self, indices: Iterable[int], at_once: Collection[int] = (), share: int = 1

@@ -1,5 +1,6 @@
 """Classes that need whole parameters, groups with classes of their own, and optimizers that are built."""
 
+import copy
 import io
 import os
 from functools import partial
@@ -7,8 +8,8 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adafactor, AdamW, Muon
-from torch.optim.lr_scheduler import ExponentialLR
+from torch.optim import SGD, Adafactor, Adam, AdamW, Muon
+from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
 
 import gradslab
 from gradslab import DistributedOptimizer, GradslabError, ReplicaError, UsageError
@@ -76,6 +77,36 @@ class Lamb(torch.optim.Optimizer):
 
 class WrappingLamb(Lamb):
     keep = Quantised
+
+
+class Nesting:
+    """Saves its state in another form than it keeps, as bitsandbytes does."""
+
+    def state_dict(self):
+        saved = super().state_dict()
+        return saved | {"state": {key: {"nested": dict(state)} for key, state in saved["state"].items()}}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved | {"state": {}})
+        listed = [p for group in self.param_groups for p in group["params"]]
+        self.state.update({listed[key]: dict(state["nested"]) for key, state in saved["state"].items()})
+
+
+class NestingLamb(Nesting, Lamb):
+    pass
+
+
+class NestingAdamW(Nesting, AdamW):
+    pass
+
+
+class ByDimensions(Lamb):
+    """Like Shampoo, which has a factor for each dimension, it treats a scalar unlike a vector of one."""
+
+    def step(self, closure=None):
+        super().step()
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            p.data.mul_(1 - p.dim() / 100)
 
 
 class Prodigy(torch.optim.Optimizer):
@@ -184,7 +215,7 @@ def gradients(pair):
 
 
 def check_classes():
-    for kind in (Lamb, Counting, NormalAveraging):
+    for kind in (Lamb, Counting, NormalAveraging, ByDimensions):
         pair = Pair(kind, **BF16 if kind is Lamb else {})
         for method in ("train", "eval", "train"):
             if kind is NormalAveraging:
@@ -192,7 +223,7 @@ def check_classes():
             if method == "train":
                 pair.step(unused=[KERNEL])
                 pair.step()
-        check(pair, kind.__name__)
+        pair.check(kind.__name__)
     model = wrap(Stack())
     with pytest.raises(UsageError, match=r"Prodigy cannot be sharded.*sum over all"):
         DistributedOptimizer(model, AdamW, [{"params": model.parameters(), "optimizer": Prodigy}], lr=1)
@@ -200,12 +231,47 @@ def check_classes():
         DistributedOptimizer(model, AdamW, [{"params": model.parameters(), "optimizer": "muon"}])
 
 
-def check(pair, label=""):
-    """A scalar parameter has a dimension inside the optimizer, which shows in state of other shapes."""
-    state = pair.stock.state[pair.theirs[GAIN]]
-    if "scales" in state:
-        state["scales"] = [state["scales"][0].view(1)]
-    pair.check(label)
+def check_what_a_group_inherits():
+    for named in (partial(Adafactor, lr=0.5, weight_decay=0), lambda params: Adafactor(params, lr=0.5)):
+        pair = Mixed(groups=[(AdamW, [GAIN, BIAS, 5], {})])
+        pair.ours.add_param_group({"params": pair.mine[WEIGHT], "optimizer": named})
+        pair.stock.optimizers.append(named([pair.theirs[WEIGHT]]))
+        pair.step()
+        pair.check("a function's own settings")
+    assert "Adafactor" in pair.ours.describe()
+
+
+def check_cycled_momentum():
+    """Schedulers write one key to all groups, which only some classes would read."""
+    model = wrap(Layers())
+    weight, *rest = model.parameters()
+    for default, named in ((AdamW, SGD), (SGD, AdamW)):
+        ours = DistributedOptimizer(model, default, [{"params": weight, "optimizer": named}], lr=0.1)
+        with pytest.raises(ValueError, match="cycle_momentum"):
+            OneCycleLR(ours, 0.1, total_steps=9)
+        ours.add_param_group({"params": rest})
+        assert ours.param_groups[1].keys() >= default(rest).defaults.keys()
+    ours = DistributedOptimizer(model, AdamW, [{"params": weight, "optimizer": Adam}, {"params": rest}])
+    OneCycleLR(ours, 0.1, total_steps=9)
+    assert [group["betas"][0] for group in ours.param_groups] == [0.95] * 2
+
+
+def check_a_stock_optimizers_nested_state(folder):
+    for kind, shard in ((NestingLamb, True), (NestingAdamW, True), (NestingLamb, False)):
+        pair, plain = Pair(kind, shard=shard), Layers()
+        for parameter, theirs in zip(plain.parameters(), pair.theirs, strict=True):
+            parameter.data = theirs.data
+        pair.step()
+        saver = kind(plain.parameters(), lr=0.01)
+        saver.load_state_dict(copy.deepcopy(pair.stock.state_dict()))
+        gradslab.save_checkpoint(
+            place := folder / f"{ranks()}{kind.__name__}{shard}", plain, saver, iteration=1
+        )
+        gradslab.load_checkpoint(place, pair.model, pair.ours)
+        pair.step()
+        pair.ours.load_state_dict(pair.stock.state_dict())
+        pair.step()
+        pair.check(kind.__name__)
 
 
 def edit_state(o, ps, kept):
@@ -296,6 +362,12 @@ def check_built():
         DistributedOptimizer(pair.model, SGD(pair.mine), lr=1)
     with pytest.raises(UsageError, match="own list of the parameters"):
         DistributedOptimizer(pair.model, OwnList(pair.mine, lr=1))
+    with pytest.raises(UsageError, match="filled the group with its own settings"):
+        DistributedOptimizer(pair.model, AdamW([{"params": pair.mine, "optimizer": Adafactor}]))
+    wrapper = object.__new__(Lamb)
+    wrapper.param_groups = SGD(pair.mine).param_groups
+    with pytest.raises(UsageError, match="has not run Optimizer"):
+        DistributedOptimizer(pair.model, wrapper)
 
 
 def check_join():
@@ -381,6 +453,9 @@ def check_all(folder, saved_before):
     check_edits()
     check_state_dicts()
     check_built()
+    check_what_a_group_inherits()
+    check_cycled_momentum()
+    check_a_stock_optimizers_nested_state(folder)
     if ranks() > 1:
         check_join()
         check_balance()
