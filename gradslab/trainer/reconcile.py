@@ -12,7 +12,7 @@ from gradslab.trainer.config.resolve.common import Notify
 from gradslab.trainer.config.schedule import Schedule
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.megatron.checkpoint import MegatronCheckpoint
-from gradslab.trainer.record import changes, corpora_of
+from gradslab.trainer.record import changes, corpora_of, grouping_of
 from gradslab.trainer.resume import Origin
 
 _FREE_TO_CHANGE = {
@@ -108,6 +108,12 @@ def _fit_optimizer(config: TrainConfig, origin: Origin) -> TrainConfig:
         raise UsageError(f"{path} was saved without the optimizer. Add --no-load-optim or --finetune.")
     if record["optimizer"] != config.optimizer.optimizer:
         raise UsageError(f"{path} has --optimizer {record['optimizer']}. Use that, or add --no-load-optim.")
+    for flag, given in grouping_of(config).items():
+        if record.get("grouping", {}).get(flag, given) != given:
+            raise UsageError(
+                f"{path} was trained {'without' if given else 'with'} {flag}, which changes the optimizer's"
+                f" groups. {'Remove' if given else 'Add'} that flag, or add --no-load-optim."
+            )
     if origin.megatron and config.optimizer.optimizer == "muon":
         raise UsageError(f"The state of Megatron's muon in {path} cannot be read. Add --no-load-optim.")
     if origin.megatron:

@@ -43,11 +43,22 @@ def describe_run(config: TrainConfig, micro_batch_flag: int, command: str) -> di
         "readers": config.data.readers,
         "schedule": asdict(config.schedule),
         "optimizer": config.optimizer.optimizer,
+        "grouping": grouping_of(config),
         "sharding_strategy": config.parallel.sharding_strategy,
         "ranks": config.batch.ranks,
         "micro_batch_flag": micro_batch_flag,
         "micro_batch_size": config.batch.micro_batch_size,
         "global_batch_size": config.batch.global_batch_size,
+    }
+
+
+def grouping_of(config: TrainConfig) -> dict[str, bool]:
+    """The flags that put parameters into other groups of the optimizer, and whether the run has each."""
+    options = config.optimizer
+    return {
+        "--decoupled-lr": options.decoupled_lr is not None,
+        "--muon-no-split-qkv": options.optimizer == "muon" and not options.muon_split_qkv,
+        "an AscendSpeed --dialect": config.decays_gains,
     }
 
 

@@ -100,6 +100,7 @@ def test_what_each_flag_takes_from_the_checkpoint(source, line, iteration, consu
         ("--load {0} --lr 0.5", "lr was 0.01 and is 0.5. Add --override-opt_param-scheduler"),
         ("--load {0} --num-attention-heads 2", "num_heads was 4 and is 2"),
         ("--load {0} --optimizer sgd", "has --optimizer adam"),
+        ("--load {0} --decoupled-lr 0.1 --dry-run", "trained without --decoupled-lr"),
         ("--load {0} --use-checkpoint-args --num-layers 3", "--num-layers (it has 2)"),
         ("--save {0}", "holds a run at iteration 8"),
     ],
@@ -107,6 +108,14 @@ def test_what_each_flag_takes_from_the_checkpoint(source, line, iteration, consu
 def test_flags_that_do_not_fit_the_checkpoint(source, line, says, capsys):
     assert pretrain(WARM, line.format(source)) == 2
     assert says in capsys.readouterr().err
+
+
+def test_muons_groups_stay_unless_its_state_is_left_out(tmp_path, capsys):
+    line = f"--optimizer muon --train-iters 2 --eval-iters 0 {folder_flags(tmp_path)}"
+    train(f"{line} --muon-no-split-qkv --exit-interval 1")
+    assert pretrain(line) == 2
+    assert "trained with --muon-no-split-qkv" in capsys.readouterr().err
+    train(f"{line} --no-load-optim")
 
 
 def test_the_model_can_come_from_the_checkpoint(source, tmp_path):

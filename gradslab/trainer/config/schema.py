@@ -185,5 +185,10 @@ class TrainConfig:
     log: LogConfig
 
     @property
+    def decays_gains(self) -> bool:
+        """AscendSpeed exempts LayerNorm modules only."""
+        return self.dialect.ascendspeed and self.model.normalization == "RMSNorm"
+
+    @property
     def shard_group_size(self) -> int:
         return self.batch.ranks // self.parallel.instances if self.parallel.shard else 1

@@ -38,8 +38,6 @@ def parameter_groups(module: GPT, config: TrainConfig) -> list[tuple[dict[str, A
     """Megatron's groups, each with its schedule. Biases and norm gains are not decayed."""
     plain, options = config.schedule, config.optimizer
     exempt = replace(plain, start_weight_decay=0.0, end_weight_decay=0.0)
-    # AscendSpeed exempts LayerNorm modules only.
-    decay_gains = config.dialect.ascendspeed and config.model.normalization == "RMSNorm"
     schedules = {"decayed": plain, "exempt": exempt}
     if options.decoupled_lr is not None:
         floor = plain.min_lr if options.decoupled_min_lr is None else options.decoupled_min_lr
@@ -53,7 +51,7 @@ def parameter_groups(module: GPT, config: TrainConfig) -> list[tuple[dict[str, A
         if "decoupled" in groups and name in ("embedding.weight", "output.weight"):
             groups["decoupled"].append(parameter)
         else:
-            decayed = parameter.dim() > 1 or (decay_gains and name.endswith("norm.weight"))
+            decayed = parameter.dim() > 1 or (config.decays_gains and name.endswith("norm.weight"))
             groups["decayed" if decayed else "exempt"].append(parameter)
     ours = [({"params": members}, schedules[name]) for name, members in groups.items() if members]
     return ours + [(group, plain) for group in for_muon]
