@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from gradslab.comm.choose import DEVICE_BUCKET_MB, MIB, bucket_mb_for_link
+from gradslab.bucket_sizes import DEVICE_BUCKET_MB
+from gradslab.comm.choose import MIB, bucket_mb_for_link
 from gradslab.comm.codecs import CODECS
 from gradslab.comm.topology import schedule
 from gradslab.errors import UsageError

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from gradslab.bucket_sizes import DEVICE_BUCKET_MB, untimed_bucket_mb
 from gradslab.comm.backend import BackendCollective
 from gradslab.comm.channel import Channel
 from gradslab.comm.codecs import CODECS
@@ -23,10 +24,6 @@ from gradslab.errors import UsageError
 
 COLLECTIVES = ("auto", "backend", "ring", "shm", "hierarchical")
 MIB = 1 << 20
-POOLED_BUCKET_MB = 4.0
-"""On a CPU, where the weights are sharded too."""
-DEVICE_BUCKET_MB = 32.0
-"""The least on an accelerator, where each bucket costs four launches that no link timing shows."""
 
 
 def _best(control: Control, channel: Channel, compressed: bool) -> str:
@@ -161,5 +158,5 @@ def choose_bucket_mb(
         return max(size, DEVICE_BUCKET_MB)
     # On one host's CPUs there is no link, and a timing would make results differ from run to run.
     if len(control.hosts) == 1 or model_bytes <= 4 * MIB:
-        return (8.0 if pooled else 16.0) if len(control.hosts) == 1 else 1.0
+        return untimed_bucket_mb(device.type, pooled) if len(control.hosts) == 1 else 1.0
     return bucket_mb_for_link(*measure_link(control, collective, device), model_bytes)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from gradslab.bucket_sizes import untimed_bucket_mb
 from gradslab.comm import choose
 from gradslab.comm.channel import Channel
 from gradslab.comm.control import Control
@@ -71,7 +72,7 @@ def _choose_cap_mb(
     if options.bucket_cap_mb:
         return options.bucket_cap_mb
     if pooled and options.shards_weights:  # Nothing is timed, so that a model's units are always the same.
-        return choose.POOLED_BUCKET_MB if connection.device.type == "cpu" else choose.DEVICE_BUCKET_MB
+        return untimed_bucket_mb(connection.device.type, shards_gradients=True, shards_weights=True)
     least = 4 if options.accumulate_allreduce_grads_in_fp32 else 1
     size = sum(parameter.numel() * max(parameter.itemsize, least) for parameter in trained)
     return choose.choose_bucket_mb(control, connection.collective, connection.device, size, pooled)

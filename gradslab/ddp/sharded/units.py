@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from gradslab import _torch
+from gradslab.bucket_sizes import UNIT_PARTS
 
-_PARTS = 8
-"""No unit is more than this part of the model, unless one layer's own parameters are."""
 _SMALL = 16
 """A layer under this part of the packing size, such as a norm, stays with the module that holds it."""
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
@@ -50,7 +49,7 @@ def find_units(
     trains: bytes | None = None,
 ) -> Division:
     """A repeated block is one unit, or with `split_blocks` at most `bucket_bytes`. Small ones are packed."""
-    largest = max(sum(parameter.nbytes for parameter in parameters) // _PARTS, 1)
+    largest = max(sum(parameter.nbytes for parameter in parameters) // UNIT_PARTS, 1)
     pack = min(bucket_bytes, largest)
     finder = _Finder(parameters, pack, pack if split_blocks else largest)
     finder.split(module, "")
