@@ -89,10 +89,16 @@ def _as_tensor(value: Any) -> Any:
 
 def _kind(optimizer: torch.optim.Optimizer) -> str:
     """The algorithm's name. A subclass of one of torch's optimizers counts as that optimizer."""
-    made_by = getattr(optimizer, "optimizer_class", type(optimizer))
-    bases = [base for base in getattr(made_by, "__mro__", ()) if base is not torch.optim.Optimizer]
+    made_by = getattr(optimizer, "inner_class", type(optimizer))
+    bases = [base for base in made_by.__mro__ if base is not torch.optim.Optimizer]
     known = (base.__name__ for base in bases if base.__module__.startswith("torch.optim."))
-    return next(known, getattr(made_by, "__name__", "unknown"))
+    return next(known, made_by.__name__)
+
+
+def _earlier_kind(optimizer: torch.optim.Optimizer) -> str | None:
+    """Earlier versions saved the name of the function that built it."""
+    made_by = getattr(optimizer, "optimizer_class", type)
+    return None if isinstance(made_by, type) else getattr(made_by, "__name__", "unknown")
 
 
 class OptimizerState:
@@ -197,7 +203,7 @@ class OptimizerState:
     def check_fit(self, reads: Reads) -> list[dict[str, Any]]:
         """The saved settings of each of this optimizer's groups."""
         header, path, kind = reads.manifest.document["optimizer"], reads.manifest.path, _kind(self._optimizer)
-        if header["kind"] != kind:
+        if header["kind"] not in (kind, _earlier_kind(self._optimizer)):
             raise UsageError(f"{path} holds the state of {header['kind']}, not {kind}. {_REMEDY}")
         unmatched, groups = decode(header["groups"], reads.whole), []
         if strays := {name for group in unmatched for name in group["params"]} ^ set(self.signature()):

@@ -249,6 +249,11 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """Wait for the weights' gather. Any use of a parameter does that by itself."""
         self._binding.gradients.synchronize()
 
+    @property
+    def inner_class(self) -> type:
+        """What `optimizer_class` builds, where that is a function."""
+        return self._classes.default.kind
+
     def describe(self) -> str:
         binding, names = self._binding, []
         binding.segments.follow_groups()

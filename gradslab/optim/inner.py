@@ -71,8 +71,9 @@ class InnerOptimizer:
                 f"{self.name} makes a {type(self._optimizer).__name__}, which is no torch.optim.Optimizer. "
                 "Use it directly on model.parameters()."
             )
+        self.kind = type(self._optimizer)
         if not isinstance(kind, type):
-            self.name = type(self._optimizer).__name__
+            self.name = self.kind.__name__
         closure = inspect.signature(self._optimizer.step).parameters.get("closure")
         if closure is not None and closure.default is inspect.Parameter.empty:
             raise UsageError(

@@ -258,7 +258,7 @@ def check_cycled_momentum():
 
 def check_a_stock_optimizers_nested_state(folder):
     for kind, shard in ((NestingLamb, True), (NestingAdamW, True), (NestingLamb, False)):
-        pair, plain = Pair(kind, shard=shard), Layers()
+        pair, plain = Pair(partial(kind), shard=shard), Layers()
         for parameter, theirs in zip(plain.parameters(), pair.theirs, strict=True):
             parameter.data = theirs.data
         pair.step()
