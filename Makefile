@@ -3,14 +3,18 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test simdev lint gpu-check
 
 demo: $(VENV)/installed-all
 	PYTHON=$(BIN)/python examples/demo.sh
 
-test: lint
+# The tests start hundreds of interpreters, which should not each compile the source.
+test: $(VENV)/installed-dev
+	$(MAKE) -j 2 lint simdev
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
+
+simdev: $(VENV)/installed-dev
 	$(BIN)/python -m tests.simdev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 # With whatever $(PYTHON) already has. DEVICE=sim rehearses it.
 gpu-check:

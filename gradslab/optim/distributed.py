@@ -251,7 +251,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     @property
     def inner_class(self) -> type:
-        """What `optimizer_class` builds, where that is a function."""
+        """`optimizer_class`, or what it builds if that is a function."""
         return self._classes.default.kind
 
     def describe(self) -> str:
