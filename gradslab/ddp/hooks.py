@@ -1,6 +1,7 @@
 """What users' hooks get, and the holders that tie gradslab's own hooks to a module."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -49,13 +50,17 @@ def register(hooks: Any, hook: Callable[..., Any]) -> RemovableHandle:
 
 
 def do_nothing(*args: Any) -> None:
-    """Stands for a hook in a copied or unpickled module."""
+    """Modules that release 0.1.0 pickled name it as their hook."""
+
+
+_INERT: Callable[..., None] = nullcontext.__exit__
+"""Takes any arguments and returns None, and loads where gradslab is not installed."""
 
 
 class ModuleHook:
     """A callable kept on a module. A copy of the module gets `in_copies`, so that it shares no engine."""
 
-    def __init__(self, call: Callable[..., Any], in_copies: Callable[..., Any] = do_nothing) -> None:
+    def __init__(self, call: Callable[..., Any], in_copies: Callable[..., Any] = _INERT) -> None:
         self._call, self._in_copies = call, in_copies
 
     @_torch.never_compiled
