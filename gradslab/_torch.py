@@ -385,6 +385,19 @@ def state_dict_hooks(optimizer: torch.optim.Optimizer, loading: bool) -> tuple[l
     return before, after
 
 
+GRAD_SCALER_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+"""The operation that a GradScaler applies to gradients, a flag and the inverse of its scale."""
+
+
+def takes_loss_scale(optimizer: object) -> bool:
+    """Whether a GradScaler hands it `grad_scale` and `found_inf`, and so does not wait for the device."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def set_takes_loss_scale(optimizer: Any, takes: bool) -> None:
+    optimizer._step_supports_amp_scaling = takes
+
+
 SET_BY_SCHEDULERS = {"step", "_opt_called"}
 """Among an optimizer's attributes."""
 

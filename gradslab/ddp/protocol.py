@@ -15,6 +15,7 @@ from torch import nn
 
 from gradslab import _torch
 from gradslab.ddp.norms import norm_of
+from gradslab.ddp.stand_in import Unscaler, unscalers
 from gradslab.ddp.status import Operation
 from gradslab.ddp.store import Unscaled, fingerprint, have_gradients
 from gradslab.errors import UsageError
@@ -107,6 +108,11 @@ class Gradients:
     def register(self, optimizer: Replayable, skips_nonfinite: bool) -> int:
         """Returns the optimizer's number."""
         return 0
+
+    def serve_grad_scalers(self, unscaler: Unscaler) -> None:
+        """For as long as it lives, it gets what a GradScaler asks of sharded gradients."""
+        if self.sharded:
+            unscalers.add(unscaler)
 
     def alone(self) -> bool:
         """Whether calls act on this rank's own gradients, as they do inside no_sync()."""

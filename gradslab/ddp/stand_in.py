@@ -1,8 +1,9 @@
 """What stands in `.grad` while its values are in flight, or when a rank holds only its shard of them."""
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -29,6 +30,21 @@ _METADATA = frozenset(
     | {"is_contiguous", "is_floating_point", "requires_grad_", "__len__", "__hash__"}
     | {"is_complex", "_has_compatible_shallow_copy_type"}
 )
+
+
+class Unscaler(Protocol):
+    """A sharded optimizer's way of doing what a GradScaler asks of its gradients."""
+
+    age: int
+
+    def holds(self, gradients: Sequence[torch.Tensor]) -> bool: ...
+
+    def unscale(
+        self, gradients: Sequence[torch.Tensor], found_inf: torch.Tensor, inverse: torch.Tensor
+    ) -> None: ...
+
+
+unscalers: "weakref.WeakSet[Unscaler]" = weakref.WeakSet()
 
 
 class GradientStandIn(torch.Tensor):
@@ -64,12 +80,14 @@ class GradientStandIn(torch.Tensor):
             for tensor in tensors:
                 tensor.clear() if isinstance(tensor, cls) else tensor.zero_()
             return args[0]
+        if name == _torch.GRAD_SCALER_UNSCALE and (able := [u for u in unscalers if u.holds(args[0])]):
+            # An older optimizer may be garbage, and gone on some ranks only.
+            return max(able, key=lambda each: each.age).unscale(*args)
         stand_in = next(tensor for tensor in tensors if isinstance(tensor, cls))
         if (state := stand_in.state()) == GradState.SHARDED:
             raise UsageError(
                 f"The gradient of {stand_in.parameter_name} is sharded over the ranks, so `{name}` cannot "
-                "use it. Clip with a DistributedOptimizer's optimizer.clip_grad_norm_(), and scale the loss "
-                "with DistributedOptimizer(loss_scale=...) instead of a GradScaler. To read or edit "
+                "use it. Clip with a DistributedOptimizer's optimizer.clip_grad_norm_(). To read or edit "
                 "gradients, call optimizer.gather_gradients() on every rank and use .grad, or pass "
                 "shard=False and no sharding_strategy."
             )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gradslab.ddp.protocol import Gradients
+from gradslab.optim.grad_scaler import ShardUnscaler
 from gradslab.optim.groups import Groups
 from gradslab.optim.loss_scale import Scaler
 from gradslab.optim.membership import Membership
@@ -34,6 +35,7 @@ class Binding:
         self.updater = Updater(
             gradients, membership, segments, view, proofs, scaler, groups, self.saving, skip_nonfinite
         )
+        self._unscaler = ShardUnscaler(gradients, self.updater, groups)
 
     def take_over(self, old: "Binding") -> None:
         """The state of an unsharded one, whose model has been wrapped since."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 
+from gradslab import _torch
 from gradslab.agreement import run_on_all_ranks
 from gradslab.ddp.handle import Reducer, reducer_holding, reducer_of
 from gradslab.ddp.protocol import Gradients
@@ -22,6 +23,7 @@ from gradslab.optim.arguments import check_model, check_same_everywhere
 from gradslab.optim.binding import Binding
 from gradslab.optim.built import factory_of, take_over
 from gradslab.optim.classes import Classes
+from gradslab.optim.grad_scaler import step_factor
 from gradslab.optim.groups import class_of
 from gradslab.optim.inner import InnerOptimizer, OptimizerFactory
 from gradslab.optim.loss_scale import LossScale, Scaler, check_rule
@@ -110,6 +112,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         if built is not None:
             self.param_groups = built.param_groups
             self._binding.segments.load(take_over(built, self, checked[0].index_of))
+        # Frameworks treat the two kinds differently, so one that was built keeps its kind.
+        takes_scale = built is None or _torch.takes_loss_scale(built)
+        _torch.set_takes_loss_scale(self, takes_scale and gradients.sharded and skip_nonfinite)
         self._ids = set(map(id, module.parameters()))
         Joinable.__init__(self)
 
@@ -194,7 +199,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """Update the weights, or skip the step on every rank: see `last_step`."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._current.updater.call(Operation.step)
+        scale, found_inf = map(vars(self).get, ("grad_scale", "found_inf"))  # a GradScaler's
+        factors = () if found_inf is None else (step_factor(scale, found_inf),)
+        self._current.updater.call(Operation.step, *factors)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

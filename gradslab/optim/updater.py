@@ -115,7 +115,7 @@ class Updater:
 
     @_torch.never_compiled
     def call(self, operation: Operation, *arguments: Number) -> Any:
-        named = dict(zip(_ARGUMENTS.get(operation, ()), arguments, strict=True))
+        named = dict(zip(_ARGUMENTS.get(operation, ()), arguments, strict=False))
         with self._request(named, lambda: {"arguments": list(map(float, arguments))}) as request:
             if is_capturing(self._gradients.one.device):
                 self._check_capturable(operation)
@@ -210,7 +210,9 @@ class Updater:
         elements = sum(place.stop - place.start for run in runs for place in run.members.values())
         return self._gradients.total(elements - int(sum(run.gradient.count_nonzero() for run in runs)))
 
-    def _step(self) -> None:
+    def _step(self, factor: Number | None = None) -> None:
+        if factor is not None:
+            self._scale(factor)
         active, present = self._segments.active(), self._segments.present()
         for inner in () if is_capturing(self._gradients.one.device) else self._membership.in_use():
             self._proofs[inner].check_step(self._groups(), self._segments, active, present)
