@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         save_checkpoint,
     )
     from gradslab.comm.protocol import Collective, Work
+    from gradslab.ddp.drop_in import DDP
     from gradslab.ddp.handle import Reducer, attach, detach
     from gradslab.ddp.hooks import GradBucket
     from gradslab.ddp.stats import StepStats
@@ -62,6 +63,7 @@ _NAMES_BY_MODULE = {
     "optim.distributed": ["DistributedOptimizer"],
     "optim.loss_scale": ["LossScale"],
     "optim.outcome": ["StepOutcome"],
+    "ddp.drop_in": ["DDP"],
     "ddp.handle": ["Reducer", "attach", "detach"],
     "ddp.hooks": ["GradBucket"],
     "ddp.stats": ["StepStats"],

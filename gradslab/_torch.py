@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from importlib import import_module
@@ -211,6 +212,23 @@ def names_that_ddp_ignores(module: nn.Module) -> Iterable[str]:
     return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
 
 
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """The very object, where `to_local()` would give a view."""
+    return dtensor._local_tensor
+
+
+def dtensor_over(local: torch.Tensor, like: Any) -> torch.Tensor:
+    """With `like`'s mesh, shape and placements, and `local` itself as its local tensor."""
+    spec = like._spec
+    if local.dtype != like.dtype:
+        spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return type(like)(local, spec, requires_grad=False)
+
+
+def steps_in_backward(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
 def tensors_in(value: Any) -> Iterable[torch.Tensor]:
     leaves = (value,) if isinstance(value, torch.Tensor) else torch.utils._pytree.tree_leaves(value)
     return (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
@@ -218,6 +236,12 @@ def tensors_in(value: Any) -> Iterable[torch.Tensor]:
 
 def move_tensors(value: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device), value)
+
+
+def to_device_as_ddp_does(ddp: Any, inputs: Any, keywords: Any) -> tuple[Any, Any]:
+    """It also looks into dataclasses and packed sequences, and copies on a side stream."""
+    moved_inputs, moved_keywords = ddp.to_kwargs(inputs, keywords, ddp.device_ids[0])
+    return (moved_inputs[0], moved_keywords[0]) if moved_inputs else (inputs, keywords)
 
 
 def profiler_running() -> bool:

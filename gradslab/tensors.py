@@ -66,3 +66,10 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().reshape(-1)
     dense = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8)
+
+
+def with_own_storage(place: torch.Tensor) -> torch.Tensor:
+    """A dense view's memory, under a storage of just that size, whose users can be counted."""
+    start = place.storage_offset() * place.itemsize
+    storage = place.untyped_storage()[start : start + place.nbytes]
+    return place.new_empty(0).set_(storage, 0, place.shape, place.stride())

@@ -29,7 +29,13 @@ from gradslab.ddp.sharded.units import Division
 from gradslab.ddp.sharding_reducer import ShardingReducer
 from gradslab.ddp.status import union
 from gradslab.ddp.store import GradStore, PerParameterStore
-from gradslab.ddp.structure import Structure, lookup_tables, named_parameters
+from gradslab.ddp.structure import (
+    Structure,
+    averaged_parameters,
+    lookup_tables,
+    rank_local_parameters,
+    sparse_tables,
+)
 from gradslab.runtime import as_timeout, group_device
 
 
@@ -84,14 +90,18 @@ def _make_store(
     control: Control,
     collective: Collective,
     units: Division | None,
+    sparse: list[int],
 ) -> GradStore:
     widen = options.accumulate_allreduce_grads_in_fp32
     if options.shards_gradients and control.size > 1:
         ownership = EvenSlices.in_groups(control.rank, control.size, collective.group_size)
-        return PooledStore(named, ownership, widen, collective, units.groups if units else None)
+        return PooledStore(named, ownership, widen, sparse, collective, units.groups if units else None)
     if options.use_contiguous_buffers:
-        return FlatStore(named, control.size, widen, collective)
-    return PerParameterStore(named, control.size, widen)
+        store = FlatStore(named, control.size, widen, sparse, collective)
+        if options.frees_kept_gradients:
+            store.watch_kept()
+        return store
+    return PerParameterStore(named, control.size, widen, sparse)
 
 
 def assemble(
@@ -104,7 +114,7 @@ def assemble(
 ) -> Parts:
     """Sharded weights keep `handle` alive."""
     control, (device, timeout, channel, collective, _) = coordinator.control, connection
-    named, pooled = named_parameters(module), options.shards_gradients and control.size > 1
+    named, pooled = averaged_parameters(module), options.shards_gradients and control.size > 1
     parameters = list(named.values())
     mask = union(control.gather_json(bytes(p.requires_grad for p in parameters).hex()))
     cap_mb = _choose_cap_mb(options, control, connection, list(compress(parameters, mask)), pooled)
@@ -116,14 +126,16 @@ def assemble(
     if pooled and units is None:
         frozen = [parameter for parameter, trains in zip(parameters, mask, strict=True) if not trains]
         share_frozen(frozen, collective.within_group, control)
-    store = _make_store(named, options, control, collective, units)
+    sparse = sparse_tables(module, parameters) if units is None else []
+    store = _make_store(named, options, control, collective, units, sparse)
     store.add_buckets([index for index, trains in enumerate(mask) if trains], cap_bytes)
     tables = set(control.gather_json(lookup_tables(module, store.parameters))[0])
+    any_rank_local = any(control.gather_json(bool(rank_local_parameters(module))))
     reducer = (ShardingReducer if pooled else BucketReducer)(
         store,
         (PooledQueue if pooled else BucketQueue)(collective, control, device, tables),
         coordinator,
-        Structure(module, named, sharded=units is not None),
+        Structure(module, named, units is not None, any_rank_local),
         ReplicaWatch(coordinator, module, store, device, options.replica_check_interval),
         channel,
         options,

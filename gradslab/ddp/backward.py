@@ -111,7 +111,8 @@ class BackwardHooks:
         reducer = self.reducer
         with self._lock:
             current = reducer.backward or self._current()
-            if reducer.gradient_arrived(current, index, parameter.grad) and self.ready_hooks:
+            gradient = reducer.store.parameters[index].grad
+            if reducer.gradient_arrived(current, index, gradient) and self.ready_hooks:
                 for hook in list(self.ready_hooks.values()):
                     hook(reducer.store.names[index], parameter)
             # A user's own post-accumulate hook may run next, and must not find the gradient in flight.

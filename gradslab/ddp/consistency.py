@@ -9,56 +9,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradslab import _torch
 from gradslab.comm.channel import Channel
 from gradslab.comm.control import Control
 from gradslab.ddp.checksums import checksums
 from gradslab.ddp.options import Options
 from gradslab.ddp.settings import describe_ranks
-from gradslab.ddp.structure import describe
-from gradslab.errors import ReplicaError, UsageError
+from gradslab.ddp.structure import (
+    averaged_parameters,
+    describe,
+    replicated_buffers,
+    replicated_parameters,
+    sparse_tables,
+)
+from gradslab.errors import ReplicaError
 
 _ROUNDINGS = 32
 """Of a tensor's largest element: how far apart the ranks may be by rounding alone."""
-
-
-def check_module(module: nn.Module, options: Options, deferred: bool = False) -> None:
-    """Refuse what no reduction could get right. A `deferred` model is about to leave the meta device."""
-    shared = dict(module.named_parameters()) | dict(
-        module.named_buffers() if options.broadcast_buffers else ()
-    )
-    if kept_local := [name for name in _torch.names_that_ddp_ignores(module) if name in shared]:
-        raise UsageError(
-            f"{kept_local[0]} is marked for DDP to ignore, and gradslab would make it equal on all ranks. "
-            "Keep such parameters in a module that is not wrapped; for buffers, pass broadcast_buffers=False."
-        )
-    for name, child in module.named_modules():
-        if isinstance(child, nn.parallel.DistributedDataParallel):
-            raise UsageError("The model is already wrapped in torch's DDP. Wrap unwrap_model(model) instead.")
-        if isinstance(child, nn.Embedding | nn.EmbeddingBag) and child.sparse and child.weight.requires_grad:
-            raise UsageError(sparse_message(f"{name}.weight".lstrip(".")))
-    first: tuple[str, torch.device] | None = None
-    for name, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter) or (parameter.is_meta and not deferred):
-            raise UsageError(
-                f"Parameter {name} has no data yet. Run one forward (lazy modules) or load the weights "
-                "(meta device) before wrapping. On the meta device, you may instead pass a sharding_strategy "
-                "or initial_weights."
-            )
-        if parameter.layout != torch.strided or type(parameter.data) is not torch.Tensor:
-            raise UsageError(
-                f"Parameter {name} is not an ordinary dense tensor. Wrap an unsharded, dense model."
-            )
-        first = first or (name, parameter.device)
-        if parameter.device != first[1] and not deferred:
-            raise UsageError(
-                f"Parameter {name} is on {parameter.device} and {first[0]} on {first[1]}. Put the whole "
-                "model on this rank's device before wrapping."
-            )
-
-
-def sparse_message(name: str) -> str:
-    return f"Parameter {name} gets sparse gradients, which a flat buffer cannot hold. Use sparse=False."
 
 
 def first_difference(control: Control, lines: list[str] | None) -> str | None:
@@ -77,12 +43,13 @@ def first_difference(control: Control, lines: list[str] | None) -> str | None:
 def check_same_model(control: Control, module: nn.Module, options: Options) -> None:
     lines = [f"option {name}={_spell(value)}" for name, value in options.shared().items()]
     first_names: dict[int, str] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        name = _torch.plain_name(name)
+    for name, parameter in replicated_parameters(module, remove_duplicate=False).items():
         first = first_names.setdefault(id(parameter), name)
         lines.append(f"parameter {name}, " + (describe(parameter) if first == name else f"tied to {first}"))
-    if options.broadcast_buffers:
-        lines += [f"buffer {_torch.plain_name(name)}, {describe(b)}" for name, b in module.named_buffers()]
+    tables = sparse_tables(module, list((named := averaged_parameters(module)).values()))
+    lines += [f"sparse gradients for {name}" for index, name in enumerate(named) if index in tables]
+    if options.buffers_at_start:
+        lines += [f"buffer {name}, {describe(each)}" for name, each in replicated_buffers(module).items()]
     if difference := first_difference(control, lines):
         raise ReplicaError(
             f"The ranks' models differ ({difference}). Build the same model, in the same order and types, "
@@ -95,7 +62,7 @@ def _spell(value: Any) -> str:
 
 
 def weight_checksums(module: nn.Module) -> list[tuple[str, int]]:
-    named = {_torch.plain_name(name): parameter for name, parameter in module.named_parameters()}
+    named = replicated_parameters(module)
     return list(zip(named, checksums(list(named.values())), strict=True))
 
 

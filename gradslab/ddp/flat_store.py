@@ -1,6 +1,7 @@
 """Gradients that are views of one flat buffer for each dtype: whole, or sharded over the ranks."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 
@@ -24,15 +25,20 @@ from gradslab.ddp.store import (
     GradState,
     GradStore,
 )
-from gradslab.tensors import shaped_like
+from gradslab.tensors import shaped_like, with_own_storage
 from gradslab.weak import weakly
 
 
 class FlatStore(GradStore):
     def __init__(
-        self, named: dict[str, nn.Parameter], ranks: int, widen: bool, collective: Collective
+        self,
+        named: dict[str, nn.Parameter],
+        ranks: int,
+        widen: bool,
+        sparse: Collection[int],
+        collective: Collective,
     ) -> None:
-        super().__init__(named, ranks, widen)
+        super().__init__(named, ranks, widen, sparse)
         self.flats: dict[Bucket, torch.Tensor] = {}
         self._collective = collective
         self._buffers: dict[int, MemoryBuffer] = {}
@@ -42,6 +48,10 @@ class FlatStore(GradStore):
         self._stand_ins: dict[int, GradientStandIn] = {}
         self._padding: dict[MemoryBuffer, tuple[torch.Tensor, torch.Tensor]] = {}
         self._zeroed_in_flight: set[int] = set()
+        self._own_storages: dict[int, tuple[torch.UntypedStorage, tuple[int, int]]] | None = None
+        """For `free_kept`: each view's, with what `_holders` gave when only the store had it."""
+        self.shows_copies = False
+        """Whether `.grad` has ever held a mean outside the buffer."""
         self._allow_wide_gradients()
 
     def _allocate(self, numel: int, dtype: torch.dtype) -> MemoryBuffer:
@@ -58,13 +68,41 @@ class FlatStore(GradStore):
         return added
 
     def _make_view(self, index: int) -> None:
+        self._place_view(index)
+        if self._own_storages is not None:
+            self._own_storages[index] = (
+                (storage := self._views[index].untyped_storage()),
+                self._holders(index, storage),
+            )
+
+    def _place_view(self, index: int) -> None:
         parameter, buffer = self.parameters[index], self.bucket_of[index].buffer  # type: ignore[union-attr]
         view = self._views[index] = shaped_like(buffer.data[self.slots[index].start :], parameter)  # type: ignore[union-attr]
+        if self._own_storages is not None:
+            view.data = with_own_storage(view)
         self._addresses[index] = view.data_ptr()
         self._stand_ins[index] = GradientStandIn.of(
             view, self.names[index], partial(weakly(self._state), index), partial(weakly(self._clear), index)
         )
         parameter.main_grad = self._stand_ins[index] if self.sharded else view  # type: ignore[attr-defined]
+
+    def watch_kept(self) -> None:
+        """Before any bucket is added."""
+        self._own_storages = {}
+
+    def _holders(self, index: int, storage: torch.UntypedStorage) -> tuple[int, int]:
+        return sys.getrefcount(self._views[index]), _torch.storage_users(storage)
+
+    def free_kept(self) -> None:
+        for index, (storage, holders) in (self._own_storages or {}).items():
+            if self.states[index] == NONE and not self.sharded and self._holders(index, storage) != holders:
+                if not _torch.move_to_own_memory(storage):
+                    self._views[index].data = self._views[index].clone()
+                self._make_view(index)
+
+    def show_copy(self, index: int, gradient: torch.Tensor) -> None:
+        super().show_copy(index, gradient)
+        self.shows_copies = True
 
     def _state(self, index: int) -> GradState:
         """For a stand-in, which a hook may have kept or `main_grad` may be."""
@@ -172,8 +210,9 @@ class FlatStore(GradStore):
                 yield bucket.index, flat
 
     def fingerprint(self) -> object:
+        shown = list(map(id, map(attrgetter("grad"), self.parameters)))  # first: see `LocalPart.grad`
         writes = [_torch.write_count(buffer.data) for buffer in self._buffers.values()]
-        return writes, list(map(id, map(attrgetter("grad"), self.parameters)))
+        return writes, shown, self.shows_copies and super().fingerprint()
 
     def zero(self) -> None:
         super().zero()

@@ -16,12 +16,13 @@ from gradslab.ddp.flat_store import FlatStore
 from gradslab.ddp.norms import is_reliable
 from gradslab.ddp.owners import Owners
 from gradslab.ddp.params import ParamBuffer
-from gradslab.ddp.protocol import Gradients, OwnedRun, Replayable, Request
+from gradslab.ddp.protocol import Gradients, OwnedRun, Replayable, Request, WholeParameter
 from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.shard_store import ShardStore
 from gradslab.ddp.status import Operation, RankStatus, SyncPoint
 from gradslab.ddp.step import StepState
-from gradslab.ddp.store import LOCAL, REDUCED, Bucket
+from gradslab.ddp.store import LOCAL, REDUCED, SHARDED, Bucket, fingerprint
+from gradslab.ddp.structure import rank_local_parameters
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.shards import Extent
 from gradslab.tensors import round_up
@@ -46,13 +47,17 @@ class ReducedGradients(Gradients):
         inside_no_sync: Callable[[], bool],
     ) -> None:
         store = reducer.store
-        super().__init__(dict(zip(store.names, store.parameters, strict=True)), reducer.device)
+        named = dict(zip(store.names, store.parameters, strict=True)) | rank_local_parameters(module)
+        super().__init__(named, reducer.device, len(store.names))
+        self._uneven |= reducer.structure.any_rank_local
         self.rank, self._ranks = reducer.control.rank, reducer.control.size
         self._ownership = layout.EvenSlices.in_groups(
             self.rank, self._ranks, reducer.queue.collective.group_size
         )
         self._counted = self._ownership.ranks if self.sharded else self._ranks
         """The first that many ranks count in a norm. The others hold replicas of their shards."""
+        if self._uneven:
+            self._counted = self._ranks  # and each weighs its elements
         self._module, self._reducer, self.lock = module, reducer, reducer.lock
         self._optimizers, self._check_attached = optimizers, check_attached
         self._inside_no_sync = inside_no_sync
@@ -69,13 +74,18 @@ class ReducedGradients(Gradients):
     def alone(self) -> bool:
         return not self.sharded and self._ranks > 1 and self._inside_no_sync()
 
+    @property
+    def _gathers(self) -> bool:
+        """Whether another optimizer has sharded the gradients that this one needs whole."""
+        return self._reducer.store.sharded and not self.sharded
+
     def _check_usable(self) -> None:
         self._check_attached()
         self._reducer.check_usable()
-        if self._reducer.store.sharded != self.sharded:
+        if self._gathers and (self._reducer.join or self._inside_no_sync()):
             raise UsageError(
-                "Another DistributedOptimizer has sharded this model's gradients. Pass the same `shard` to "
-                "all its optimizers: False, if one of them is not elementwise."
+                "Another DistributedOptimizer has sharded this model's gradients, and inside Join or "
+                "no_sync() they cannot be gathered. Pass the same `shard` to all its optimizers."
             )
         self.synchronize()
 
@@ -106,7 +116,19 @@ class ReducedGradients(Gradients):
         self._announce(request, {"operation": operation})
         if reducer.params is not None:
             reducer.params.extend(reducer.store.buckets)
+        if self._gathers and SHARDED in reducer.store.states:
+            self._gather_shards()
         return bool(summary.high.value)
+
+    def _gather_shards(self) -> None:
+        reducer = self._reducer
+        store: ShardStore = reducer.store  # type: ignore[assignment]
+        reducer.before_gradients_change()
+        store.apply_owed()
+        flats = store.to_gather()
+        for work in [reducer.queue.collective.all_gather(flat) for flat in flats.values()]:
+            reducer.control.wait(work.wait)
+        store.show_whole(flats)
 
     def _find_problem(self, operation: Operation) -> str | None:
         if not (self.sharded and operation <= Operation.clip_grad_norm_ and self._inside_no_sync()):
@@ -132,14 +154,19 @@ class ReducedGradients(Gradients):
         self._check_attached()
         super().begin_edit(request)
 
-    def norm(
-        self, indices: Collection[int], runs: Sequence[OwnedRun], order: float, again: bool
-    ) -> torch.Tensor:
-        reducer, own = self._reducer, super().norm(indices, runs, order, again)
+    def copies(self, index: int) -> int:
+        replicas = self._ranks // self._ownership.ranks if self.sharded else self._ranks
+        return super().copies(index) * (1 if self._local or index >= self.averaged else replicas)
+
+    def _sum_over_replicas(self, own: float) -> float:
+        return own if self._local else self._reducer.exchange(SyncPoint.NORM, own).total.value
+
+    def _norm_over_replicas(self, own: torch.Tensor, order: float) -> torch.Tensor:
+        reducer = self._reducer
         if (channel := reducer.channel) is None or self._local:
             return own
         # Whole gradients are the same everywhere. Their maximum makes sure that all ranks decide alike.
-        order = order if self.sharded else math.inf
+        order = order if self.sharded or self._uneven else math.inf
         if own.is_cpu:
             norm = self._combined(own, order)
             lost = order < math.inf and (norm == math.inf or norm < 1e-280 ** (1 / order))  # in the powers
@@ -162,8 +189,11 @@ class ReducedGradients(Gradients):
     def _multiply(self, indices: Collection[int], factor: torch.Tensor) -> None:
         store = self._reducer.store
         narrow = not factor.is_cpu and any(bucket.dtype.itemsize < 4 for bucket in store.buckets)
-        if narrow and isinstance(store, FlatStore) and not self.sharded and self._holds_all(indices):
-            store.multiply(factor)  # 16-bit gradients would take a launch each
+        in_buffers = isinstance(store, FlatStore) and not (
+            store.sharded or store.shows_copies or store.sparse
+        )
+        if narrow and in_buffers and not self._uneven and self._holds_all(indices):
+            store.multiply(factor)  # type: ignore[attr-defined]  # 16-bit gradients would take a launch each
         else:
             super()._multiply(indices, factor)
 
@@ -172,7 +202,8 @@ class ReducedGradients(Gradients):
         return not present or sum(map(present.__getitem__, indices)) == sum(present)
 
     def _key(self, indices: Collection[int]) -> Any:
-        return indices, self._reducer.queue.nonfinite.reductions, self._reducer.store.fingerprint()
+        own = fingerprint(self.parameters[self.averaged :])
+        return indices, self._reducer.queue.nonfinite.reductions, self._reducer.store.fingerprint(), own
 
     def nonfinite_scores(self) -> torch.Tensor:
         if self._local:
@@ -254,21 +285,24 @@ class ShardedGradients(ReducedGradients):
         self._reducer.replicas.note_shard_taken()
 
     def extent(self, index: int) -> Extent:
-        whole, bucket = super().extent(index), self._store.bucket_of[index]
-        if bucket is None:
+        whole = super().extent(index)
+        if index >= self.averaged or (bucket := self._store.bucket_of[index]) is None:
             return whole
         owned = self._store.owned(index)
         offset = bucket.span.start + owned.start - self._store.slots[index].start
         return Extent(offset, owned.stop - owned.start, whole.shape, whole.dim_order)
 
     def can_update(self, index: int) -> bool:
-        return self.params.holds(self._store.bucket_of[index])
+        return index >= self.averaged or self.params.holds(self._store.bucket_of[index])
 
     def _in_forward_order(self) -> list[Bucket]:
         return sorted(filter(self.params.holds, self._store.buckets), key=lambda bucket: bucket.members[-1])
 
     def runs(self, likeness: Mapping[int, Any]) -> Iterable[OwnedRun]:
-        store, wanted = self._store, set(map(self._store.bucket_of.__getitem__, likeness))
+        store, own = self._store, [index for index in likeness if index >= self.averaged]
+        wanted = {store.bucket_of[index] for index in likeness if index < self.averaged}
+        if self._uneven:
+            likeness = {index: (kind, self.copies(index)) for index, kind in likeness.items()}
         for bucket in filter(wanted.__contains__, self._in_forward_order()):
             # What needs neither a gather nor temporaries is updated in one call.
             alone = self.params.is_gathered(bucket) or self.parameters[bucket.members[0]].itemsize < 4
@@ -281,8 +315,12 @@ class ShardedGradients(ReducedGradients):
                     members = {i: slice(owned[i].start - start, owned[i].stop - start) for i in run}
                     weights = self.params.part(bucket, start, stop)
                     yield _Slice(members, stage, *weights, store.finder(bucket, start, stop))
+        yield from (WholeParameter(index, self.parameters[index], _AT_ONCE) for index in own)
 
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
+        if self.averaged < len(self.parameters):  # an update cannot tell which gradients owe a factor
+            super().scale([index for index in indices if index >= self.averaged], factor)
+            indices = [index for index in indices if index < self.averaged]  # equal to no optimizer's
         self._store.scale_later(indices, factor)
         if REDUCED in self._store.states:  # users can read those
             super().scale([index for index in indices if self._store.states[index] == REDUCED], factor)
@@ -307,16 +345,10 @@ class ShardedGradients(ReducedGradients):
         return super()._local_norm(indices, runs, order)
 
     def total(self, count: int) -> int:
-        return int(self._reducer.exchange(SyncPoint.NORM, count * (self.rank < self._counted)).total.value)
+        return int(self._sum_over_replicas(count * (self.rank < self._ownership.ranks)))
 
     def gather(self) -> None:
-        reducer, store = self._reducer, self._store
-        reducer.before_gradients_change()
-        store.apply_owed()
-        flats = store.to_gather()
-        for work in [reducer.queue.collective.all_gather(flat) for flat in flats.values()]:
-            reducer.control.wait(work.wait)
-        store.show_whole(flats)
+        self._gather_shards()
 
     def update_weights(self, changed: Callable[[int], bool], update: Callable[[int], None]) -> None:
         self.params.begin_update()

@@ -28,23 +28,28 @@ from gradslab.comm.choose import (
 from gradslab.ddp import consistency
 from gradslab.ddp.assembly import assemble, connect
 from gradslab.ddp.backward import BackwardHooks
+from gradslab.ddp.buffers import share_buffers
 from gradslab.ddp.compiling import cut_graphs_at_buckets
 from gradslab.ddp.coordinator import coordinator_for
 from gradslab.ddp.dropped import DroppedWrapper, cancel_warning
+from gradslab.ddp.dtensors import leaf
 from gradslab.ddp.forking import watch_forks
 from gradslab.ddp.fusion import fuse
 from gradslab.ddp.gradients import ReducedGradients, ShardedGradients
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook, register
 from gradslab.ddp.join import ModelJoinHook
+from gradslab.ddp.mesh import TensorParallel, group_of
 from gradslab.ddp.meta.start import InitialWeights, Start, check_initial_weights, device_for, is_on_meta
 from gradslab.ddp.options import Options
 from gradslab.ddp.pooled_store import PooledStore
 from gradslab.ddp.protocol import Gradients, Replayable
+from gradslab.ddp.refusals import check_module
 from gradslab.ddp.stats import StepStats
 from gradslab.ddp.status import RankStatus, SyncPoint
 from gradslab.ddp.step import StepState
 from gradslab.ddp.step_guard import StepGuard
-from gradslab.errors import UsageError
+from gradslab.ddp.structure import replicated_buffers, replicated_parameters
+from gradslab.errors import ReplicaError, UsageError
 from gradslab.health.interrupts import interrupts
 from gradslab.runtime import group_for_wrapping
 from gradslab.shards import Shard
@@ -52,6 +57,8 @@ from gradslab.weak import weakly
 
 _attached: "weakref.WeakKeyDictionary[Reducer, set[int]]" = weakref.WeakKeyDictionary()
 """With the ids of their parameters."""
+_NEVER_NEEDED = "find_unused_parameters", "gradient_as_bucket_view", "dim", "init_sync"
+"""torch's keywords, which LocalDDP takes too."""
 
 
 class _Sync(Enum):
@@ -67,10 +74,20 @@ def reducer_of(module: nn.Module) -> "Reducer | None":
 
 def reducer_holding(wanted: set[int]) -> "Reducer | None":
     """As `reducer_of`, by the parameters' ids."""
-    return next((reducer for reducer, ids in _attached.items() if not wanted.isdisjoint(ids)), None)
+    return next(iter(reducers_holding(wanted)), None)
 
 
-def _check_arguments(module: nn.Module, options: Options, weights: InitialWeights, deferred: bool) -> None:
+def reducers_holding(wanted: set[int]) -> list["Reducer"]:
+    return [reducer for reducer, ids in _attached.items() if not wanted.isdisjoint(ids)]
+
+
+def _check_arguments(
+    module: nn.Module,
+    options: Options,
+    group: dist.ProcessGroup | None,
+    weights: InitialWeights,
+    deferred: bool,
+) -> None:
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model is a {type(module).__name__}. Pass one torch.nn.Module.")
     options.check()
@@ -84,11 +101,13 @@ def _check_arguments(module: nn.Module, options: Options, weights: InitialWeight
                 f"Parameter {name} is already wrapped, and wrapping twice would reduce it twice. Use the "
                 "first wrapper, or call its detach(). Put models that share parameters in one module."
             )
-    consistency.check_module(module, options, deferred)
+    check_module(module, options, group, deferred)
 
 
 def _device_of(module: nn.Module) -> torch.device | None:
-    tensors = chain(module.parameters(), module.buffers()) if isinstance(module, nn.Module) else ()
+    if not isinstance(module, nn.Module):
+        return None
+    tensors = chain(replicated_parameters(module).values(), module.parameters(), module.buffers())
     return next((tensor.device for tensor in tensors), None)
 
 
@@ -118,7 +137,7 @@ class Reducer(Joinable):
         self.control, self._sequencer = coordinator.control, coordinator.sequencer
         coordinator.recover()
         self.control.meet("wrap")
-        check = partial(_check_arguments, module, options, initial_weights, deferred)
+        check = partial(_check_arguments, module, options, self.process_group, initial_weights, deferred)
         run_on_all_ranks(self.control.gather_json, check)
         if options.accumulate_allreduce_grads_in_fp32 and not options.use_contiguous_buffers:
             warnings.warn("fp32 accumulation needs contiguous buffers: turning them on.", stacklevel=3)
@@ -128,27 +147,41 @@ class Reducer(Joinable):
         self.module, self.options = module, options
         self._sync, self._sync_lock = _Sync.ON, threading.Lock()
         self._syncs_outside: list[_Sync] = []
+        self._synced_forward: int | None = None
+        """The reducer's count at the last forward that asked for a reduction."""
+        self._forward_syncs: bool | None = None
         self._optimizers: weakref.WeakValueDictionary[int, Replayable] = weakref.WeakValueDictionary()
         connection = connect(options, self.control, device)
         self.device, _, self._channel, self.collective, self._note = connection
         owned = None if self.collective is options.collective else self.collective
         self._disconnect = weakref.finalize(self, _close, owned, self._channel)
         with Start(module, initial_weights, self.device, self.control, self._channel) as start:
-            tensors = [*module.parameters(), *(module.buffers() if options.broadcast_buffers else ())]
-            if self._channel is not None:
-                self._channel.broadcast([tensor for tensor in tensors if not start.pending(tensor)], 0)
+            if options.init_sync:
+                self._broadcast(skipped=start.pending)
+            elif options.shards_gradients:
+                self._check_equal()
             parts = assemble(module, options, coordinator, connection, start, self)
             self._reducer, self._shards, self.bucket_cap_mb, cap_bytes = parts
             self._install_hooks(cap_bytes)
         interrupts.expect_backward(self.control.size)
 
+    def _broadcast(self, skipped: Callable[[torch.Tensor], bool]) -> None:
+        parameters = [p for p in replicated_parameters(self.module).values() if not skipped(p)]
+        buffers = replicated_buffers(self.module).values() if self.options.buffers_at_start else ()
+        if self._channel is not None:
+            self._channel.broadcast([*parameters, *buffers], 0)
+        TensorParallel(parameters).broadcast(parameters)
+
+    def _check_equal(self) -> None:
+        sums = consistency.weight_checksums(self.module)
+        if error := consistency.weight_difference(self.control, sums):
+            raise ReplicaError(f"With init_sync=False, sharding needs weights that are equal. {error}")
+
     def _install_hooks(self, cap_bytes: int) -> None:
         module, options, control = self.module, self.options, self.control
         reducer, store = self._reducer, self._reducer.store
         self._guard = StepGuard(reducer, weakly(self._inside_no_sync))
-        self._hooks = BackwardHooks(
-            module, reducer, lambda: self._sync is _Sync.ON and options.sync == "backward"
-        )
+        self._hooks = BackwardHooks(module, reducer, self._backward_syncs)
         self._undo: list[Callable[[], object]] = [self._hooks.remove]
         if options.fuse_grad_accumulation and options.use_contiguous_buffers:
             self._undo.append(fuse(module, store.parameters, self._hooks))
@@ -160,7 +193,27 @@ class Reducer(Joinable):
             self._undo.append(cut_graphs_at_buckets(module, cap_bytes))
         if control.size > 1:
             self._undo.append(watch_forks(reducer, self._leave_to_parent))
-        _attached[self] = set(map(id, store.parameters))
+        _attached[self] = {id(leaf(parameter)) for parameter in store.parameters}
+
+    def _backward_syncs(self) -> bool:
+        asked = self._sync is _Sync.ON if self._forward_syncs is None else self._forward_syncs
+        return asked and self.options.sync == "backward"
+
+    def decide_in_forward(self) -> None:
+        """As in torch, what counts for the next backward is `no_sync` now, and in earlier forwards for it."""
+        if self._sync is _Sync.ON:
+            self._synced_forward = self._reducer.count
+        self._forward_syncs = self._synced_forward == self._reducer.count
+
+    def share_buffers(self) -> None:
+        """Called by all ranks that have not joined."""
+        if self.control.size > 1:
+            join = self._reducer.join
+            share_buffers(self.module, self._reducer, join.announce({"buffers": True})[-1] if join else 0)
+
+    def averages(self) -> set[int]:
+        """The ids of the parameters, while they are attached."""
+        return _attached.get(self, set())
 
     def lend_no_sync(self) -> None:
         """Give the module a `no_sync` of its own, until it is detached."""
@@ -181,8 +234,17 @@ class Reducer(Joinable):
                 "share_weights=True keeps whole weights, and this model's are sharded. Leave it None, or use "
                 'sharding_strategy="optim_grads".'
             )
+        if shard and self.control.size > 1 and self._reducer.store.parameters:
+            if not self.options.init_sync and self._reducer.params is None:
+                self._check_equal()
+            return self._gradients(True, share_weights, overlap)
+        return self._gradients(False)
+
+    def _gradients(
+        self, sharded: bool, share_weights: bool | None = None, overlap: bool = False
+    ) -> Gradients:
         parts = self.module, self._reducer, self._optimizers, self.check_attached, self._inside_no_sync
-        if shard and self.control.size > 1:
+        if sharded:
             return ShardedGradients(*parts, share_weights=share_weights, overlap=overlap)
         return ReducedGradients(*parts)
 
@@ -225,7 +287,7 @@ class Reducer(Joinable):
             self._guard.stop()
             self._reducer.close()
             if dropped and self.control.size > 1:
-                DroppedWrapper(self._reducer.store.names, self._reducer.store.parameters)
+                DroppedWrapper(self._reducer.store.names, list(map(leaf, self._reducer.store.parameters)))
             self._disconnect()
 
     def _leave_to_parent(self) -> None:
@@ -275,6 +337,23 @@ class Reducer(Joinable):
                 reducer.before_gradients_change()
                 reducer.finalize(RankStatus(point=SyncPoint.ALLREDUCE), everything=edited)
         interrupts.deliver()
+
+    def scale_gradients(self, factor: float | torch.Tensor) -> None:
+        """Average the gradients if that is due, and multiply them. Called by all ranks."""
+        self.allreduce_gradients()
+        with self._reducer.lock, torch.no_grad():
+            gradients = self._gradients(sharded=self._reducer.params is not None)
+            gradients.scale(range(len(gradients.parameters)), gradients.one * factor)
+            gradients.owed(())  # no optimizer has exactly these, so the factor is applied now
+
+    def broadcast_params(self) -> None:
+        """Give all ranks the first one's weights."""
+        self.check_attached()
+        self._reducer.exchange(SyncPoint.CHECK)
+        self._reducer.before_gradients_change()
+        if self._shards is None:
+            self._broadcast(skipped=lambda parameter: False)
+            torch.autograd.graph.increment_version(list(self.module.parameters()))
 
     def register_grad_ready_hook(self, hook: GradReadyHook) -> RemovableHandle:
         """Call `hook(name, parameter)` when this rank's gradient is in `.grad`, before its bucket leaves."""
@@ -378,7 +457,8 @@ class Reducer(Joinable):
             return JoinHook()
         divide_by_all = kwargs.get("divide_by_initial_world_size", True)
         parts = self.module, self._reducer, self._channel, self._optimizers, self._guard.optimizers
-        return ModelJoinHook(joinable or self, *parts, divide_by_all, self._sequencer)
+        in_forward = getattr(joinable, "forward_sync_buffers", False)
+        return ModelJoinHook(joinable or self, *parts, divide_by_all, self._sequencer, in_forward)
 
     @property
     def join_device(self) -> torch.device:
@@ -395,6 +475,7 @@ def attach(
     use_contiguous_buffers: bool = True,
     *,
     process_group: dist.ProcessGroup | None = None,
+    device_mesh: Any = None,
     initial_weights: InitialWeights = None,
     **options: Any,
 ) -> Reducer:
@@ -402,10 +483,11 @@ def attach(
 
     Takes LocalDDP's options. The result has LocalDDP's methods, and need not be kept.
     """
+    options = {name: value for name, value in options.items() if name not in _NEVER_NEEDED}
     if unknown := [name for name in options if name not in vars(Options())]:
         raise UsageError(f"attach() has no option {unknown[0]}. It has: {', '.join(vars(Options()))}.")
     chosen = Options(accumulate_allreduce_grads_in_fp32, use_contiguous_buffers, **options)
-    reducer = Reducer(module, chosen, process_group, initial_weights)
+    reducer = Reducer(module, chosen, group_of(device_mesh, process_group), initial_weights)
     reducer.lend_no_sync()
     return reducer
 

@@ -14,15 +14,16 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import LocalPart, leaf
 from gradslab.device import is_capturing
-from gradslab.tensors import shaped_like
+from gradslab.tensors import shaped_like, with_own_storage
 
 
 class Homes:
     """Parameters are known by their index."""
 
     def __init__(self, parameters: list[nn.Parameter], names: list[str]) -> None:
-        self._parameters, self._names = parameters, names
+        self._parameters, self._names, self._leaves = parameters, names, list(map(leaf, parameters))
         self._places: dict[int, torch.Tensor] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
         """Those in use at each place. They have just its size, so saving sees an ordinary tensor."""
@@ -32,7 +33,7 @@ class Homes:
         self._captured = False
 
     def parameters(self) -> list[nn.Parameter]:
-        return list(map(self._parameters.__getitem__, self._places))
+        return [self._leaves[index] for index in self._places]
 
     def add(self, flats: dict[int, torch.Tensor]) -> None:
         """Each flat tensor starts with its parameter's place, which has or will get the values."""
@@ -92,7 +93,9 @@ class Homes:
         self._captured = self._captured or is_capturing(self._parameters[0].device)
         storages = {index: self._parameters[index].untyped_storage() for index in indices}
         several = any(_torch.storage_users(storage) > 1 for storage in storages.values())
-        ours = Counter(id(p.untyped_storage()) for p in (self._parameters if several else ()))
+        counted = self._parameters if several else []
+        parts = [p for p in counted if type(p) is LocalPart]  # each shares its storage with its DTensor
+        ours = Counter(id(p.untyped_storage()) for p in counted + parts)
         held = {
             index
             for index, storage in storages.items()
@@ -104,9 +107,8 @@ class Homes:
                 self.away.add(index)
             else:
                 self.away.discard(index)
-                start = place.storage_offset() * place.itemsize
-                storage = self._storages[index] = place.untyped_storage()[start : start + place.nbytes]
-                parameter.data = place.new_empty(0).set_(storage, 0, place.shape, place.stride())
+                parameter.data = with_own_storage(place)
+                self._storages[index] = parameter.untyped_storage()
             self._addresses[index] = parameter.data_ptr()
             del storages[index]  # frees the old data as it goes
 

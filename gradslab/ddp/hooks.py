@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import leaf
 from gradslab.ddp.store import Bucket, GradStore
 
 
@@ -33,7 +34,7 @@ class GradBucket:
         self._flat = buffer
 
     def parameters(self) -> list[nn.Parameter]:
-        return [self._gradients.parameters[index] for index in self._bucket.members]
+        return [leaf(self._gradients.parameters[index]) for index in self._bucket.members]
 
     def gradients(self) -> list[torch.Tensor]:
         return self._gradients.places(self._bucket, self._flat)

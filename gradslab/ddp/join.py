@@ -15,15 +15,24 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from gradslab import _torch
 from gradslab.comm.channel import Channel
 from gradslab.comm.control import Control
+from gradslab.ddp.buffers import share_buffers
 from gradslab.ddp.checksums import checksums
 from gradslab.ddp.companions import Companions
+from gradslab.ddp.dtensors import LocalPart, leaf
 from gradslab.ddp.late_checks import HasGroups
-from gradslab.ddp.optimizer_json import apply_settings, describe_optimizer, plain_settings, rebuild_state
+from gradslab.ddp.optimizer_json import (
+    apply_settings,
+    describe_optimizer,
+    parameters_of,
+    plain_settings,
+    rebuild_state,
+)
 from gradslab.ddp.protocol import Replayable
 from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.sequencer import Sequencer
 from gradslab.ddp.stand_in import GradientStandIn
 from gradslab.ddp.status import Operation, RankStatus, Summary, SyncPoint
+from gradslab.ddp.structure import rank_local_parameters, replicated_parameters
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.weak import weakly
 
@@ -71,12 +80,16 @@ class ModelJoinHook(JoinHook):
         stock_optimizers: Mapping[torch.optim.Optimizer, int],
         divide_by_all: bool,
         sequencer: Sequencer,
+        buffers_in_forward: bool,
     ) -> None:
         if reducer.store.sharded and not divide_by_all:
             raise UsageError(
                 "divide_by_initial_world_size=False needs whole gradients. Pass shard=False, and no "
                 "sharding_strategy."
             )
+        if LocalPart in map(type, reducer.store.parameters):
+            raise UsageError("Join cannot follow a model with DTensors. Give all ranks equally many batches.")
+        self._own = list(map(leaf, rank_local_parameters(module).values()))
         self.joinable, self._module, self._reducer, self._channel = joinable, module, reducer, channel
         self._optimizers, self.stock_optimizers = optimizers, stock_optimizers
         self._control, self._divide_by_all = reducer.control, divide_by_all
@@ -87,7 +100,7 @@ class ModelJoinHook(JoinHook):
         _contexts[self._control], self._hooks = weakref.ref(self._context), self._context.hooks
         self._hooks[reducer.serial] = self
         reducer.set_join(self)
-        self._sequencer = sequencer
+        self._sequencer, self._buffers_in_forward = sequencer, buffers_in_forward
         sequencer.announce_with(weakly(self._announce_need))
 
     @property
@@ -148,6 +161,11 @@ class ModelJoinHook(JoinHook):
             self._sequencer.serve_once()
         if "release" in call or "serve" in call:
             return
+        if "buffers" in call:
+            share_buffers(self._module, reducer, active[-1])
+            return
+        for parameter in self._own:  # or each repeated step would use this rank's last gradient again
+            parameter.grad = None
         if "optimizer" not in call:
             earlier = self._receive_earlier(call, active[0])
             reducer.finalize(RankStatus(point=SyncPoint.JOINED))
@@ -166,7 +184,7 @@ class ModelJoinHook(JoinHook):
         """Give all ranks the weights on which `sources` agree, whatever in the loop has changed them."""
         if self._sequencer.shards(self._reducer.serial):
             return  # an edit that the joined ranks have missed is refused at the next step
-        parameters = list(self._module.parameters())
+        parameters = list(replicated_parameters(self._module).values())
         sums = zip(parameters, *self._control.gather_json(checksums(parameters)), strict=True)
         stale = [p for p, *each in sums if len(set(each)) > 1 == len({each[rank] for rank in sources})]
         self._channel.broadcast(stale, sources[0])
@@ -192,9 +210,11 @@ class ModelJoinHook(JoinHook):
             self.announce({"release": True})
         self._copy_weights(context.active)
         store = self._reducer.store
-        whole = {index: p.grad for index, p in enumerate(store.parameters) if p.grad is not None}
+        held = {index: p.grad for index, p in enumerate(store.parameters) if p.grad is not None}
+        whole = {index: gradient.to_dense() for index, gradient in held.items()}
         mine = {
             "whole": list(whole),
+            "sparse": [index for index, gradient in held.items() if gradient.is_sparse],
             "sharded": [],
             "groups": list(map(plain_settings, optimizer.param_groups)),
         }
@@ -219,14 +239,17 @@ class ModelJoinHook(JoinHook):
         averaged = self._reducer.store.averaged(self._reducer.store.present())
         held, self._earlier = {i: g for i, g in (self._earlier or {}).items() if averaged[i]}, None
         whole = {index: mean for index, mean in held.items() if not isinstance(mean, GradientStandIn)}
-        return {"whole": list(whole), "sharded": list(held.keys() - whole.keys())}, whole
+        sparse = [index for index, mean in whole.items() if mean.is_sparse]
+        whole |= {index: whole[index].to_dense() for index in sparse}
+        return {"whole": list(whole), "sparse": sparse, "sharded": list(held.keys() - whole.keys())}, whole
 
     def _receive_earlier(self, call: dict[str, Any], source: int) -> dict[int, torch.Tensor]:
         store = self._reducer.store
         earlier = {i: torch.empty_like(store.parameters[i], dtype=store.dtype_of(i)) for i in call["whole"]}
         self._channel.broadcast(list(earlier.values()), source)
         for index in set(range(len(store.parameters))).difference(call["sharded"]):
-            store.set_mean(index, earlier[index].clone() if index in earlier else None)
+            mean = earlier[index].clone() if index in earlier else None
+            store.set_mean(index, earlier[index].to_sparse(1) if index in call["sparse"] else mean)
         return earlier
 
     def begin_reduction(self) -> tuple[dict[int, torch.Tensor], int]:
@@ -246,9 +269,13 @@ class ModelJoinHook(JoinHook):
 
     def _rescale(self, earlier: dict[int, torch.Tensor], active: int) -> None:
         for index, parameter in enumerate(() if self._divide_by_all else self._reducer.store.parameters):
-            if parameter.grad is not None:
-                base = earlier.get(index, 0)
-                parameter.grad.sub_(base).mul_(self._control.size / active).add_(base)
+            if (gradient := parameter.grad) is None:
+                continue
+            if (base := earlier.get(index)) is None:
+                gradient.mul_(self._control.size / active)
+            else:
+                base = base.sparse_mask(gradient) if gradient.is_sparse else base
+                gradient.sub_(base).mul_(self._control.size / active).add_(base)
 
     def post_hook(self, is_last_joiner: bool) -> None:
         self._reducer.set_join(None)
@@ -269,6 +296,8 @@ class ModelJoinHook(JoinHook):
             self._reducer.note_step(calls[source]["stepped"])
             self._copy_weights([source])
             self._channel.broadcast(self._reducer.shared_buffers(), source)
+            if self._buffers_in_forward:
+                share_buffers(self._module, self._reducer, source)
             self._copy_stock_state(source)
             self._copy_schedules(source)
         self._reducer.replicas.after_join()
@@ -295,7 +324,8 @@ class ModelJoinHook(JoinHook):
     def _copy_stock_state(self, source: int) -> None:
         """Stock optimizers did not step on the joined ranks, whose momentum would make them drift apart."""
         optimizers = [each for each in self._loop_optimizers() if not isinstance(each, Joinable)]
-        described = self._control.gather_json([describe_optimizer(optimizer) for optimizer in optimizers])
+        own = set(map(id, self._own))
+        described = self._control.gather_json([describe_optimizer(each, own) for each in optimizers])
         stateful = any(entry["state"] for entry in described[source])
         if missing := [rank for rank, row in enumerate(described) if len(row) != len(described[source])]:
             if stateful:
@@ -306,8 +336,8 @@ class ModelJoinHook(JoinHook):
             return
         for optimizer, wanted in zip(optimizers, described[source], strict=True):
             if self._control.rank != source:
-                rebuild_state(optimizer, wanted)
-            held = [optimizer.state.get(p, {}) for group in optimizer.param_groups for p in group["params"]]
+                rebuild_state(optimizer, wanted, own)
+            held = [optimizer.state.get(p, {}) for p in parameters_of(optimizer, own)]
             self._channel.broadcast(
                 [v for state in held for v in state.values() if torch.is_tensor(v)], source
             )

@@ -20,6 +20,7 @@ from gradslab import _torch
 from gradslab.comm.control import Control
 from gradslab.ddp import consistency
 from gradslab.ddp.checksums import LateChecksums, checksums
+from gradslab.ddp.dtensors import index_by_id
 from gradslab.ddp.layout import EvenSlices
 from gradslab.ddp.settings import (
     Members,
@@ -46,7 +47,7 @@ class SettingsCheck:
 
     def __init__(self, control: Control, names: list[str], parameters: list[nn.Parameter]) -> None:
         self._control, self._names = control, names
-        self._index_of = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._index_of = index_by_id(parameters)
         self._members: weakref.WeakKeyDictionary[HasGroups, list[Members]] = weakref.WeakKeyDictionary()
         self._used: list[Settings] = []
         self._unread: deque[list[Settings]] = deque()

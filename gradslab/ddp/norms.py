@@ -39,6 +39,13 @@ def norm_of(gradients: Sequence[torch.Tensor], order: float, like: torch.Tensor)
     return norm
 
 
+def combined(norms: torch.Tensor, order: float) -> torch.Tensor:
+    """The norm of all that these are the norms of. Their powers may overflow where it does not."""
+    peak = norms.max()
+    scale = peak.where((peak > 0) & (peak < math.inf), 1)
+    return torch.linalg.vector_norm(norms / scale, order) * scale
+
+
 def _chunks(gradients: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
     flats = (gradient.reshape(-1) for gradient in gradients)
     return (c for flat in flats for c in (flat.split(_CPU_CHUNK) if len(flat) > _CPU_CHUNK else (flat,)))

@@ -1,5 +1,6 @@
 """An optimizer's settings and the shape of its state as JSON, for another rank to compare or copy."""
 
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
@@ -34,13 +35,19 @@ def apply_settings(group: dict[str, Any], settings: dict[str, Any]) -> None:
     group.update({key: _updated(group.get(key), value) for key, value in settings.items()})
 
 
-def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def parameters_of(optimizer: torch.optim.Optimizer, left_out: Collection[int]) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if id(p) not in left_out]
+
+
+def describe_optimizer(optimizer: torch.optim.Optimizer, left_out: Collection[int]) -> dict[str, Any]:
+    """Without the parameters that have those ids."""
+
     def describe(value: Any) -> Any:
         if torch.is_tensor(value):
             return {"shape": value.shape, "dtype": dtype_name(value.dtype), "cpu": value.is_cpu}
         return value if isinstance(value, int | float) else None
 
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer, left_out)
     states = [(i, optimizer.state[p]) for i, p in enumerate(parameters) if optimizer.state.get(p)]
     return {
         "groups": [plain_settings(group) for group in optimizer.param_groups],
@@ -48,7 +55,9 @@ def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     }
 
 
-def rebuild_state(optimizer: torch.optim.Optimizer, wanted: dict[str, Any]) -> None:
+def rebuild_state(
+    optimizer: torch.optim.Optimizer, wanted: dict[str, Any], left_out: Collection[int]
+) -> None:
     """Give `optimizer` the described settings, and empty state tensors for a broadcast to fill."""
 
     def build(value: Any, parameter: torch.Tensor) -> Any:
@@ -59,8 +68,9 @@ def rebuild_state(optimizer: torch.optim.Optimizer, wanted: dict[str, Any]) -> N
             return torch.empty_like(parameter, dtype=dtype, device=device)
         return torch.empty(value["shape"], dtype=dtype, device=device)
 
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    optimizer.state.clear()
+    parameters = parameters_of(optimizer, left_out)
+    for key in [key for key in optimizer.state if id(key) not in left_out]:
+        del optimizer.state[key]
     for index, state in wanted["state"]:
         optimizer.state[parameters[index]] = {key: build(v, parameters[index]) for key, v in state.items()}
     for group, settings in zip(optimizer.param_groups, wanted["groups"], strict=True):

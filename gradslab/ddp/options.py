@@ -32,6 +32,14 @@ class Options:
     sharding_strategy: str | None = None
     shard_group_size: int | str | None = None
 
+    # What gradslab.DDP does as torch's does. They are no options of LocalDDP.
+    init_sync = True
+    frees_kept_gradients = False
+
+    @property
+    def buffers_at_start(self) -> bool:
+        return self.broadcast_buffers
+
     @property
     def shards_gradients(self) -> bool:
         """From the moment of wrapping, with no whole buffer: ZeRO 2 and 3."""
@@ -85,6 +93,18 @@ class Options:
         """What must be equal on all ranks."""
         values = {name: value for name, value in vars(self).items() if name != "timeout"}
         return values | {"collective": getattr(self.collective, "name", self.collective)}
+
+
+@dataclass(frozen=True)
+class TorchOptions(Options):
+    init_sync: bool = True
+    init_sync_buffers: bool = True
+    frees_kept_gradients: bool = True
+    """Whether a gradient that the program holds after clearing it gets memory of its own."""
+
+    @property
+    def buffers_at_start(self) -> bool:
+        return self.init_sync and self.init_sync_buffers
 
 
 def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

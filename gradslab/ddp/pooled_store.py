@@ -32,10 +32,11 @@ class PooledStore(ShardStore):
         named: dict[str, nn.Parameter],
         ownership: layout.EvenSlices,
         widen: bool,
+        sparse: Collection[int],
         collective: Collective,
         groups: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        super().__init__(named, ownership.ranks, widen, groups)
+        super().__init__(named, ownership.ranks, widen, sparse, groups)
         self.ownership, self._shown = ownership, WeakTensors()
         self.pool = BufferPool(collective, lean=groups is not None or collective.sums_in_place)
         self.order: list[Bucket] = []
@@ -320,7 +321,9 @@ class PooledStore(ShardStore):
         if REDUCED not in self.states:
             return
         self.apply_owed()
-        whole = [index for index, state in enumerate(self.states) if state == REDUCED]
+        whole = [
+            index for index, state in enumerate(self.states) if state == REDUCED and self.bucket_of[index]
+        ]
         for index in whole:
             if average:
                 self.states[index] = LOCAL

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 from gradslab import _torch
-from gradslab.ddp.norms import norm_of
+from gradslab.ddp.mesh import TensorParallel
+from gradslab.ddp.norms import combined, norm_of
 from gradslab.ddp.stand_in import Unscaler, unscalers
 from gradslab.ddp.status import Operation
 from gradslab.ddp.store import Unscaled, fingerprint, have_gradients
@@ -67,13 +68,11 @@ class OwnedRun(Protocol):
     def gradient(self) -> torch.Tensor: ...
 
 
-class _WholeParameter:
+class WholeParameter:
     """Follows `parameter.data = ...`. A scalar gets a dimension, to tell its state from its step count."""
 
-    stage = 0
-
-    def __init__(self, index: int, parameter: nn.Parameter) -> None:
-        self.members, self._parameter = {index: slice(0, parameter.numel())}, parameter
+    def __init__(self, index: int, parameter: nn.Parameter, stage: int = 0) -> None:
+        self.members, self._parameter, self.stage = {index: slice(0, parameter.numel())}, parameter, stage
 
     @property
     def weight(self) -> torch.Tensor:
@@ -87,12 +86,21 @@ class _WholeParameter:
         return gradient if gradient.dim() else gradient.view(1)
 
 
+def _zeros(runs: Sequence[OwnedRun]) -> int:
+    elements = sum(place.stop - place.start for run in runs for place in run.members.values())
+    return elements - int(sum(run.gradient.count_nonzero() for run in runs))
+
+
 class Gradients:
     sharded = False
     rank = 0
 
-    def __init__(self, named: dict[str, nn.Parameter], device: torch.device) -> None:
-        self.names, self.parameters = list(named), list(named.values())
+    def __init__(self, named: dict[str, nn.Parameter], device: torch.device, averaged: int) -> None:
+        """The first `averaged` parameters are replicas. The rest are each rank's own."""
+        self.names, self.parameters, self.averaged = list(named), list(named.values()), averaged
+        self._mesh = TensorParallel(self.parameters[:averaged])
+        self._uneven = self._mesh.size > 1
+        """Whether a norm must allow for elements that more ranks hold than others."""
         double = device.type == "cpu" or any(p.dtype.to_real() == torch.float64 for p in self.parameters)
         self.one = torch.ones((), dtype=torch.float64 if double else torch.float32, device=device)
         """Of the type that norms and factors have."""
@@ -138,6 +146,13 @@ class Gradients:
     def present(self) -> bytes:
         return have_gradients(self.parameters)
 
+    def is_sharded(self, index: int) -> bool:
+        return self.sharded and index < self.averaged
+
+    def copies(self, index: int) -> int:
+        """How many of the ranks that share a norm have each element of the parameter in their runs."""
+        return self._mesh.copies(self.parameters[index])
+
     def extent(self, index: int) -> Extent:
         """The elements of a parameter that this rank owns."""
         return Extent.whole(self.parameters[index])
@@ -148,7 +163,7 @@ class Gradients:
 
     def runs(self, likeness: Mapping[int, Any]) -> Iterable[OwnedRun]:
         """This rank's part of these parameters. Neighbours whose values are equal may form one run."""
-        return [_WholeParameter(index, self.parameters[index]) for index in likeness]
+        return [WholeParameter(index, self.parameters[index]) for index in likeness]
 
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
         measured = self._measured if self._measured and self._measured[0] == self._key(indices) else None
@@ -167,12 +182,45 @@ class Gradients:
         self, indices: Collection[int], runs: Sequence[OwnedRun], order: float, again: bool
     ) -> torch.Tensor:
         """Over all ranks. Without `again` an earlier one may serve, which misses an edit through `.data`."""
+        norm = self._norm_over_replicas(self._own_norm(indices, runs, order, again), order)
+        return norm if self._mesh.size == 1 else combined(self._mesh.gather(norm), order)
+
+    def _norm_over_replicas(self, own: torch.Tensor, order: float) -> torch.Tensor:
+        return own
+
+    def _own_norm(
+        self, indices: Collection[int], runs: Sequence[OwnedRun], order: float, again: bool
+    ) -> torch.Tensor:
+        if self._uneven:
+            norms = [
+                norm_of([run.gradient for run in alike], order, self.one) * copies ** (-1 / order)
+                for copies, alike in self._by_copies(runs).items()
+            ]
+            return combined(torch.stack(norms), order) if norms else torch.zeros_like(self.one)
         if not self.one.is_cpu:
             return self._local_norm(indices, runs, order)
         key = self._key(indices)
         if again or self._measured is None or self._measured[0] != key:
             self._measured = key, self._local_norm(indices, runs, order)
         return self._measured[1]
+
+    def _by_copies(self, runs: Sequence[OwnedRun]) -> dict[int, list[OwnedRun]]:
+        found: dict[int, list[OwnedRun]] = {}
+        for run in runs:
+            found.setdefault(self.copies(next(iter(run.members))), []).append(run)
+        return found
+
+    def count_zeros(self, runs: Sequence[OwnedRun]) -> int:
+        if not self._uneven:
+            return self.total(_zeros(runs))
+        own = sum(_zeros(alike) / copies for copies, alike in self._by_copies(runs).items())
+        # In two parts, since a device may have no float64.
+        parts = divmod(self._sum_over_replicas(own), 1 << 16)
+        high, low = (self._mesh.gather(self.one * part).cpu().double().sum().item() for part in parts)
+        return round(high * (1 << 16) + low)
+
+    def _sum_over_replicas(self, own: float) -> float:
+        return own
 
     def finite(self, indices: Collection[int], runs: Sequence[OwnedRun]) -> torch.Tensor:
         """On all ranks. On a device, only the largest value is sure not to overflow."""
@@ -228,7 +276,7 @@ class Gradients:
         divided = frozenset(
             i
             for i, g in held.items()
-            if g.itemsize >= 4 and (self.sharded or g.stride() == dense_strides(self.parameters[i]))
+            if g.itemsize >= 4 and (self.is_sharded(i) or g.stride() == dense_strides(self.parameters[i]))
         )
         for some, factor in ((divided, scale), (frozenset(held) - divided, growth)):
             if some and factor is not None:

@@ -14,14 +14,17 @@ import torch
 
 from gradslab import _torch
 from gradslab.comm.channel import Channel
+from gradslab.ddp import graphs
 from gradslab.ddp import status as rules
-from gradslab.ddp.consistency import align_weights, sparse_message
+from gradslab.ddp.consistency import align_weights
 from gradslab.ddp.coordinator import Coordinator
+from gradslab.ddp.dtensors import leaf
 from gradslab.ddp.flat_store import FlatStore, ShardedStore
 from gradslab.ddp.options import Options
 from gradslab.ddp.params import ParamBuffer
 from gradslab.ddp.queue import BucketQueue, BucketWork
 from gradslab.ddp.replicas import ReplicaWatch
+from gradslab.ddp.sparse import sparse_means
 from gradslab.ddp.stats import StepTimer
 from gradslab.ddp.status import (
     ABSTAIN,
@@ -35,7 +38,7 @@ from gradslab.ddp.status import (
     SyncPoint,
 )
 from gradslab.ddp.step import BackwardPass, StepState, backward_is_running
-from gradslab.ddp.store import IN_FLIGHT, Bucket, GradStore
+from gradslab.ddp.store import IN_FLIGHT, LOCAL, Bucket, GradStore
 from gradslab.ddp.structure import Structure, describe
 from gradslab.device import Timestamp
 from gradslab.errors import ReplicaError, UsageError
@@ -128,6 +131,7 @@ class BucketReducer:
         self.timer.begin_backward(syncs)
         self._notice_local_update()
         self.store.observe()
+        self.store.free_kept()
         self.backward, self.state = current, StepState.BACKWARD
         if reports and not self._on_cpu:
             current.collectives_before = _torch.collectives_started_anywhere()
@@ -137,7 +141,9 @@ class BucketReducer:
             # re-entrant checkpoint, so it is asked only about parameters that were unused last time.
             current.awaited = set(compress(count(), map(_requires_grad, parameters)))
             current.awaited -= {
-                i for i in self._unused & current.awaited if not _torch.backward_will_reach(parameters[i])
+                i
+                for i in self._unused & current.awaited
+                if not _torch.backward_will_reach(leaf(parameters[i]))
             }
             current.missing = [len(current.awaited.intersection(b.members)) for b in self.store.buckets]
         return current
@@ -167,10 +173,10 @@ class BucketReducer:
             self.store.before_accumulate(index)
 
     def _accepts(self, current: BackwardPass, index: int, gradient: torch.Tensor | None) -> bool:
-        if current.problem is None and (
-            torch.is_grad_enabled() or (gradient is not None and gradient.is_sparse)
-        ):
-            current.problem = _refusal(self.store.names[index])
+        if current.problem is None and torch.is_grad_enabled():
+            current.problem = graphs.refusal(self.store, index)
+        elif gradient is not None and gradient.is_sparse and index not in self.store.sparse:
+            current.problem = current.problem or _unexpected_sparse(self.store.names[index])
         if current.problem is not None:
             return False
         current.arrivals.append(index)
@@ -183,6 +189,8 @@ class BucketReducer:
         if not self._accepts(current, index, gradient):
             return False
         store = self.store
+        if gradient is not None and gradient.requires_grad and torch.is_grad_enabled():
+            current.graphs[index], gradient = gradient, gradient.detach().clone()
         if not current.two_threads:
             store.after_accumulate(index, gradient)
         return gradient is not None and (store.states[index] != IN_FLIGHT or index in store.late)
@@ -228,11 +236,14 @@ class BucketReducer:
         if current.overlaps:
             self._unused = current.awaited | (self._unused and self._unused.difference(current.arrivals))
         problem = current.problem or current.refusal
-        if not (trains or problem or self.queue.works):
-            if self.replicas.enabled and not self.replicas.optimizer_seen:
-                self._unsent = self.store.fingerprint()
-            return
-        self.finalize(self._status_at_end(current, interleaving), problem)
+        if reduces := trains or problem or self.queue.works:
+            self.finalize(self._status_at_end(current, interleaving), problem)
+        if current.graphs:
+            graphs.attach(self.store, current.graphs, self.control.size)
+            if reduces:
+                self.store.stamp()
+        if not reduces and self.replicas.enabled and not self.replicas.optimizer_seen:
+            self._unsent = self.store.fingerprint()
 
     def _status_at_end(self, current: BackwardPass, interleaving: Interleaving) -> RankStatus:
         arrivals = ABSTAIN if self._on_cpu else zlib.crc32(array("i", current.arrivals))
@@ -266,7 +277,9 @@ class BucketReducer:
         changed = problem is not None or store.observe()
         needed = self._launch_early(point, everything, problem)
         buffers = self.shared_buffers()
-        summary, present, late = self._agree(status._replace(buckets=needed), problem, changed, buffers)
+        sparse = any(everything or store.states[index] == LOCAL for index in store.sparse)
+        status = status._replace(buckets=needed, sparse=sparse)
+        summary, present, late = self._agree(status, problem, changed or sparse, buffers)
         if summary.high.buckets and self.channel:
             note_device_progress(self.control.group, self.device, self._timeout)
         works = self._wait(int(summary.high.buckets), present)
@@ -276,6 +289,8 @@ class BucketReducer:
         for bucket in filter(again.__contains__, store.buckets):
             self.queue.launch(store, bucket)
         works += self._wait(0, present) if again else []
+        if summary.high.sparse:
+            self._reduce_sparse([index for index in store.sparse if present[index]])
         joined = point == SyncPoint.JOINED
         if error := self.replicas.review_weights(summary, joined, partial(self.align_weights, joined)):
             self._coordinator.fail(error)
@@ -293,6 +308,12 @@ class BucketReducer:
         if summary.high.point <= SyncPoint.ALLREDUCE:
             interrupts.count_votes(summary.low.interrupt, summary.high.interrupt)
         return summary
+
+    def _reduce_sparse(self, indices: list[int]) -> None:
+        tables = [self.store.parameters[index] for index in indices]
+        means = sparse_means(tables, self.control, self.channel) if self.channel else [p.grad for p in tables]
+        for index, mean in zip(indices, means, strict=True):
+            self.store.set_mean(index, mean)
 
     def shared_buffers(self) -> list[torch.Tensor]:
         return self.structure.buffers() if self.channel and self._options.broadcast_buffers else []
@@ -497,10 +518,8 @@ class BucketReducer:
             self.store.zero()
 
 
-def _refusal(name: str) -> str:
-    if not torch.is_grad_enabled():
-        return sparse_message(name)
+def _unexpected_sparse(name: str) -> str:
     return (
-        f"backward(create_graph=True) reached parameter {name}, but a mean over ranks cannot carry a graph. "
-        "Use torch.autograd.grad(..., create_graph=True) for the inner gradient, then a plain backward()."
+        f"Parameter {name} gets sparse gradients, but has a place in a flat buffer. Use sparse=False, or "
+        "make it the weight of an nn.Embedding(sparse=True) that is trainable when the model is wrapped."
     )

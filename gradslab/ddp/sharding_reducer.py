@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import leaf
 from gradslab.ddp.pooled_queue import PooledQueue
 from gradslab.ddp.pooled_store import PooledStore
 from gradslab.ddp.queue import BucketWork
@@ -108,7 +109,7 @@ class ShardingReducer(BucketReducer):
         # A bucket that waited for a layer which this rank skips would keep the other ranks waiting.
         if current.problem is None:
             current.awaited = {
-                i for i in trainable if i in self._hidden or _torch.backward_will_reach(parameters[i])
+                i for i in trainable if i in self._hidden or _torch.backward_will_reach(leaf(parameters[i]))
             }
         current.missing = [len(current.awaited.intersection(bucket.members)) for bucket in self.store.buckets]
         idle = {bucket for bucket in self.buckets if not current.missing[bucket.index]}

@@ -62,6 +62,14 @@ class GradientStandIn(torch.Tensor):
         stand_in.parameter_name, stand_in.state, stand_in.clear = name, state, clear
         return stand_in
 
+    def for_shape(self, shape: torch.Size) -> "GradientStandIn":
+        """For the DTensor that its parameter is a part of. It never has values to show."""
+        if "whole" not in vars(self):
+            zeros = torch.zeros((), dtype=self.dtype, device=self.device).expand(shape)
+            self.whole = self.of(zeros, self.parameter_name, lambda: GradState.SHARDED, self.clear)
+            self.whole.local = weakref.ref(self)  # type: ignore[attr-defined]
+        return self.whole
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operation_name(function)

@@ -26,6 +26,7 @@ class SyncPoint(IntEnum):
     UPDATE = 6
     GATHER = 7
     CHECK = 8
+    BUFFERS = 9
 
 
 class Operation(IntEnum):
@@ -64,6 +65,7 @@ _WORDS = {
     SyncPoint.UPDATE: "the weight update",
     SyncPoint.GATHER: "a gather of state",
     SyncPoint.CHECK: "check_replicas()",
+    SyncPoint.BUFFERS: "a forward that broadcasts the buffers",
 }
 
 
@@ -78,6 +80,8 @@ class RankStatus(NamedTuple):
     """1 for sharded gradients, plus 2 for a communication hook."""
     buckets: float = 0
     """How many this rank has launched, or needs."""
+    sparse: float = 0
+    """Whether it has a sparse gradient that the others have not seen."""
     present: float = ABSTAIN
     """A checksum, as the next three are. Where one differs, the ranks swap the details."""
     averaged: float = ABSTAIN

@@ -39,6 +39,8 @@ class BackwardPass:
     full: int = 0
     """How many buckets, from the first on, wait for none."""
     arrivals: list[int] = field(default_factory=list)
+    graphs: dict[int, torch.Tensor] = field(default_factory=dict)
+    """With `create_graph`, the gradients as autograd made them."""
     raised: bool = False
     two_threads: bool = False
     """Whether another thread may be adding to any gradient, so that only autograd may write or send one."""

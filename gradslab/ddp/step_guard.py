@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from gradslab import _torch
 from gradslab.ddp import dropped
+from gradslab.ddp.dtensors import index_by_id
 from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.stand_in import GradientStandIn
 from gradslab.ddp.status import RankStatus, SyncPoint
@@ -25,7 +26,7 @@ class StepGuard:
     def __init__(self, reducer: BucketReducer, local_steps_allowed: Callable[[], bool]) -> None:
         self.serial, self._reducer, self._local_steps_allowed = reducer.serial, reducer, local_steps_allowed
         store = reducer.store
-        self._index_of = {id(parameter): index for index, parameter in enumerate(store.parameters)}
+        self._index_of = index_by_id(store.parameters)
         self._widens = any(store.dtype_of(i) != p.dtype for i, p in enumerate(store.parameters))
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         """Those that hold the model's parameters, each with the reducer's count at its last step."""
@@ -89,7 +90,8 @@ class StepGuard:
 
     def _check_usable_by(self, optimizer: Optimizer, held: list[int]) -> None:
         kind, gradients = type(optimizer).__name__, self._reducer.store
-        if gradients.pooled:
+        held = [index for index in held if index not in gradients.sparse]
+        if gradients.pooled and held:
             raise UsageError(
                 f"{kind} cannot update {gradients.names[held[0]]}: the model's sharding_strategy leaves each "
                 f"rank only a shard of its gradient. Use gradslab.DistributedOptimizer(model, {kind}, ...)."

@@ -21,6 +21,7 @@ from torch import nn
 from gradslab import _torch
 from gradslab.buffer import MemoryBuffer
 from gradslab.ddp import layout
+from gradslab.ddp.dtensors import leaf
 from gradslab.tensors import shaped_like
 
 _LAST_BUCKET_BYTES = 1 << 20
@@ -99,6 +100,7 @@ class GradStore(ABC):
         named: dict[str, nn.Parameter],
         ranks: int,
         widen: bool,
+        sparse: Collection[int],
         groups: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """Each of `groups`, parameters of one type in the model's order, becomes one bucket."""
@@ -106,8 +108,10 @@ class GradStore(ABC):
         self.buckets: list[Bucket] = []
         self.bucket_of: list[Bucket | None] = [None] * len(named)
         self.slots: dict[int, layout.Slot] = {}
-        self.unbucketed = list(range(len(named)))
+        self.unbucketed = [index for index in range(len(named)) if index not in sparse]
         """Parameters that have been frozen since wrapping."""
+        self.sparse = sparse
+        """Tables with sparse gradients, which never get a bucket."""
         self.states = bytearray(len(named))
         self.unscaled = Unscaled(self.parameters)
         self._ranks, self._widen, self._groups = ranks, widen, groups
@@ -120,10 +124,10 @@ class GradStore(ABC):
 
     def dtype_of(self, index: int) -> torch.dtype:
         dtype = self.parameters[index].dtype
-        return torch.float32 if self._widen and dtype.itemsize < 4 else dtype
+        return torch.float32 if self._widen and dtype.itemsize < 4 and index not in self.sparse else dtype
 
     def _allow_wide_gradients(self) -> None:
-        self._widened = [p for i, p in enumerate(self.parameters) if self.dtype_of(i) != p.dtype]
+        self._widened = [leaf(p) for i, p in enumerate(self.parameters) if self.dtype_of(i) != p.dtype]
         for parameter in self._widened:
             parameter.grad_dtype = None
 
@@ -146,7 +150,7 @@ class GradStore(ABC):
 
     def add_buckets(self, indices: Sequence[int], cap_bytes: int) -> list[Bucket]:
         """Give parameters buckets, after the existing ones. Called by all ranks together."""
-        planned = []
+        planned, indices = [], [index for index in indices if index not in self.sparse]
         for dtype in dict.fromkeys(map(self.dtype_of, indices)):
             spans = self._plan([i for i in indices if self.dtype_of(i) == dtype], cap_bytes)
             buffer = self._allocate(spans[-1].stop, dtype)
@@ -213,6 +217,13 @@ class GradStore(ABC):
             self.after_accumulate(index, mean)
             self.states[index] = REDUCED
         self._averaged[index] = mean is not None
+
+    def show_copy(self, index: int, gradient: torch.Tensor) -> None:
+        """Put a tensor with the same values in `.grad`."""
+        self._set(index, GradState(self.states[index]), gradient)
+
+    def free_kept(self) -> None:  # noqa: B027 - only a buffer is written again
+        """Give memory of their own to cleared gradients that the program still holds."""
 
     def claim(self, index: int) -> tuple[torch.Tensor, bool] | None:
         """The tensor for a kernel to write to, and whether it must add to it rather than overwrite it."""
@@ -330,8 +341,10 @@ class WeakTensors(dict[int, Any]):
 class PerParameterStore(GradStore):
     """Autograd's own tensors, coalesced for each transfer."""
 
-    def __init__(self, named: dict[str, nn.Parameter], ranks: int, widen: bool) -> None:
-        super().__init__(named, ranks, widen)
+    def __init__(
+        self, named: dict[str, nn.Parameter], ranks: int, widen: bool, sparse: Collection[int]
+    ) -> None:
+        super().__init__(named, ranks, widen, sparse)
         self._shown = WeakTensors()
 
     def pack(self, bucket: Bucket) -> torch.Tensor:
@@ -345,6 +358,7 @@ class PerParameterStore(GradStore):
         for index, place in zip(bucket.members, self.places(bucket, flat), strict=True):
             gradient = self.parameters[index].grad
             if present[index]:
-                self._set(index, REDUCED, place.clone() if gradient is None else gradient.copy_(place))
+                in_place = gradient is not None and not gradient.requires_grad  # a graph may have saved it
+                self._set(index, REDUCED, gradient.copy_(place) if in_place else place.clone())  # type: ignore[union-attr]
             else:
                 self._set(index, NONE if gradient is None else LOCAL, gradient)

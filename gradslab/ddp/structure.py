@@ -1,25 +1,63 @@
-"""Notices parameters that were replaced, added, cast or moved after wrapping."""
+"""Which of a module's tensors the ranks keep equal, and whether any was replaced, added, cast or moved."""
 
+from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import LocalPart, leaf, local_part
 from gradslab.tensors import dtype_name, memory_order
 
 SMALLEST_TABLE = 1 << 18
 """Elements. A smaller table has too little to save for the extra exchange about its rows."""
 
 
+def ignored_names(module: nn.Module) -> set[str]:
+    """Of the parameters and buffers on torch's ignore list, which are each rank's own."""
+    return {_torch.plain_name(name).lstrip(".") for name in _torch.names_that_ddp_ignores(module)}
+
+
+def _listed(module: nn.Module, named: Iterable[tuple[str, Any]], ignored: bool) -> dict[str, Any]:
+    names, plain = ignored_names(module), ((_torch.plain_name(name), each) for name, each in named)
+    return {name: local_part(each) for name, each in plain if (name in names) == ignored}
+
+
+def _with_gradients(named: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in named.items() if p.is_floating_point() or p.is_complex()}
+
+
+def replicated_parameters(module: nn.Module, remove_duplicate: bool = True) -> dict[str, nn.Parameter]:
+    """Those that the ranks keep equal. Here and below, a DTensor is its `LocalPart`."""
+    return _listed(module, module.named_parameters(remove_duplicate=remove_duplicate), ignored=False)
+
+
+def replicated_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return _listed(module, module.named_buffers(), ignored=False)
+
+
+def averaged_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The replicated parameters that can have gradients, tied ones once."""
+    return _with_gradients(replicated_parameters(module))
+
+
+def rank_local_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return _with_gradients(_listed(module, module.named_parameters(), ignored=True))
+
+
 def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that can have gradients, tied ones once."""
-    return {
-        _torch.plain_name(name): parameter
-        for name, parameter in module.named_parameters()
-        if parameter.is_floating_point() or parameter.is_complex()
-    }
+    """All that can have gradients. The rank-local ones come last, so the others' indices are the store's."""
+    return averaged_parameters(module) | rank_local_parameters(module)
+
+
+def sparse_tables(module: nn.Module, parameters: list[nn.Parameter]) -> list[int]:
+    """The weights of embeddings that make sparse gradients."""
+    layers = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+    weights = {id(p) for layer in layers if layer.sparse for p in layer.parameters(recurse=False)}
+    return [index for index, parameter in enumerate(parameters) if id(leaf(parameter)) in weights]
 
 
 def lookup_tables(module: nn.Module, parameters: list[nn.Parameter]) -> list[int]:
@@ -35,17 +73,27 @@ def lookup_tables(module: nn.Module, parameters: list[nn.Parameter]) -> list[int
 
 def describe(tensor: torch.Tensor) -> str:
     order = "" if tensor.is_contiguous() else f" in memory order {memory_order(tensor)}"
-    return f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}{order} on {tensor.device.type}"
+    part = f" placed as {tensor.owner.placements}" if type(tensor) is LocalPart else ""
+    return f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}{order} on {tensor.device.type}{part}"
+
+
+def _address(parameter: nn.Parameter) -> int:
+    return (parameter.data if type(parameter) is LocalPart else parameter).data_ptr()
 
 
 class Structure:
     """The usual check compares identities and addresses only; names and types are read when those differ."""
 
-    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter], sharded: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, named: dict[str, nn.Parameter], sharded: bool, any_rank_local: bool
+    ) -> None:
         """A `sharded` parameter's address changes with each gather."""
         self._module, self._named = module, named
-        self._mark = attrgetter("dtype", "shape", "device") if sharded else torch.Tensor.data_ptr
+        self.any_rank_local = any_rank_local
+        """Whether any rank has parameters of its own."""
         self._parameters = list(named.values())
+        address: Any = _address if LocalPart in map(type, self._parameters) else torch.Tensor.data_ptr
+        self._mark = attrgetter("dtype", "shape", "device") if sharded else address
         self._kinds = [(describe(p), p.device) for p in self._parameters]
         self._remember()
 
@@ -55,7 +103,13 @@ class Structure:
         self._tables = [table for table in tables if isinstance(table, dict)]  # TorchScript's are fixed
         self._members = list(chain.from_iterable(map(dict.values, self._tables)))  # keeps their ids taken
         self._state = self._current_state()
-        self._buffer_places = [(m, name) for m in modules for name in _torch.persistent_buffer_names(m)]
+        ignored = ignored_names(self._module)
+        self._buffer_places = [
+            (module, name)
+            for prefix, module in self._module.named_modules()
+            for name in _torch.persistent_buffer_names(module)
+            if not ignored or _torch.plain_name(f"{prefix}.{name}").lstrip(".") not in ignored
+        ]
 
     def _current_state(self) -> tuple[list[int], list[object]]:
         members = chain.from_iterable(map(dict.values, self._tables))
@@ -65,7 +119,7 @@ class Structure:
     def buffers(self) -> list[torch.Tensor]:
         """The persistent buffers, such as BatchNorm's statistics. The others are caches."""
         found = (getattr(module, name, None) for module, name in self._buffer_places)
-        return [buffer for buffer in found if buffer is not None]
+        return [local_part(buffer) for buffer in found if buffer is not None]
 
     def change(self) -> str | None:
         """What has been done to the parameters, as the start of a sentence."""
@@ -76,7 +130,7 @@ class Structure:
         return change
 
     def _find_change(self) -> str | None:
-        now = named_parameters(self._module)
+        now = averaged_parameters(self._module)
         old_ids, new_ids = set(map(id, self._parameters)), set(map(id, now.values()))
         for (name, parameter), (kind, device) in zip(self._named.items(), self._kinds, strict=True):
             if id(parameter) not in new_ids:

@@ -1,7 +1,7 @@
 """The wrappers: LocalDDP, torchDDP, and unwrap_model to take them off."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -10,18 +10,16 @@ from typing import Any, overload
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.utils.hooks import RemovableHandle
+from torch.distributed.algorithms.join import Joinable
 
 from gradslab import _torch
-from gradslab.buffer import MemoryBuffer
 from gradslab.comm.protocol import Collective
 from gradslab.ddp.handle import Reducer, reducer_of
-from gradslab.ddp.hooks import GradReadyHook
+from gradslab.ddp.megatron import MegatronCalls
+from gradslab.ddp.mesh import group_of
 from gradslab.ddp.meta.start import InitialWeights
 from gradslab.ddp.options import Options
 from gradslab.ddp.prefixes import check_not_lost, renamed_keys
-from gradslab.ddp.stats import StepStats
 from gradslab.errors import UsageError
 from gradslab.runtime import group_for_wrapping
 
@@ -64,7 +62,7 @@ def _insert_module_prefix(wrapper: Any, state: dict[str, Any], prefix: str, *res
     state.update({f"{prefix}module.{names.get(key, key)}": value for key, value in moved.items()})
 
 
-class LocalDDP(DistributedDataParallelBase, Joinable):
+class LocalDDP(MegatronCalls, DistributedDataParallelBase, Joinable):
     """After backward, every rank holds the mean of the ranks' gradients; or every rank raises.
 
     All ranks of `process_group` construct it together, and get its first rank's weights and buffers.
@@ -73,6 +71,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         accumulate_allreduce_grads_in_fp32: keep and reduce the gradients of 16-bit parameters in fp32.
         use_contiguous_buffers: keep gradients in one flat buffer for each dtype, as `.grad` and `main_grad`.
         process_group: the default group if None; with none initialised, a world of one.
+        device_mesh: in its place, the data-parallel axis of a DeviceMesh.
         bucket_cap_mb: MiB sent at a time. None picks a size for the model and the link.
         overlap_grad_reduce: start each bucket while backward goes on.
         sync: "backward", or "manual" to send nothing before `allreduce_gradients()`.
@@ -103,6 +102,7 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         use_contiguous_buffers: bool = True,
         *,
         process_group: dist.ProcessGroup | None = None,
+        device_mesh: Any = None,
         bucket_cap_mb: float | None = None,
         overlap_grad_reduce: bool = True,
         sync: str = "backward",
@@ -142,7 +142,8 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             shard_group_size,
         )
         named = device_ids[0] if device_ids else None
-        self._reducer: Reducer | None = Reducer(module, options, process_group, initial_weights, named)
+        group = group_of(device_mesh, process_group)
+        self._reducer: Reducer | None = Reducer(module, options, group, initial_weights, named)
         self.device, self.device_ids, self.output_device = self._reducer.device, device_ids, output_device
         self.accumulate_allreduce_grads_in_fp32 = options.accumulate_allreduce_grads_in_fp32
         self.use_contiguous_buffers = self._reducer.options.use_contiguous_buffers
@@ -153,6 +154,10 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
         if self._reducer is None:
             _refuse_training()
         return self._reducer  # type: ignore[return-value]
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:  # type: ignore[override]
+        return self.reducer.process_group
 
     # Under torch.compile(wrapper), the module's hooks then run outside the graph.
     @partial(_torch.never_compiled, callees_too=False)
@@ -176,98 +181,6 @@ class LocalDDP(DistributedDataParallelBase, Joinable):
             self._reducer.detach()
         self._reducer = None
         return self.module
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        """A backward in this context adds to the gradients and sends nothing."""
-        return self.reducer.no_sync()
-
-    @property
-    def require_backward_grad_sync(self) -> bool:
-        return self.reducer.require_backward_grad_sync
-
-    @require_backward_grad_sync.setter
-    def require_backward_grad_sync(self, required: bool) -> None:
-        self.reducer.require_backward_grad_sync = required
-
-    def zero_grad_buffer(self) -> None:
-        """Clear the gradients: every `.grad` becomes None and every `main_grad` zero."""
-        self.reducer.zero_grad_buffer()
-
-    def allreduce_gradients(self) -> None:
-        """Average the gradients, unless that has been done and they have not changed since."""
-        self.reducer.allreduce_gradients()
-
-    def register_grad_ready_hook(self, hook: GradReadyHook) -> RemovableHandle:
-        """Call `hook(name, parameter)` when this rank's gradient is in `.grad`, before its bucket leaves."""
-        return self.reducer.register_grad_ready_hook(hook)
-
-    def register_comm_hook(
-        self, state: Any = None, hook: Callable[..., Any] | None = None
-    ) -> RemovableHandle:
-        """Replace each bucket's communication by `hook(state, bucket)`, as in torch, or by `hook(bucket)`."""
-        return self.reducer.register_comm_hook(state, hook)
-
-    def check_replicas(self) -> None:
-        """Raise on every rank, naming the first parameter and the ranks, if the weights differ."""
-        self.reducer.check_replicas()
-
-    def stats(self) -> StepStats:
-        """When each bucket of the last reduction was ready, sent and done, and who was waited for."""
-        return self.reducer.stats()
-
-    def describe(self) -> str:
-        """The collective in use, with the reason for any fallback, and the buckets or the units."""
-        return self.reducer.describe()
-
-    def rank_state(self) -> dict[str, torch.Tensor]:
-        """What this rank needs, beside weights and optimizer, to resume bit for bit."""
-        return self.reducer.rank_state()
-
-    def load_rank_state(self, state: dict[str, torch.Tensor]) -> None:
-        self.reducer.load_rank_state(state)
-
-    @property
-    def collective(self) -> Collective:
-        return self.reducer.collective
-
-    @property
-    def bucket_cap_mb(self) -> float:
-        return self.reducer.bucket_cap_mb
-
-    @property
-    def grad_buffers(self) -> dict[torch.dtype, MemoryBuffer]:
-        return self.reducer.grad_buffers
-
-    @property
-    def process_group(self) -> dist.ProcessGroup | None:
-        return self.reducer.process_group
-
-    def join(
-        self,
-        divide_by_initial_world_size: bool = True,
-        enable: bool = True,
-        throw_on_early_termination: bool = False,
-    ) -> AbstractContextManager[Any]:
-        """A context in which ranks may run out of data at different times."""
-        if self.process_group is None:
-            return nullcontext()
-        return Join(
-            [self],
-            enable,
-            throw_on_early_termination,
-            divide_by_initial_world_size=divide_by_initial_world_size,
-        )
-
-    def join_hook(self, **kwargs: Any) -> JoinHook:
-        return self.reducer.join_hook(self, **kwargs)
-
-    @property
-    def join_device(self) -> torch.device:
-        return self.device
-
-    @property
-    def join_process_group(self) -> Any:
-        return self.process_group
 
 
 DistributedDataParallel = LocalDDP

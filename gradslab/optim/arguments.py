@@ -40,7 +40,9 @@ def check_same_everywhere(reducer: Reducer, groups: Groups, membership: Membersh
     lines += [f"group {number} is {inner.name}'s" for number, inner in enumerate(membership.inners)]
     lines += [f"group {number} has {plain_settings(group)}" for number, group in enumerate(groups)]
     lines += [
-        f"{membership.names[i]} is in group {number}" for i, number in sorted(membership.group_of.items())
+        f"{membership.names[i]} is in group {number}"
+        for i, number in sorted(membership.group_of.items())
+        if i < membership.averaged
     ]
     if difference := consistency.first_difference(reducer.control, lines):
         raise ReplicaError(f"The ranks' optimizers differ ({difference}). Build the same one on every rank.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gradslab.ddp.dtensors import leaf
 from gradslab.ddp.protocol import Gradients
 from gradslab.optim.grad_scaler import ShardUnscaler
 from gradslab.optim.groups import Groups
@@ -40,6 +41,6 @@ class Binding:
     def take_over(self, old: "Binding") -> None:
         """The state of an unsharded one, whose model has been wrapped since."""
         index_of, parameters = self.membership.index_of, old.membership.parameters
-        states = {index_of.get(id(parameters[i])): state for i, state in old.saving.states().items()}
+        states = {index_of.get(id(leaf(parameters[i]))): state for i, state in old.saving.states().items()}
         old.segments.load({})
         self.segments.load({index: state for index, state in states.items() if index is not None})

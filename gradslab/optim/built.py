@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import is_dtensor, local_part
 from gradslab.errors import UsageError
 from gradslab.optim.batches import State
 from gradslab.optim.groups import class_of
@@ -93,7 +94,7 @@ def take_over(
         if all(key in group and group[key] is None for key in _KERNELS):
             group["fused"] = True
     states = {
-        index_of[id(parameter)]: from_tensors(state, parameter, Extent.whole(parameter))
+        index_of[id(parameter)]: _own_part(state, parameter)
         for parameter, state in built.state.items()
         if id(parameter) in index_of
     }
@@ -103,6 +104,12 @@ def take_over(
     built.register_state_dict_pre_hook(_refuse)
     built.register_load_state_dict_pre_hook(_refuse)
     return states
+
+
+def _own_part(state: dict[str, Any], parameter: Any) -> State:
+    part = local_part(parameter)
+    local = {key: value.to_local() if is_dtensor(value) else value for key, value in state.items()}
+    return from_tensors(local, part, Extent.whole(part))
 
 
 def _refuse(built: torch.optim.Optimizer, *ignored: Any) -> NoReturn:

@@ -78,7 +78,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self.optimizer_class: Any = optimizer_class if built is None else type(built)
         module = model.module if isinstance(model, Reducer) else unwrap_model(model)
         self._reducer = reducer = reducer_of(module)
-        named = named_parameters(reducer.module if reducer else module)
+        whole = reducer.module if reducer else module
+        named = named_parameters(whole)
         self._choices = reuse_fp32_param, skip_nonfinite
         checked: list[Any] = []
 
@@ -86,10 +87,10 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             check_rule(loss_scale)
             check_model(reducer, named, params, shard)
             if built is None:
-                chosen = named_parameters(module).values() if params is None else params
-                checked.extend(self._build(named, self.optimizer_class, defaults, chosen, shard))
+                chosen = _trainable(module) if params is None else params
+                checked.extend(self._build(whole, self.optimizer_class, defaults, chosen, shard))
             elif params is None and not defaults:
-                checked.extend(self._build(named, *factory_of(built), built.param_groups, shard, fresh=False))
+                checked.extend(self._build(whole, *factory_of(built), built.param_groups, shard, fresh=False))
             else:
                 raise UsageError(
                     f"This {type(built).__name__} is already built, and brings its own parameters and "
@@ -98,7 +99,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
         if reducer is None:
             check()
-            gradients = Gradients(named, next(iter(named.values())).device)
+            gradients = Gradients(named, next(iter(named.values())).device, checked[0].averaged)
         else:
             reducer.control.meet("DistributedOptimizer")
             run_on_all_ranks(reducer.control.gather_json, check)
@@ -127,24 +128,25 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _build(
         self,
-        named: dict[str, nn.Parameter],
+        module: nn.Module,
         factory: OptimizerFactory,
         keywords: dict[str, Any],
         params: Any,
         shard: bool,
         fresh: bool = True,
     ) -> tuple[Membership, Proofs]:
+        named = named_parameters(module)
         device, real = next(iter(named.values())).device, not any(p.is_complex() for p in named.values())
         self._classes = Classes(factory, keywords, device, fuse=real)
         super().__init__(params, self._classes.default.defaults)
         self._classes.begin(self.param_groups, self.defaults, fresh)
-        membership, proofs = self._follow(named, shard)
+        membership, proofs = self._follow(module, shard)
         for inner in membership.in_use():
             proofs[inner].check_settings(self.param_groups)
         return membership, proofs
 
-    def _follow(self, named: dict[str, nn.Parameter], shard: bool) -> tuple[Membership, Proofs]:
-        membership = Membership(named, self._classes, self.defaults)
+    def _follow(self, module: nn.Module, shard: bool) -> tuple[Membership, Proofs]:
+        membership = Membership(module, self._classes, self.defaults)
         membership.follow(self.param_groups)
         return membership, Proofs(membership, shard, weakly(self._groups))
 
@@ -155,7 +157,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     def _current(self) -> Binding:
         """For a collective call. Like a stock optimizer, this one may be older than the model's wrapper."""
         if self._reducer is None and (reducer := reducer_holding(self._ids)) is not None:
-            parts = self._follow(named_parameters(reducer.module), shard=False)
+            parts = self._follow(reducer.module, shard=False)
             binding = self._bind(reducer.gradients_for_optimizer(False, None, False), *parts)
             binding.take_over(self._binding)
             self._reducer, self._binding = reducer, binding
@@ -331,6 +333,10 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     @property
     def join_process_group(self) -> Any:
         return self._reducer.process_group if self._reducer else None
+
+
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [p for p in module.parameters() if p.is_floating_point() or p.is_complex()]
 
 
 def _number(value: Any) -> Any:

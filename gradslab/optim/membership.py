@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradslab.ddp.dtensors import index_by_id
+from gradslab.ddp.structure import averaged_parameters, named_parameters, sparse_tables
 from gradslab.errors import UsageError
 from gradslab.optim.classes import Classes
 from gradslab.optim.groups import Groups
@@ -13,9 +15,12 @@ from gradslab.optim.inner import InnerOptimizer
 
 
 class Membership:
-    def __init__(self, named: dict[str, nn.Parameter], classes: Classes, defaults: dict[str, Any]) -> None:
+    def __init__(self, module: nn.Module, classes: Classes, defaults: dict[str, Any]) -> None:
+        named = named_parameters(module)
         self.names, self.parameters = list(named), list(named.values())
-        self.index_of = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self.index_of, self._sparse = index_by_id(self.parameters), sparse_tables(module, self.parameters)
+        self.averaged = len(averaged_parameters(module))
+        """The parameters after that many are each rank's own."""
         self.classes, self._defaults = classes, defaults
         self.inners: list[InnerOptimizer] = []
         """Each group's class."""
@@ -40,10 +45,24 @@ class Membership:
                         f"{self.names[index]} is in the optimizer's param_groups twice. List each parameter "
                         "once, also if it is tied."
                     )
+                self._check(index)
                 group_of[index] = number
         self.members, self._seen = members, list(map(list, lists))
         if group_of != self.group_of or inners != self.inners:
             self.inners, self.group_of, self.indices = inners, group_of, frozenset(group_of)
+
+    def _check(self, index: int) -> None:
+        name, parameter = self.names[index], self.parameters[index]
+        if index in self._sparse and parameter.requires_grad:
+            raise UsageError(
+                f"{name} gets sparse gradients, which DistributedOptimizer cannot apply. Give it to a stock "
+                "optimizer, such as SparseAdam, and pass the other parameters as `params`."
+            )
+        if index >= self.averaged and parameter.device != self.parameters[0].device:
+            raise UsageError(
+                f"{name} is on {parameter.device}, and the model on {self.parameters[0].device}. Move it, or "
+                "give it to another optimizer."
+            )
 
     def groups_of(self, inner: InnerOptimizer) -> list[int]:
         return [number for number, each in enumerate(self.inners) if each is inner]

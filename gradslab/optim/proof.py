@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import is_split
 from gradslab.errors import UsageError
 from gradslab.optim.batches import Active, plain_attributes
 from gradslab.optim.groups import Groups, settings_of
@@ -138,8 +139,29 @@ class Proof:
                 self._check_unsharded(groups)
             elif not self._inner.is_elementwise and any(self._own(members)):
                 self.split = self._choose(groups, [self.split] if self.split else [Split.SLICES, *_WHOLE])
+            self._check_spread(groups)
         self._current, self._rehearsed = current, None
         return True
+
+    def _check_spread(self, groups: Groups) -> None:
+        """For parameters that are not replicas, of which the class would see one rank's part."""
+        membership, name = self._membership, self._inner.name
+        held = [index for indices in self._own(membership.members) for index in indices]
+        if self.split is Split.SHARES and (own := [index for index in held if index >= membership.averaged]):
+            raise UsageError(
+                f"{name} counts its calls, and {membership.names[own[0]]}, which is each rank's own, would "
+                "take another. Give it to a second optimizer, or pass shard=False."
+            )
+        split = [index for index in held if is_split(membership.parameters[index])]
+        if not split or self._inner.is_elementwise or self.split is Split.SLICES:
+            return
+        with suppress(UsageError):
+            if not self._shard and self._choose(groups, [Split.SLICES]):
+                return
+        raise UsageError(
+            f"{name} needs all of {membership.names[split[0]]}, and this rank holds a part of that DTensor. "
+            f"Use an elementwise class for it, such as AdamW, or give it to a stock {name}."
+        )
 
     def _choose(self, groups: Groups, splits: list[Split]) -> Split:
         """The first that gives the plain result."""

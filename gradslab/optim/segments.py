@@ -60,7 +60,7 @@ class Segments:
             i
             for inner, members in pairs
             if self._gradients.sharded and self._needs_wholes(inner)
-            for i in members
+            for i in filter(self._gradients.is_sharded, members)
         }
 
     def follow_groups(self) -> None:
@@ -109,7 +109,7 @@ class Segments:
 
     def is_elementwise(self, index: int) -> bool:
         """Whether each tensor of the parameter's state must be a single number, or have its shape."""
-        if self._gradients.sharded:
+        if self._gradients.is_sharded(index):
             return index not in self.wholes
         return self._class_of.get(index, self._membership.classes.default).is_elementwise
 
@@ -141,7 +141,7 @@ class Segments:
         gradients = self._gradients
         new = self._group_of.keys() - self._homes.keys()
         self._place_again(
-            [i for i in new if gradients.sharded or gradients.parameters[i].requires_grad], False
+            [i for i in new if gradients.is_sharded(i) or gradients.parameters[i].requires_grad], False
         )
         return {batch: batch.segments for batch in self._batches}
 
@@ -195,10 +195,14 @@ class Segments:
         handle = weight.new_empty(0, dtype=working_type(weight.dtype))
         if not (inner := self._class_of[index]).is_stock:
             handle.requires_grad_(handle.is_floating_point() or handle.is_complex())
-            if not self._gradients.sharded:
+            if not self._gradients.is_sharded(index):
                 handle = self._handles.setdefault(index, handle)
                 vars(handle).update(plain_attributes(self._gradients.parameters[index]))
-        if not (self._gradients.sharded or inner.is_elementwise or self._gradients.parameters[index].dim()):
+        if not (
+            self._gradients.is_sharded(index)
+            or inner.is_elementwise
+            or self._gradients.parameters[index].dim()
+        ):
             run = Scalar(run)
         batch.segments.append(segment := ParamSegment(run, self._group_of[index], inner, handle, batch.numel))
         batch.numel += round_up(weight.numel(), ALIGNMENT)

@@ -141,9 +141,10 @@ def gather_states(
         scalar = {} if isinstance(value, Shard) else {"scalar": tensor.item()}
         return scalar | {"dtype": dtype_name(tensor.dtype)}
 
-    held = (i for i in states if gradients.extent(i).length or not gradients.parameters[i].numel())
+    sharded = list(filter(gradients.is_sharded, states))
+    held = (i for i in sharded if gradients.extent(i).length or not gradients.parameters[i].numel())
     rows = gradients.gather_json([(i, {k: describe(v) for k, v in states[i].items()}) for i in held])
-    whole: dict[int, dict[str, Any]] = {}
+    whole = {i: to_tensors(states[i], gradients.parameters[i]) for i in states if not gradients.is_sharded(i)}
     wanted: dict[tuple[str, str], set[int]] = {}
     for index, kinds in {index: kinds for row in rows for index, kinds in row}.items():
         if not gradients.can_update(index):

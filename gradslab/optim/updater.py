@@ -92,7 +92,7 @@ class Updater:
                 for group in self._groups()
             ]
             classes = [] if problem else list(map(self._membership.classes.number, self._groups()))
-            return call() | {"groups": settings, "classes": classes, "members": self._membership.members}
+            return call() | {"groups": settings, "classes": classes, "members": self._averaged_members()}
 
         with self._gradients.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
             problem, edited = None, False
@@ -159,15 +159,19 @@ class Updater:
         update = self._update(self._segments.everything(), self._having(name), action, stepping=False)
         return update.run(self._indices.__contains__)
 
+    def _averaged_members(self) -> list[list[int]]:
+        return [[i for i in each if i < self._gradients.averaged] for each in self._membership.members]
+
     def replay(self, call: dict[str, Any]) -> None:
         if "refusal" in call:
             raise ReplicaError(call["refusal"])
-        groups, parameters = self._groups(), self._membership.parameters
-        if call["members"] != self._membership.members:
+        groups, parameters, index_of = self._groups(), self._membership.parameters, self._membership.index_of
+        if call["members"] != self._averaged_members():
             groups[len(call["members"]) :] = []
             groups += [{} for _ in call["members"][len(groups) :]]
             for group, members in zip(groups, call["members"], strict=True):
-                group["params"] = [parameters[index] for index in members]
+                own = [p for p in group.get("params", ()) if index_of[id(p)] >= self._gradients.averaged]
+                group["params"] = [parameters[index] for index in members] + own
         for group, number, settings in zip(groups, call["classes"], call["groups"], strict=True):
             self._membership.classes.assign(group, number)
             apply_settings(group, settings)
@@ -206,9 +210,7 @@ class Updater:
         self._gradients.scale(self._indices, self._gradients.one * factor)
 
     def _count_zeros(self) -> int:
-        runs = _runs(self._segments.active())
-        elements = sum(place.stop - place.start for run in runs for place in run.members.values())
-        return self._gradients.total(elements - int(sum(run.gradient.count_nonzero() for run in runs)))
+        return self._gradients.count_zeros(_runs(self._segments.active()))
 
     def _step(self, factor: Number | None = None) -> None:
         if factor is not None:

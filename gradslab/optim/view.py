@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import is_dtensor, leaf
 from gradslab.ddp.protocol import Gradients
 from gradslab.errors import UsageError
 from gradslab.optim.batches import State, is_dense
@@ -59,7 +60,7 @@ class _Loan:
 class StateView:
     def __init__(self, segments: Segments, gradients: Gradients, membership: Membership) -> None:
         self._segments, self._gradients, self._inner = segments, gradients, membership.classes.default
-        self._index_of = membership.index_of
+        self._index_of, self._leaves = membership.index_of, list(map(leaf, gradients.parameters))
         self._table: _Table | None = None
         self._loans: dict[int, _Loan] = {}
         self._lapsed: dict[int, Any] = {}
@@ -169,6 +170,7 @@ class StateView:
 
     def _converted(self, index: int, key: str, value: Any, held: Any) -> Any:
         parameter, extent = self._gradients.parameters[index], self._segments.extent(index, key)
+        value = value.to_local() if is_dtensor(value) else value
         if not is_dense(value):
             return value
         was_shard, name = isinstance(held, Shard), f"{key} of {self._gradients.names[index]}"
@@ -186,7 +188,7 @@ class StateView:
             return Shard(flatten(value, extent.dim_order), type(extent).whole(parameter))
         elif not (was_shard or (value.dim() and self._segments.is_elementwise(index))):
             return value
-        elif value.shape != (extent.length,) or not self._gradients.sharded:
+        elif value.shape != (extent.length,) or not self._gradients.is_sharded(index):
             raise UsageError(
                 f"optimizer.state was given a tensor of shape {tuple(value.shape)} as {name}. Give it the "
                 f"parameter's shape, {extent.shape}{', or a single number' * (not was_shard)}."
@@ -227,7 +229,7 @@ class StateView:
     @torch.no_grad()
     def _show(self, tensors: dict[int, dict[str, torch.Tensor]], keep_loans: bool) -> None:
         """Fill the entries. Those of `tensors` that still stand for the same state follow it."""
-        table, parameters = self._table, self._gradients.parameters
+        table, parameters = self._table, self._leaves
         states = self._segments.state(None if table is not None else self._loans)
         if keep_loans:
             states = {index: state for index, state in states.items() if index not in self._loans}
@@ -252,7 +254,7 @@ class StateView:
     def _shown(
         self, index: int, state: State, earlier: dict[str, torch.Tensor], moved: bool
     ) -> dict[str, _Shown]:
-        parameter, sharded = self._gradients.parameters[index], self._gradients.sharded
+        parameter, sharded = self._gradients.parameters[index], self._gradients.is_sharded(index)
         whole = index in self._segments.wholes
         live, shown = self._segments.inner_state(self._segments.segment_of(index)), {}
         for key, value in to_tensors(state, parameter).items():

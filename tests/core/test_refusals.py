@@ -109,12 +109,6 @@ def test_parameters_changed_after_wrapping(collective):
 
 def check_bad_backwards(collective):
     model = wrap(Stack(), collective=collective)
-    with pytest.raises(
-        ReplicaError, match=r"On rank 1: backward\(create_graph=True\).*layers\.3.*autograd\.grad"
-    ):
-        loss_of(model(batch(rank()))).backward(create_graph=rank() == 1)
-    check_recovers(model)
-
     if device() in ("cpu", "cuda"):  # others have no sparse tensors
         weight, token = model.module.layers[0].weight, torch.tensor([1], device=device())
         model.zero_grad()
@@ -140,9 +134,8 @@ def check_bad_backwards(collective):
     check_recovers(model)
 
 
-@pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize("collective", COLLECTIVES)
-def test_backward_with_a_graph_a_sparse_gradient_or_an_exception(collective):
+def test_backward_with_a_sparse_gradient_or_an_exception(collective):
     run_ranks(3, check_bad_backwards, collective)
 
 
@@ -198,7 +191,6 @@ def check_wrapping_mistakes():
     for build, message in (
         (lambda: torchDDP(model.module), "already wrapped in LocalDDP"),
         (lambda: wrap(torchDDP(Stack())), "already wrapped in torch's DDP"),
-        (lambda: wrap(nn.Sequential(nn.Embedding(3, 3, sparse=True))), r"0\.weight gets sparse gradients"),
         (lambda: wrap(nn.LazyLinear(3)), "weight has no data yet"),
         (lambda: wrap(nn.Linear(3, 3, device="meta")), "weight has no data yet"),
         (lambda: LocalDDP(Stack(), [0]), "by keyword"),

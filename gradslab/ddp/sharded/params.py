@@ -25,6 +25,7 @@ from gradslab.ddp.sharded.units import Division, find_units
 from gradslab.ddp.sharded.weight import Weight, WeightState, keep_edits
 from gradslab.ddp.sharding_reducer import ShardingReducer
 from gradslab.ddp.store import Bucket
+from gradslab.ddp.structure import replicated_parameters
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.shards import Shard
 
@@ -173,7 +174,9 @@ class ShardedParams:
     def difference(self) -> str | None:
         """Called by all ranks. Compares what several hold: integer weights, and shards across groups."""
         control, store = self._reducer.control, self._reducer.store
-        whole = {name: p for name, p in self._module.named_parameters() if id(p) not in self._weights}
+        whole = {
+            name: p for name, p in replicated_parameters(self._module).items() if id(p) not in self._weights
+        }
         sums = list(zip(whole, checksums(list(whole.values())), strict=True))
         if (error := consistency.weight_difference(control, sums)) or self.ownership.ranks == control.size:
             return error
