@@ -253,6 +253,11 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def unseen_by_autograd(tensors: Sequence[torch.Tensor]) -> Any:
+    """A context in which writes to them do not count."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
 def total_write_count(tensors: Iterable[torch.Tensor]) -> int:
     return sum(map(attrgetter("_version"), tensors))
 

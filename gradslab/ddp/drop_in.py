@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Joinable
+from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradslab import _torch
 from gradslab.comm.choose import MIB
@@ -33,6 +33,8 @@ class DDP(ReducerMethods, nn.parallel.DistributedDataParallel):  # type: ignore[
     """A drop-in for torch's DistributedDataParallel. LocalDDP's options are further keywords."""
 
     logger = None
+    _buffer_hook: Any = None
+    _hook_comes_first = _checked = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = torch_arguments.bind(*args, **kwargs)
@@ -57,10 +59,13 @@ class DDP(ReducerMethods, nn.parallel.DistributedDataParallel):  # type: ignore[
         self.device, self.device_type = reducer.device, reducer.device.type
         self.is_multi_device_module = False
         self.bucket_bytes_cap, self.broadcast_bucket_size = int(reducer.bucket_cap_mb * MIB), 250 * MIB
+        self.bucket_bytes_cap_default = given["bucket_cap_mb"] is None and not given["bucket_cap_mb_list"]
+        self.bucket_bytes_cap_list = [int(size * MIB) for size in given["bucket_cap_mb_list"] or ()]
         on_device = named is not None and self.device_type != "cpu"
         self.device_ids = [self.device.index or 0] if on_device else None
         self.output_device = (self.device.index or 0) if on_device else None
         self.use_side_stream_for_tensor_copies = True
+        self._find_buffers()
 
     __init__.__signature__ = torch_arguments.SIGNATURE  # type: ignore[attr-defined]
 
@@ -90,33 +95,62 @@ class DDP(ReducerMethods, nn.parallel.DistributedDataParallel):  # type: ignore[
     # Under torch.compile(wrapper), the module's hooks then run outside the graph.
     @partial(_torch.never_compiled, callees_too=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        self._before_forward()
+        hook_is_due = self._before_forward()
         if self.device_ids:
             inputs, kwargs = _torch.to_device_as_ddp_does(self, inputs, kwargs)
-        return self.module(*inputs, **kwargs)
+        outputs = self.module(*inputs, **kwargs)
+        if hook_is_due:
+            self._run_buffer_hook()
+        return outputs
 
     @_torch.never_compiled
-    def _before_forward(self) -> None:
+    def _before_forward(self) -> bool:
+        """Returns whether a buffer hook must follow the forward."""
         trains = torch.is_grad_enabled()
         attached = self._reducer is not None and self._reducer.attached
         if not (attached or (trains and any(p.requires_grad for p in self.module.parameters()))):
-            return  # a copy, such as a moving average, may be evaluated on one rank
+            return False  # a copy, such as a moving average, may be evaluated on one rank
         reducer = self.reducer
         if _torch.backward_id() != -1:  # activations are being recomputed
-            return
+            return False
         if trains:
             reducer.decide_in_forward()
-        if self.will_sync_module_buffers():
-            reducer.share_buffers()
+            self._check_once()
+        syncs, hook = self.will_sync_module_buffers(), self._buffer_hook
         self.require_forward_param_sync = trains and reducer.require_backward_grad_sync
+        if syncs and hook is None:
+            reducer.share_buffers()
+        elif syncs and self._hook_comes_first:
+            self._run_buffer_hook()
+        return syncs and hook is not None and not self._hook_comes_first
 
-    @property
-    def named_module_buffers(self) -> dict[str, torch.Tensor]:  # type: ignore[override]
-        return replicated_buffers(self.module)
+    def _check_once(self) -> None:
+        """At the first forward, which is when torch's class would take such optimizers over."""
+        if not self._checked and any(map(_torch.steps_in_backward, self.module.parameters())):
+            _refuse(
+                "An optimizer in backward", "Step it after backward, or it would use unaveraged gradients."
+            )
+        self._checked = True
 
-    @property
-    def modules_buffers(self) -> list[torch.Tensor]:  # type: ignore[override]
-        return list(self.named_module_buffers.values())
+    @_torch.never_compiled
+    def _run_buffer_hook(self) -> None:
+        self._find_buffers()
+        with torch.no_grad(), _torch.unseen_by_autograd(self.modules_buffers):
+            torch.futures.wait_all(self._buffer_hook(self.named_module_buffers) or [])
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        if self._buffer_hook is not None:
+            _refuse("A buffer hook inside Join", "Remove the hook, or give all ranks equally many batches.")
+        return self.reducer.join_hook(self, self._after_join, **kwargs)
+
+    def _after_join(self, last: int) -> None:
+        self._authoritative_rank = last
+        if self.forward_sync_buffers:
+            self.reducer.share_buffers(last)
+
+    def _find_buffers(self) -> None:
+        self.named_module_buffers = replicated_buffers(self.module)
+        self.modules_buffers = list(self.named_module_buffers.values())
 
     @property
     def broadcast_buffers(self) -> bool:
@@ -162,8 +196,9 @@ class DDP(ReducerMethods, nn.parallel.DistributedDataParallel):  # type: ignore[
             self.process_group, hooks.fp16_compress_hook if compresses else hooks.allreduce_hook
         )
 
-    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("_register_buffer_comm_hook", "Pass broadcast_buffers=False, and use a forward hook.")
+    def _register_buffer_comm_hook(self, state: Any, hook: Any, comm_hook_location: Any = None) -> None:
+        self._buffer_hook = partial(hook, state)
+        self._hook_comes_first = getattr(comm_hook_location, "name", None) == "PRE_FORWARD"
 
     def _register_fused_optim(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse("_register_fused_optim", "Step an optimizer after backward.")
@@ -171,12 +206,15 @@ class DDP(ReducerMethods, nn.parallel.DistributedDataParallel):  # type: ignore[
     def _update_process_group(self, new_process_group: Any) -> NoReturn:
         _refuse("_update_process_group", "Wrap the module again, with that process_group.")
 
-    def _get_ddp_logging_data(self) -> NoReturn:
-        _refuse("_get_ddp_logging_data", "Use describe() and stats().")
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        """Lightning asks for it. `stats()` has the timings."""
+        control, joined = self.reducer.control, "_authoritative_rank" in vars(self)
+        known = {"module_name": type(self.module).__name__, "world_size": control.size, "rank": control.rank}
+        return known | {"bucket_cap_bytes": self.bucket_bytes_cap, "join_uneven_inputs": int(joined)}
 
 
-def _refuse(method: str, remedy: str) -> NoReturn:
-    raise UsageError(f"{method} belongs to torch's own reducer. {remedy}")
+def _refuse(what: str, remedy: str) -> NoReturn:
+    raise UsageError(f"{what} needs torch's own reducer. {remedy}")
 
 
 def _ids(module: nn.Module) -> set[int]:

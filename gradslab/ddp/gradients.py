@@ -318,9 +318,9 @@ class ShardedGradients(ReducedGradients):
         yield from (WholeParameter(index, self.parameters[index], _AT_ONCE) for index in own)
 
     def scale(self, indices: Collection[int], factor: torch.Tensor) -> None:
-        if self.averaged < len(self.parameters):  # an update cannot tell which gradients owe a factor
+        if self._reducer.structure.any_rank_local:  # on all ranks, so that they round alike
             super().scale([index for index in indices if index >= self.averaged], factor)
-            indices = [index for index in indices if index < self.averaged]  # equal to no optimizer's
+            indices = [index for index in indices if index < self.averaged]  # a list is never owed
         self._store.scale_later(indices, factor)
         if REDUCED in self._store.states:  # users can read those
             super().scale([index for index in indices if self._store.states[index] == REDUCED], factor)

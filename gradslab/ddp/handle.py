@@ -205,11 +205,13 @@ class Reducer(Joinable):
             self._synced_forward = self._reducer.count
         self._forward_syncs = self._synced_forward == self._reducer.count
 
-    def share_buffers(self) -> None:
-        """Called by all ranks that have not joined."""
+    def share_buffers(self, source: int = 0) -> None:
+        """Called by all ranks that have not joined. Inside Join, the source is the highest of them."""
         if self.control.size > 1:
             join = self._reducer.join
-            share_buffers(self.module, self._reducer, join.announce({"buffers": True})[-1] if join else 0)
+            share_buffers(
+                self.module, self._reducer, join.announce({"buffers": True})[-1] if join else source
+            )
 
     def averages(self) -> set[int]:
         """The ids of the parameters, while they are attached."""
@@ -452,13 +454,14 @@ class Reducer(Joinable):
             {b.index: r for b, r in found if r is not None and r.numel() == b.numel}
         )
 
-    def join_hook(self, joinable: Joinable | None = None, **kwargs: Any) -> JoinHook:
+    def join_hook(
+        self, joinable: Joinable | None = None, at_end: Callable[[int], None] | None = None, **kwargs: Any
+    ) -> JoinHook:
         if self._channel is None:
             return JoinHook()
         divide_by_all = kwargs.get("divide_by_initial_world_size", True)
         parts = self.module, self._reducer, self._channel, self._optimizers, self._guard.optimizers
-        in_forward = getattr(joinable, "forward_sync_buffers", False)
-        return ModelJoinHook(joinable or self, *parts, divide_by_all, self._sequencer, in_forward)
+        return ModelJoinHook(joinable or self, *parts, divide_by_all, self._sequencer, at_end)
 
     @property
     def join_device(self) -> torch.device:

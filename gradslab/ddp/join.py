@@ -80,8 +80,9 @@ class ModelJoinHook(JoinHook):
         stock_optimizers: Mapping[torch.optim.Optimizer, int],
         divide_by_all: bool,
         sequencer: Sequencer,
-        buffers_in_forward: bool,
+        at_end: Callable[[int], None] | None,
     ) -> None:
+        """`at_end` gets the highest of the ranks that ran out last."""
         if reducer.store.sharded and not divide_by_all:
             raise UsageError(
                 "divide_by_initial_world_size=False needs whole gradients. Pass shard=False, and no "
@@ -100,7 +101,7 @@ class ModelJoinHook(JoinHook):
         _contexts[self._control], self._hooks = weakref.ref(self._context), self._context.hooks
         self._hooks[reducer.serial] = self
         reducer.set_join(self)
-        self._sequencer, self._buffers_in_forward = sequencer, buffers_in_forward
+        self._sequencer, self._at_end = sequencer, at_end
         sequencer.announce_with(weakly(self._announce_need))
 
     @property
@@ -285,6 +286,8 @@ class ModelJoinHook(JoinHook):
         calls = self._control.gather_json(call if is_last_joiner else None)
         if error := next((each["error"] for each in calls if each and "error" in each), None):
             raise UsageError(error)
+        if self._at_end is not None:
+            self._at_end(max(rank for rank, other in enumerate(calls) if other))
         if all(calls):
             return
         source = next(rank for rank, other in enumerate(calls) if other)
@@ -296,8 +299,6 @@ class ModelJoinHook(JoinHook):
             self._reducer.note_step(calls[source]["stepped"])
             self._copy_weights([source])
             self._channel.broadcast(self._reducer.shared_buffers(), source)
-            if self._buffers_in_forward:
-                share_buffers(self._module, self._reducer, source)
             self._copy_stock_state(source)
             self._copy_schedules(source)
         self._reducer.replicas.after_join()

@@ -7,7 +7,7 @@ from torch import nn
 from gradslab import _torch
 from gradslab.ddp.dtensors import LocalPart
 from gradslab.ddp.mesh import TensorParallel
-from gradslab.ddp.options import Options
+from gradslab.ddp.options import Options, TorchOptions
 from gradslab.ddp.structure import ignored_names, rank_local_parameters, replicated_parameters, sparse_tables
 from gradslab.errors import UsageError
 
@@ -16,7 +16,8 @@ def check_module(
     module: nn.Module, options: Options, group: dist.ProcessGroup | None, deferred: bool
 ) -> None:
     """A `deferred` model is about to leave the meta device."""
-    if any(isinstance(child, nn.parallel.DistributedDataParallel) for child in module.modules()):
+    wrappers = (child for child in module.modules() if isinstance(child, nn.parallel.DistributedDataParallel))
+    if not all(isinstance(options, TorchOptions) and hasattr(each, "check_replicas") for each in wrappers):
         raise UsageError("The model is already wrapped in torch's DDP. Wrap unwrap_model(model) instead.")
     named = replicated_parameters(module)
     _check_tensors(named, deferred)

@@ -129,6 +129,8 @@ class ShardingReducer(BucketReducer):
     def gradient_arrived(self, current: BackwardPass, index: int, gradient: torch.Tensor | None) -> bool:
         if not self._accepts(current, index, gradient):
             return False
+        if index in self.store.sparse:
+            self.store.after_accumulate(index, gradient)
         if self._shown not in (None, index):
             self.gradient_ready(current, self._shown)  # type: ignore[arg-type]
         if index not in current.awaited:

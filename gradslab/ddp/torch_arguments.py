@@ -1,6 +1,7 @@
 """Reads the arguments of torch's DistributedDataParallel, by the signature of the torch that is installed."""
 
 import inspect
+import warnings
 from dataclasses import fields
 from typing import Any
 
@@ -48,6 +49,10 @@ def bind(*args: Any, **kwargs: Any) -> dict[str, Any]:
     ids = given["device_ids"]
     if ids is not None and (not isinstance(ids, list | tuple) or len(ids) > 1):
         raise UsageError(f"device_ids is {ids!r}. Give a list with this rank's one device, or None.")
+    if given["broadcast_buffers"] is not None and "forward_sync_buffers" in _TORCH:
+        warnings.warn(
+            "torch has deprecated broadcast_buffers for forward_sync_buffers.", FutureWarning, stacklevel=3
+        )
     return given
 
 

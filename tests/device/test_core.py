@@ -6,12 +6,16 @@ import pytest
 import torch
 
 from gradslab import DistributedOptimizer
+from tests.core import test_drop_in as drop_in
 from tests.core import test_join as join
 from tests.core import test_mixed_precision as mixed_precision
 from tests.core import test_optimizer as optimizer
+from tests.core import test_other_gradients as other_gradients
 from tests.core import test_promise as promise
 from tests.core import test_random_programs as random_programs
+from tests.core import test_rank_local as rank_local
 from tests.core import test_refusals as refusals
+from tests.core import test_tensor_parallel as tensor_parallel
 from tests.core import test_unusual_loops as unusual_loops
 from tests.core import test_wrapper as wrapper
 from tests.core.support import STRATEGIES, Stack, available, batch, loss_of, rank, set_mean_gradients, wrap
@@ -87,6 +91,9 @@ GROUPS = {
     "refusals": (3, refusals.check_different_models, refusals.check_replicas),
     "changes": (2, partial(refusals.check_changes_after_wrapping, "backend"), optimizer.check_refusals),
     "bad backwards": (3, partial(refusals.check_bad_backwards, "backend")),
+    "torch's class": (2, drop_in.check_all, other_gradients.check_dense),
+    "rank-local": (3, partial(rank_local.check_all, programs=5)),
+    "tensor parallel": (4, partial(tensor_parallel.check_all, programs=3)),
     "out of step": (2, partial(refusals.check_ranks_out_of_step, "backend")),
 }
 
