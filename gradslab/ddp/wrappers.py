@@ -24,7 +24,7 @@ from gradslab.errors import UsageError
 from gradslab.runtime import group_for_wrapping
 
 
-class DistributedDataParallelBase(nn.Module):
+class DistributedDataParallelBase(_torch.NamedAsItsModule):
     """A wrapper that calls `module`, and whose state has no `module.` prefix."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -40,7 +40,8 @@ class DistributedDataParallelBase(nn.Module):
         raise NotImplementedError
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+        inner = self.module_to_name()
+        return (self.module if inner is None else inner).state_dict(*args, **kwargs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

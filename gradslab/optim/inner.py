@@ -187,7 +187,7 @@ class InnerOptimizer:
         groups: Groups = [group | {"params": []} for group in self._optimizer.param_groups]
         self._optimizer.param_groups[:] = groups
         try:
-            self._optimizer.load_state_dict(copy.deepcopy(packed) | {"param_groups": groups})
+            self._optimizer.load_state_dict({"state": {}} | copy.deepcopy(packed) | {"param_groups": groups})
         finally:
             self.state.update(held)
 

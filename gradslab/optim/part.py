@@ -97,6 +97,15 @@ class StatePart(torch.Tensor):
         with _torch.without_subclass_hooks():
             return _apply(function, operation_name(function), tuple(args), kwargs or {})
 
+    def __create_write_items__(self, *ignored: Any) -> NoReturn:
+        """torch.distributed.checkpoint would keep one rank's."""
+        raise UsageError(
+            f"optimizer.state's {self.place.name} is this rank's part only. Give "
+            "torch.distributed.checkpoint the optimizer, or its state_dict()."
+        )
+
+    __create_chunk_list__ = __create_write_items__
+
 
 def local(value: Any) -> Any:
     """This rank's elements, as an ordinary tensor."""

@@ -9,20 +9,24 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from gradslab import _torch
 from gradslab.ddp.gradients import ShardedGradients
 from gradslab.ddp.protocol import Gradients
 from gradslab.errors import UsageError
+from gradslab.optim import extras
 from gradslab.optim import state as conversions
 from gradslab.optim.batches import State
 from gradslab.optim.groups import Groups, settings_of, without_class
 from gradslab.optim.loss_scale import Scaler
 from gradslab.optim.membership import Membership
 from gradslab.optim.part import local
+from gradslab.optim.placed import PlacedTensor, Whereabouts
 from gradslab.optim.segments import Segments
 from gradslab.optim.view import StateView
 from gradslab.shards import CLASS_NAME, MASTER, TORN, TORN_MESSAGE, Extent, NamedState, Shard
+from gradslab.windows import Window
 
 _KERNEL_CHOICES = "fused", "foreach", "capturable"
 _KEYS = "state", "param_groups", "gradslab"
@@ -109,6 +113,9 @@ class Saving:
                     for key, value in state.items()
                 }
             tensors[index] = conversions.to_tensors(state, gradients.parameters[index])
+            tensors[index] |= self._placed(index, state) if gradients.sharded else {}
+            for key in self._left_out(index):
+                tensors[index].pop(key, None)
         extents = {
             "extents": {i: self._segments.extent(i) for each in members for i in each if gradients.sharded}
         }
@@ -117,6 +124,30 @@ class Saving:
         }:
             extents["master_extents"] = masters
         return conversions.pack(self._saved(groups), members, tensors, extents, shared)
+
+    def _left_out(self, index: int) -> list[Any]:
+        """A stand-in for what is no tensor would pass for a replica of the owner's value."""
+        return self._segments.wholes.plain_keys(index) if index in self._segments.wholes else []
+
+    def _note_keys(self, packed: dict[str, Any]) -> None:
+        order = [index for members in self._membership.members for index in members]
+        entries = (packed["state"].get(number, {}) for number in range(len(order)))
+        held = [[str(key) for key, value in entry.items() if torch.is_tensor(value)] for entry in entries]
+        extras.note_keys(packed, held, list(map(self._left_out, order)))
+
+    def _placed(self, index: int, state: State) -> dict[str, Any]:
+        """The values of which other ranks hold the rest, or all."""
+        parameter, wholes = self._gradients.parameters[index], self._segments.wholes
+        window, placed = Window.of(parameter), dict[str, Any]()
+        elsewhere = index in wholes and wholes.extent(index).length < parameter.numel()
+        for key, value in state.items():
+            if isinstance(value, Shard) and value.extent.length < parameter.numel():
+                placed[key] = PlacedTensor.of(value.data, Whereabouts(value.extent, window))
+            elif elsewhere and torch.is_tensor(value) and value.shape[:1] == (0,):
+                like = value.new_empty(value.shape[1:], device="meta")
+                none = replace(Extent.whole(like), length=0)
+                placed[key] = PlacedTensor.of(value, Whereabouts(none, Window.of(like)))
+        return placed
 
     def _gathered(self, keep: bool) -> dict[int, dict[str, Any]]:
         states = {index: state for index, state in self.states().items() if index in self._membership.indices}
@@ -134,14 +165,19 @@ class Saving:
 
     def state_dict(self, face: torch.optim.Optimizer, whole: bool, warns: bool = True) -> dict[str, Any]:
         before, after = _torch.state_dict_hooks(face, loading=False)
+        options, keep = _torch.checkpoint_options("get_optim"), True
+        if options is None:
+            _torch.prime_for_checkpoint(face)
+        elif options.full_state_dict:  # torch gathers only DTensors
+            whole, keep = True, not (options.cpu_offload and dist.is_initialized() and dist.get_rank())
         for hook in before:
             hook(face)
         if self._torn and warns:
             warnings.warn(TORN_MESSAGE, stacklevel=3)
         with self._settled():
-            to, states = self._consolidated or (None, {})
+            to, states = (options is None and self._consolidated) or (None, {})
         if self._gradients.sharded and (whole or (warns and to == self._gradients.rank)):
-            states = self._gathered(keep=True) if whole else {i: dict(state) for i, state in states.items()}
+            states = self._gathered(keep) if whole else {i: dict(state) for i, state in states.items()}
             packed = conversions.pack(
                 self._saved(face.param_groups), self._membership.members, states, {}, self._shared()
             )
@@ -149,16 +185,19 @@ class Saving:
             packed = self._pack_own(self.states(), face.param_groups, self._shared())
             if warns and to is None:
                 self._gradients.note_shard_taken()
-        return _through(after, face, packed)
+        if options is not None or (self._gradients.sharded and packed["gradslab"]["extents"]):
+            self._note_keys(packed)
+        packed = _through(after, face, packed)
+        if options is not None:
+            extras.stow(packed, face.param_groups, options)
+        return packed
 
     def named_state(self, face: torch.optim.Optimizer, hooks: bool) -> NamedState:
         if hooks and any(_torch.state_dict_hooks(face, loading=False)):
             packed = self.state_dict(face, whole=False, warns=False)
             states, groups, shared = self._unpack(packed)
             added = {key: value for key, value in packed.items() if key not in _KEYS}
-            shared = {
-                key: value for key, value in shared.items() if key not in ("version", *conversions.EXTENTS)
-            }
+            shared = {key: value for key, value in shared.items() if key not in extras.LAYOUT}
             shared |= {"stock": added} if added else {}
         else:
             states, groups, shared = self._own(self.states()), self._saved(face.param_groups), self._shared()
@@ -173,7 +212,7 @@ class Saving:
         saved, shared = conversions.unpack(state_dict)
         self._check_groups(state_dict["param_groups"])
         order, states = [index for members in self._membership.members for index in members], {}
-        for index, (values, ranges) in zip(order, saved, strict=True):
+        for number, (index, (values, ranges)) in enumerate(zip(order, saved, strict=True)):
             wanted, parameter = self._segments.extent(index), self._gradients.parameters[index]
             held, master = (each and replace(wanted, offset=each[0], length=each[1]) for each in ranges)
             held = held or replace(wanted, offset=0, length=parameter.numel())
@@ -185,6 +224,7 @@ class Saving:
                 raise UsageError(
                     f"The saved state of {self._membership.names[index]} is no dict of dense values."
                 )
+            values = extras.completed(values, shared, number, self._membership.names[index])
             states[index] = conversions.from_tensors(
                 {k: local(v) for k, v in values.items()}, parameter, held, master
             )
@@ -248,6 +288,7 @@ class Saving:
 
     def load_state_dict(self, face: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
         before, after = _torch.state_dict_hooks(face, loading=True)
+        state_dict = extras.unstowed(state_dict)
         state_dict = _through(before, face, copy.copy(state_dict))
         self._segments.follow_groups()
         self.load(face.param_groups, *self._unpack(state_dict))

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
 
+from gradslab import _torch
 from gradslab.ddp.gradients import ShardedGradients
 from gradslab.errors import UsageError
 from gradslab.optim.batches import State, is_dense
+from gradslab.optim.placed import PlacedTensor
 from gradslab.shards import MASTER, SCALAR_KEYS, Extent, Shard
 from gradslab.tensors import dtype_name, flatten, shaped_like
 
@@ -46,12 +48,21 @@ def to_tensors(state: State, parameter: torch.Tensor) -> dict[str, Any]:
     return {key: convert(value) if isinstance(value, Shard) else value for key, value in state.items()}
 
 
+def _from_placed(value: PlacedTensor, parameter: torch.Tensor) -> Any:
+    data, extent = value.plain(), value.whereabouts.extent
+    if data.shape == extent.shape:
+        return Shard(flatten(data, extent.dim_order), extent)
+    return Shard(data, extent) if data.dim() == 1 and extent.shape == parameter.shape else data
+
+
 def from_tensors(
     saved: dict[str, Any], parameter: torch.Tensor, held: Extent, master: Extent | None = None
 ) -> State:
     """The inverse of `to_tensors`, for state that was saved with the extent `held`, or a `master`'s own."""
 
     def convert(key: str, value: Any) -> Any:
+        if isinstance(value, PlacedTensor):
+            return _from_placed(value, parameter)
         extent = master if key == MASTER and master is not None else held
         whole = extent.length == parameter.numel()
         shape = parameter.shape if whole else (extent.length,)
@@ -100,9 +111,24 @@ def unpack(
         raise UsageError("This optimizer state was saved by a newer gradslab. Upgrade to load it.")
     keys = (key for group in state_dict["param_groups"] for key in group["params"])
     return [
-        (state_dict["state"].get(key, {}), [shared.get(name, {}).get(key) for name in EXTENTS])
+        (_entry(state_dict["state"], key), [shared.get(name, {}).get(key) for name in EXTENTS])
         for key in keys
     ], shared
+
+
+def _entry(state: Mapping[Any, Any], key: Any) -> Any:
+    """torch.distributed.checkpoint loads what is no tensor under the key as a string."""
+    entry = state.get(key, {})
+    return _merged(entry, state[str(key)]) if isinstance(key, int) and str(key) in state else entry
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, list) and isinstance(new, list) and any(True for _ in _torch.tensors_in(old)):
+        return [each if newer is None else _merged(each, newer) for each, newer in zip_longest(old, new)]
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new
+    known = {str(key): key for key in old}
+    return {**old} | {known.get(k, k): _merged(old.get(known.get(k, k)), v) for k, v in new.items()}
 
 
 def check_fits(name: str, state: State, extents: Extents, elementwise: bool) -> None:

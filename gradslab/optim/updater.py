@@ -129,7 +129,11 @@ class Updater:
             self._gradients.rescale()
             if self._gradients.finish(request, operation, self._scaler.applied):
                 self._scaler.note_applied()
-            elif operation <= Operation.clip_grad_norm_ and any(self._gradients.present()):
+            elif (
+                operation <= Operation.clip_grad_norm_
+                and any(self._gradients.present())
+                and not _torch.checkpoint_is_priming()
+            ):
                 raise UsageError(
                     "loss_scale is set, but the loss was not scaled. "
                     "Call optimizer.scale_loss(loss).backward()."

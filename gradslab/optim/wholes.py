@@ -141,6 +141,11 @@ class Wholes:
                     live[key] = self._shaped(index, flat)
         return state
 
+    def plain_keys(self, index: int) -> list[Any]:
+        """Those of the state whose values are no tensors, and known to the owner alone."""
+        outline = {} if self._owns(index) else self._entries[index].outline
+        return [key for key, each in outline.items() if each.shape is None and each.steps is None]
+
     def _stand_in(self, key: Any, outline: _Outline, extent: Extent) -> Any:
         dtype = getattr(torch, outline.dtype)
         if (steps := outline.steps) is not None:
