@@ -5,9 +5,8 @@ from accelerate import Accelerator
 
 from gradslab.integrations.accelerate import use_gradslab
 
-accelerator = use_gradslab(
-    Accelerator(cpu=not torch.accelerator.is_available(), gradient_accumulation_steps=2)
-)
+accelerator = Accelerator(cpu=not torch.accelerator.is_available(), gradient_accumulation_steps=2)
+use_gradslab(accelerator, shard=True)
 torch.manual_seed(0)
 model = torch.nn.Linear(8, 1)
 loader = torch.utils.data.DataLoader(torch.randn(4096, 8), batch_size=16)
@@ -16,6 +15,8 @@ for x in loader:
     with accelerator.accumulate(model):
         loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
         accelerator.backward(loss)
+        if accelerator.sync_gradients:
+            accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 accelerator.print(f"final loss {loss.item():.6f}")

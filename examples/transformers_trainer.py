@@ -16,6 +16,6 @@ arguments = TrainingArguments(
     logging_steps=10,
 )
 trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=counting)
-use_gradslab(trainer)
+use_gradslab(trainer, shard=True)
 trainer.train()
 trainer.accelerator.end_training()

@@ -217,10 +217,12 @@ class Reducer(Joinable):
         """The ids of the parameters, while they are attached."""
         return _attached.get(self, set())
 
-    def lend_no_sync(self) -> None:
-        """Give the module a `no_sync` of its own, until it is detached."""
-        target = _torch.wrapped_by(self.module) if _torch.is_compiled_wrapper(self.module) else self.module
-        if not hasattr(target, "no_sync"):
+    def lend_no_sync(self, module: nn.Module | None = None) -> None:
+        """Give the module, or another with its parameters, a `no_sync` of its own, until it is detached."""
+        module = self.module if module is None else module
+        target = _torch.wrapped_by(module) if _torch.is_compiled_wrapper(module) else module
+        # A copy of an attached module has one that does nothing.
+        if not hasattr(target, "no_sync") or getattr(target.no_sync, "func", None) is nullcontext:
             vars(target)["no_sync"] = ModuleHook(self.no_sync, in_copies=nullcontext)
             self._undo.append(lambda: vars(target).pop("no_sync", None))
 

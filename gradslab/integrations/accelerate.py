@@ -4,54 +4,52 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from gradslab import UsageError, attach, unwrap_model
+from gradslab import UsageError
 from gradslab.ddp.handle import reducer_of
+from gradslab.integrations.accelerator_methods import AcceleratorMethods
+from gradslab.integrations.common import resolve_sharding
+from gradslab.integrations.preparation import PREPARED, Preparation, members
 from gradslab.optional import require
 
 AcceleratorT = TypeVar("AcceleratorT")
 
 
-def _options_of(handler: Any) -> dict[str, Any]:
-    """What a DistributedDataParallelKwargs asks for. Its other settings make no difference here."""
-    if handler is None:
-        return {}
-    hook = handler.comm_hook.value
-    if hook not in ("no", "fp16", "bf16"):
-        raise UsageError(
-            f"The {hook} communication hook is torch DDP's. Remove it, and pass compression='int8'."
-        )
-    changed = {k: v for k, v in handler.to_kwargs().items() if k in ("bucket_cap_mb", "broadcast_buffers")}
-    return {k: v for k, v in changed.items() if v is not None} | (
-        {} if hook == "no" else {"compression": hook}
-    )
-
-
-def use_gradslab(accelerator: AcceleratorT, **options: Any) -> AcceleratorT:
+def use_gradslab(
+    accelerator: AcceleratorT, *, shard: bool | str | None = None, **options: Any
+) -> AcceleratorT:
     """Have `accelerator.prepare` attach gradslab to models instead of wrapping them in torch's DDP.
 
-    `options` are LocalDDP's. Returns the accelerator.
+    `shard` is True to shard the prepared optimizers' state, or a sharding strategy. `options` are LocalDDP's.
+    Returns the accelerator.
     """
-    target: Any = accelerator
     if not isinstance(accelerator, require("accelerate", "use_gradslab").Accelerator):
         raise UsageError(f"use_gradslab takes an accelerate.Accelerator, not a {type(accelerator).__name__}.")
-    kind = target.distributed_type.value
+    adapt(accelerator, *resolve_sharding(shard, options))
+    return accelerator
+
+
+def adapt(accelerator: Any, shards: bool, options: dict[str, Any], trainer: Any = None) -> bool:
+    """Returns whether there are ranks to train with. `trainer` is the accelerator's owner, if it has one."""
+    kind = accelerator.distributed_type.value
     if kind == "NO":
-        return accelerator
+        return False
+    if getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
+        kind = "a parallelism_config"
     if not kind.startswith("MULTI_"):
         raise UsageError(f"gradslab replaces plain DDP, and this run uses {kind}. Launch it without {kind}.")
-    prepared = target._models  # noqa: SLF001 - Accelerate has no public list
-    if any(unwrap_model(model) is not model for model in prepared if hasattr(model, "no_sync")):
+    if "prepare_model" not in vars(accelerator) and any(
+        map(_is_in_torch_ddp, members(accelerator, "models"))
+    ):
         raise UsageError("A model is already wrapped in torch's DDP. Call use_gradslab before prepare().")
+    # A Trainer prepares its model again for each train().
+    preparation = Preparation(accelerator, shards, options, lambda: trainer is None or trainer.is_in_train)
+    step = None if trainer is None else lambda: trainer.state.global_step + 1
+    AcceleratorMethods(accelerator, preparation, step).install()
+    return True
 
-    def prepare_model(
-        model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> Any:
-        # For evaluation, Accelerate does all that it would for training except to wrap the model.
-        model = type(target).prepare_model(target, model, device_placement, evaluation_mode=True)
-        trains = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
-        if trains and reducer_of(model) is None:
-            attach(model, **_options_of(target.ddp_handler) | options)
-        return model
 
-    target.prepare_model = prepare_model
-    return accelerator
+def _is_in_torch_ddp(model: nn.Module) -> bool:
+    """Accelerate lists the module itself, but marks the wrapper that it returns."""
+    return not getattr(model, PREPARED, False) or (
+        isinstance(model, nn.parallel.DistributedDataParallel) and reducer_of(model) is None
+    )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradslab import UsageError, _torch, start_monitor
+from gradslab import UsageError, _torch, monitor_for, start_monitor
 from gradslab.ddp.options import STRATEGIES
 from gradslab.runtime import resolve_group, wait_for_peers
 
@@ -30,3 +30,9 @@ def watch_ranks() -> None:
     if (group := resolve_group(None)) is not None and group.size() > 1:
         seconds = _torch.group_timeout(group).total_seconds()
         wait_for_peers(group, lambda: start_monitor(None, seconds), line=None)
+
+
+def mark_step(step: int) -> None:
+    """For the message that names this rank, which otherwise says that it has not begun."""
+    if (monitor := monitor_for(None)) is not None:
+        monitor.mark(step)

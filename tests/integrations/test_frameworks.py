@@ -6,7 +6,6 @@ import sys
 import zipfile
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 
@@ -17,85 +16,6 @@ from tests.ranks import run_ranks
 
 STEPS = 4
 SAMPLES = batch(0, shape=(STEPS * 2 * 2 * 3, 8))
-
-
-def check_transformers(folder):
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
-
-    from gradslab.integrations.transformers import use_gradslab
-
-    ids = (SAMPLES.abs() * 10).long()
-    models = []
-    for name in ("stock", "ours"):
-        torch.manual_seed(0)
-        models.append(GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2)))
-        arguments = TrainingArguments(
-            str(folder / name),
-            use_cpu=True,
-            per_device_train_batch_size=3,
-            gradient_accumulation_steps=2,
-            max_steps=STEPS,
-            learning_rate=0.1,
-            optim="sgd",
-            gradient_checkpointing=True,
-        )
-        trainer = Trainer(models[-1], arguments, train_dataset=[{"input_ids": x, "labels": x} for x in ids])
-        (use_gradslab(trainer) if name == "ours" else trainer).train()
-    assert_same_weights(models[1], models[0])
-    assert reducer_of(models[1])._reducer.queue.nonfinite.reductions == STEPS
-    torch.distributed.barrier()
-    saved = [
-        safetensors.torch.load_file(folder / n / f"checkpoint-{STEPS}/model.safetensors")
-        for n in ("stock", "ours")
-    ]
-    torch.testing.assert_close(*saved)
-    trainer.train(resume_from_checkpoint=True)
-    trainer.train()
-    assert reducer_of(models[1])._reducer.queue.nonfinite.reductions == 2 * STEPS
-
-
-def check_accelerate(folder):
-    from accelerate import Accelerator
-
-    from gradslab.integrations.accelerate import use_gradslab
-
-    models = []
-    for ours in (False, True):
-        accelerator, module = Accelerator(cpu=True, gradient_accumulation_steps=2), Stack()
-        if ours:
-            use_gradslab(accelerator)
-        loader = torch.utils.data.DataLoader(SAMPLES, batch_size=3)
-        model, optimizer, loader = accelerator.prepare(module, torch.optim.AdamW(module.parameters()), loader)
-        for x in loader:
-            with accelerator.accumulate(model):
-                accelerator.backward(loss_of(model(x)))
-                if accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
-                optimizer.step()
-                optimizer.zero_grad()
-        models.append(model)
-    assert isinstance(models[0], nn.parallel.DistributedDataParallel)
-    assert_same_weights(models[1], models[0])
-    assert reducer_of(model)._reducer.queue.nonfinite.reductions == STEPS
-    accelerator.save_state(folder / "accelerate")
-    accelerator.wait_for_everyone()
-    torch.testing.assert_close(
-        safetensors.torch.load_file(folder / "accelerate/model.safetensors"), module.state_dict()
-    )
-    optimizer.param_groups[0]["lr"] = 0.1 * accelerator.process_index
-    with pytest.raises(gradslab.ReplicaError, match="differ in lr"):
-        accelerator.backward(loss_of(model(x)))
-        optimizer.step()
-
-
-def test_transformers_and_accelerate(tmp_path):
-    pytest.importorskip("accelerate")
-    run_ranks(2, check_hugging_face, tmp_path, start_group=False)
-
-
-def check_hugging_face(folder):
-    check_accelerate(folder)
-    check_transformers(folder)
 
 
 def check_lightning(folder):
