@@ -82,7 +82,7 @@ class ModelJoinHook(JoinHook):
         sequencer: Sequencer,
         at_end: Callable[[int], None] | None,
     ) -> None:
-        """`at_end` gets the highest of the ranks that ran out last."""
+        """`at_end` gets the highest rank that ran out last, whose weights all then take, as in torch."""
         if reducer.store.sharded and not divide_by_all:
             raise UsageError(
                 "divide_by_initial_world_size=False needs whole gradients. Pass shard=False, and no "
@@ -286,11 +286,14 @@ class ModelJoinHook(JoinHook):
         calls = self._control.gather_json(call if is_last_joiner else None)
         if error := next((each["error"] for each in calls if each and "error" in each), None):
             raise UsageError(error)
+        last = [rank for rank, other in enumerate(calls) if other]
+        source = last[0] if self._at_end is None else last[-1]
         if self._at_end is not None:
-            self._at_end(max(rank for rank, other in enumerate(calls) if other))
+            self._at_end(source)
         if all(calls):
+            if self._at_end is not None:
+                self._copy_weights([source])
             return
-        source = next(rank for rank, other in enumerate(calls) if other)
         with torch.no_grad():
             if is_last_joiner:
                 self._channel.broadcast(list(earlier.values()), source)

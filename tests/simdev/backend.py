@@ -290,6 +290,16 @@ class Group(dist.ProcessGroup):
             raise Violation("all_to_all does not work in place")
         return self._transfer(parts(input, input_sizes), parts(output, output_sizes), collective=True)
 
+    # What DTensor's collectives call. One communicator runs in order, so the last work covers the others.
+
+    def all_gather_single_coalesced(self, wholes, parts, options=None):
+        return [self.all_gather_single(*pair) for pair in zip(wholes, parts, strict=True)][-1]
+
+    def reduce_scatter_single_coalesced(self, parts, wholes, options=None):
+        return [self.reduce_scatter_single(*pair, options) for pair in zip(parts, wholes, strict=True)][-1]
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
     alltoall_base = all_to_all_single
 
