@@ -17,11 +17,16 @@ class Adder(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+        return torch.optim.AdamW(self.parameters(), lr=0.05)
 
 
 lightning.seed_everything(0)
 trainer = lightning.Trainer(
-    strategy=GradslabStrategy(), devices=2, accumulate_grad_batches=2, max_epochs=1, default_root_dir="runs"
+    strategy=GradslabStrategy(shard=True),
+    devices=2,
+    accumulate_grad_batches=2,
+    gradient_clip_val=1.0,
+    max_epochs=1,
+    default_root_dir="runs",
 )
 trainer.fit(Adder(), torch.utils.data.DataLoader(torch.randn(4096, 8), batch_size=16))

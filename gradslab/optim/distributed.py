@@ -259,6 +259,11 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._binding.gradients.synchronize()
 
     @property
+    def is_sharded(self) -> bool:
+        """False with `shard=False`, and in a world of one."""
+        return self._binding.gradients.sharded
+
+    @property
     def inner_class(self) -> type:
         """`optimizer_class`, or what it builds if that is a function."""
         return self._classes.default.kind

@@ -1,74 +1,17 @@
-"""Each framework on 2 ranks with accumulation: the weights of its stock DDP, and one reduction a step."""
+"""A changed import and the hook for torch's DDP, against one plain process."""
 
 import importlib
-import pickletools
 import sys
-import zipfile
 
 import pytest
 import torch
 from torch import nn
 
 import gradslab
-from gradslab.ddp.handle import reducer_of
 from tests.core.support import Stack, assert_same_weights, batch, loss_of, rank, set_mean_gradients
 from tests.ranks import run_ranks
 
 STEPS = 4
-SAMPLES = batch(0, shape=(STEPS * 2 * 2 * 3, 8))
-
-
-def check_lightning(folder):
-    import lightning
-    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-
-    from gradslab.integrations.lightning import GradslabStrategy
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.stack, self.reductions = Stack(), []
-
-        def training_step(self, x):
-            return loss_of(self.stack(x))
-
-        def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
-
-        def on_train_end(self):
-            self.reductions += (
-                [reducer._reducer.queue.nonfinite.reductions] if (reducer := reducer_of(self)) else []
-            )
-
-    modules = [Module(), Module()]
-    for module, strategy in zip(modules, ("ddp", GradslabStrategy(find_unused_parameters=True)), strict=True):
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=2,
-            strategy=strategy,
-            plugins=[TorchElasticEnvironment()],
-            accumulate_grad_batches=2,
-            gradient_clip_val=0.1,
-            barebones=True,
-        )
-        for epochs in (1, 2):
-            trainer.fit_loop.max_epochs = epochs
-            trainer.fit(module, torch.utils.data.DataLoader(SAMPLES, batch_size=3))
-    assert_same_weights(modules[1], modules[0])
-    assert modules[1].reductions == [STEPS, STEPS]
-    trainer.save_checkpoint(folder / "last.ckpt")
-    torch.testing.assert_close(
-        torch.load(folder / "last.ckpt", weights_only=True)["state_dict"], module.state_dict()
-    )
-    with zipfile.ZipFile(folder / "last.ckpt") as archive:
-        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-    assert not any("gradslab" in str(argument) for _, argument, _ in pickletools.genops(pickled))
-
-
-def test_lightning(tmp_path):
-    if importlib.util.find_spec("lightning") is None:
-        pytest.skip("Lightning is not installed")
-    run_ranks(2, check_lightning, tmp_path)
 
 
 def train(model, steps=STEPS):
@@ -115,7 +58,8 @@ def test_a_changed_import_and_the_hook_for_torch_ddp():
 
 
 def test_a_missing_framework_gets_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "lightning.pytorch.strategies", None)
+    for package in ("lightning", "lightning.pytorch.strategies", "pytorch_lightning", "lightning_fabric"):
+        monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, "gradslab.integrations.lightning", raising=False)
     with pytest.raises(ImportError, match="pip install lightning"):
         importlib.import_module("gradslab.integrations.lightning")

@@ -1,0 +1,1 @@
+"""What the ranks of test_lightning.py run. Only they import Lightning."""
