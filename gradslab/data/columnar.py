@@ -1,4 +1,7 @@
-"""The rows of Parquet and Arrow files, a batch at a time."""
+"""The rows of Parquet and Arrow files, a batch at a time.
+
+An Arrow file that was written as one record batch is therefore held whole.
+"""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""A compiled graph's gradients all arrive when it ends, so a model that is compiled whole is cut in parts."""
+"""A compiled graph's gradients all arrive when it ends, so a model that is compiled whole is cut in parts.
+
+`torch._dynamo.config.optimize_ddp = False` turns that off. Graphs with dynamic shapes or in-place edits of
+views are not cut, nor is a compiled function that calls the model.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -79,7 +79,8 @@ def plan(
 ) -> list[Span]:
     """Lay out (parameter, element count) pairs, given in model order, in the reverse of that order.
 
-    Nothing can hide the last span's transfer, so it has its own, smaller cap. A parameter is never split.
+    Nothing can hide the last span's transfer, so it has its own, smaller cap. A parameter is never split:
+    its gradient arrives all at once, so its parts could not leave sooner.
     """
     groups: list[list[tuple[int, int]]] = []
     room = 0

@@ -24,7 +24,10 @@ class ReducerMethods:
         raise NotImplementedError
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """A backward in this context adds to the gradients and sends nothing."""
+        """A backward in this context adds to the gradients and sends nothing.
+
+        It holds for all threads while any is in it. With sharded gradients every backward still reduces.
+        """
         return self.reducer.no_sync()
 
     @property
@@ -50,11 +53,21 @@ class ReducerMethods:
     def register_comm_hook(
         self, state: Any = None, hook: Callable[..., Any] | None = None
     ) -> RemovableHandle:
-        """Replace each bucket's communication by `hook(state, bucket)`, as in torch, or by `hook(bucket)`."""
+        """Replace each bucket's communication by `hook(state, bucket)`, as in torch, or by `hook(bucket)`.
+
+        It returns the ranks' mean of `bucket.buffer()`, or a future of it, or None if it worked in place.
+        """
         return self.reducer.register_comm_hook(state, hook)
 
     def check_replicas(self) -> None:
-        """Raise on every rank, naming the first parameter and the ranks, if the weights differ."""
+        """Raise on every rank, naming the first parameter and the ranks, if the weights differ.
+
+        The automatic checks run before the first step, after steps 1, 2, 4 and 8, and then at the interval.
+        With no optimizer, each reduction counts as a step. On an accelerator their error may come a few
+        steps late. Settings that are edited after backward may be found only in the next one. Local steps
+        suspend the checks: a step inside `no_sync()`, a hand-written update from gradients that were never
+        sent, or a communication hook that does not average.
+        """
         self.reducer.check_replicas()
 
     def stats(self) -> StepStats:
@@ -90,7 +103,11 @@ class ReducerMethods:
         enable: bool = True,
         throw_on_early_termination: bool = False,
     ) -> AbstractContextManager[Any]:
-        """A context in which ranks may run out of data at different times."""
+        """A context in which ranks may run out of data at different times.
+
+        Buckets do not overlap backward in it. Joined ranks go on stepping their part of a
+        DistributedOptimizer. A ZeroRedundancyOptimizer needs `Join([model, optimizer])` instead.
+        """
         if self.process_group is None:
             return nullcontext()
         return Join(

@@ -67,20 +67,34 @@ class LocalDDP(MegatronCalls, DistributedDataParallelBase, Joinable):
     """After backward, every rank holds the mean of the ranks' gradients; or every rank raises.
 
     All ranks of `process_group` construct it together, and get its first rank's weights and buffers.
+    Keep the wrapper: dropping it detaches the module, unless the weights are sharded.
+
+    With sharded gradients, clearing them before forward frees their memory for the activations. A
+    communication hook runs for every launch, and int8's error feedback is not sharded.
+
+    With sharded weights, a step in which a rank needs a layer that no recent step used is slower, as the
+    first is. A forward or a read on one rank alone is served while the others are in a forward, a backward,
+    an optimizer's call or `join()`. `data_ptr()` keeps a weight whole until the next forward or step, and
+    `create_graph=True` keeps the units that it used. A cast of your own to another type than autocast's
+    stays in the graph until backward. torch refuses `nn.Parameter(p)`; use `nn.Parameter(p.detach())`. If
+    backward raises at different points, some ranks get a ReplicaError in place of their own exception.
 
     Args:
         accumulate_allreduce_grads_in_fp32: keep and reduce the gradients of 16-bit parameters in fp32.
+            float64 is never narrowed.
         use_contiguous_buffers: keep gradients in one flat buffer for each dtype, as `.grad` and `main_grad`.
         process_group: the default group if None; with none initialised, a world of one.
         device_mesh: in its place, the data-parallel axis of a DeviceMesh.
-        bucket_cap_mb: MiB sent at a time. None picks a size for the model and the link.
+        bucket_cap_mb: MiB sent at a time. None picks a size for the model and the link. With sharded
+            weights, it is the largest unit.
         overlap_grad_reduce: start each bucket while backward goes on.
         sync: "backward", or "manual" to send nothing before `allreduce_gradients()`.
         collective: "auto", "backend", "ring", "shm", "hierarchical" or a Collective.
         compression: "bf16", "fp16" or "int8" on the wire. Sums stay in fp32.
         timeout: seconds to wait for another rank. None takes the group's.
         broadcast_buffers: copy the first rank's persistent buffers to all after each reduction.
-        fuse_grad_accumulation: large Linear and Embedding layers write straight into the buffer.
+        fuse_grad_accumulation: large Linear and Embedding layers write straight into the buffer. This
+            sets their `forward` until the model is detached.
         replica_check_interval: the most steps between two comparisons of the ranks' weights. 0 switches
             them off, and that of a stock optimizer's settings too.
         sharding_strategy: "optim_grads" leaves each rank only its shard of the gradients, and

@@ -1,4 +1,8 @@
-"""Timeouts that leave out the time in which this process did not run, as in a suspended job."""
+"""Timeouts that leave out the time in which this process did not run, as in a suspended job.
+
+torch's timers run on. A long suspension still fails a rank that is connecting, in the broadcast of a load,
+in a collective of the user's or of torch's DDP, or has work waiting in NCCL or HCCL.
+"""
 
 import os
 import threading

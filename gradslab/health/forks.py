@@ -1,4 +1,7 @@
-"""A forked child is no rank. It must not use its parent's connections, close them, or keep them open."""
+"""A forked child is no rank. It must not use its parent's connections, close them, or keep them open.
+
+The default group's sockets are torch's and stay open, so only the monitor ends a wait on them early.
+"""
 
 import ctypes
 import os

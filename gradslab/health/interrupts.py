@@ -3,6 +3,9 @@
 There every rank has the weights and the optimizer's state of one whole step, and nothing is in flight, so
 the program's `except` block can save. The handlers themselves run at once. Signals belong to the process,
 and so does this module's one object.
+
+With no backward, the exception comes after 2 s plus twice a step's time, but never inside a call of
+gradslab's or an optimizer's step. A second signal counts as one from 0.5 s after the first.
 """
 
 import os

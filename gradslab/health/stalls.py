@@ -2,6 +2,10 @@
 
 A rank that has been blocked for a second says so in the group's store, which needs no connection of its own
 and no call on the other ranks. A rank that computes, sleeps or reads says nothing, and so is never blamed.
+
+Some waits cannot be told from a slow rank: those against `recv`, an asynchronous handle, a read from a
+device, a call on a background thread, or a broadcast, gather, scatter or reduce among more ranks than the
+call's group has; and at times those of ranks that have made unequal numbers of `send` and `recv` calls.
 """
 
 import json

@@ -37,6 +37,28 @@ from gradslab.weak import weakly
 class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     """`optimizer_class`, with each rank keeping and updating one shard. All ranks make the same calls.
 
+    Build it after casting and wrapping the model. With `shard=False` it may also come before the wrapping.
+
+    Classes: an elementwise one gets flat slices. Otherwise each parameter has an owner, which keeps its
+    state and updates it whole. Owners are chosen here, so a group that is added later may be less well
+    balanced. A class keeps its first way of being shared out, and a step that no longer suits that is
+    refused. `gradslab.optim.proof` describes the trial that decides. A call of one of the class's own
+    methods costs a gather of the weights. torch's Muon iterates in bf16, which is slow on most CPUs.
+
+    Groups: a parameter keeps its state through any edit of `param_groups`, but under another class only
+    its master. A group's own class gets the group's settings, then what a partial or a function sets, then
+    the keywords. If some classes have `betas` and others `momentum`, cyclic schedulers need
+    `cycle_momentum=False`.
+
+    Weights: sharding applies to the whole model, so a second optimizer with `shard=False` gathers the
+    gradients. A step writes to whatever `parameter.data` is. A tensor that is swapped out keeps its values
+    (from torch 2.13). One that is assigned and kept, or a view from before sharding, follows the training,
+    at the cost of two copies a step and of the overlap, until it is dropped. cuDNN warns about a sharded
+    RNN's weights, and copies them in each call.
+
+    Under a GradScaler a sharded step waits for the device only if `skip_nonfinite` is False, or if the
+    optimizer was taken over from an unfused one.
+
     Args:
         model: a LocalDDP or attached module. With `shard=False`, any model.
         optimizer_class: or an optimizer that is already built, whose groups and state are taken over.
@@ -44,7 +66,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             of its own, under "optimizer".
         shard: False keeps whole state on each rank, and allows any optimizer.
         loss_scale: a number, or a `LossScale` for a dynamic one. Then use `scale_loss`.
-        reuse_fp32_param: keep only the 16 bits of each fp32 master that its bf16 weight lacks.
+        reuse_fp32_param: keep only what each fp32 master has beyond its bf16 weight, in 20 bits.
         share_weights: store the weights once for the host. None does so wherever the collective is shm.
         overlap_param_gather: gather updated weights during the next forward. Code that bypasses
             `__torch_function__`, such as TorchScript and vmap, must then call `synchronize()` first.
@@ -216,7 +238,12 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._binding.gradients.cleared()
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Clip as `torch.nn.utils.clip_grad_norm_` does. Returns the global norm, without the loss scale."""
+        """Clip as `torch.nn.utils.clip_grad_norm_` does. Returns the global norm, without the loss scale.
+
+        The clip belongs to the gradients: it holds for any optimizer of the model, under a further backward
+        and after the step, but not for a gradient that is assigned later. On an accelerator the norm is a
+        tensor on the device, and overflows above 1.8e19 as torch's does.
+        """
         if not isinstance(max_norm, Real) and not (torch.is_tensor(max_norm) and max_norm.numel() == 1):
             raise UsageError("Give the limit alone, as in optimizer.clip_grad_norm_(1.0), and no parameters.")
         limit = _number(max_norm)
@@ -235,6 +262,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._current.updater.call(Operation.scale_gradients, factor)
 
     def count_zero_gradients(self) -> int:
+        """Over the whole model. It waits for the device."""
         return self._current.updater.call(Operation.count_zero_gradients)
 
     def gather_gradients(self) -> None:
@@ -300,7 +328,14 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     @property
     def state(self) -> Any:
-        """As a stock optimizer's. Sharded, a tensor holds this rank's elements: see `StatePart`."""
+        """As a stock optimizer's. Sharded, a tensor holds this rank's elements: see `StatePart`.
+
+        It has the parameter's shape if that is all of them, and is otherwise flat, perhaps empty. Every rank
+        has every entry and step count. Of a whole parameter's state, only the owner has the rest.
+
+        What is assigned is copied at the optimizer's next call, so moving state to the CPU frees no memory.
+        Entries and tensors taken from here stay up to date. "master" is a copy, and clearing keeps masters.
+        """
         return self._binding.view.table()
 
     @state.setter
@@ -321,7 +356,11 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._binding.saving.consolidate(to)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes this rank's own `state_dict()`, or a whole one, such as a stock optimizer's."""
+        """Takes this rank's own `state_dict()`, or a whole one, such as a stock optimizer's.
+
+        If it refuses one, nothing has changed. Tensor subclasses and other objects in a whole parameter's
+        state must be allowed with `torch.serialization.add_safe_globals()`; checkpoints take only subclasses.
+        """
         self._binding.saving.load_state_dict(self, state_dict)
 
     def __getstate__(self) -> Any:

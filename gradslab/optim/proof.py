@@ -1,6 +1,11 @@
 """Decides, before any weight changes, whether an optimizer's call will give what it gives on whole tensors.
 
 Every rank has the same groups, shapes and step counts, so all decide alike without a word between them.
+
+torch's elementwise classes are known. Any other is tried when the optimizer is built, and when the groups, a
+flag, or whether a setting is zero have changed. Unless it is torch's, it is also tried on a few small tensors
+before every step, at the real step count, since it may change its ways later. The trial has a learning rate
+of its own, and one that moves no weight proves nothing.
 """
 
 import math

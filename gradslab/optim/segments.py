@@ -1,4 +1,7 @@
-"""The tensors that this rank's inner optimizer updates, and their state by parameter."""
+"""The tensors that this rank's inner optimizer updates, and their state by parameter.
+
+Unsharded weights stay where they are, so that earlier views follow them. Only their masters are flat.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from operator import itemgetter

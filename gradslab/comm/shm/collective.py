@@ -1,4 +1,7 @@
-"""CPU ranks on one host, reducing each other's buffers where they lie."""
+"""CPU ranks on one host, reducing each other's buffers where they lie.
+
+torch's own kernels sum at about the speed of a copy, so a compiled one would gain little.
+"""
 
 import math
 import warnings

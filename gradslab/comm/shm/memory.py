@@ -1,4 +1,8 @@
-"""Memory that the ranks of a host share. It has no name, and ends with the last process that maps it."""
+"""Memory that the ranks of a host share. It has no name, and ends with the last process that maps it.
+
+It is a memfd, passed over sockets whose secret travels through the process group. So only the job's ranks
+get it, and SIGKILL leaves nothing. Huge pages made no measurable difference to a step.
+"""
 
 import mmap
 import os

@@ -1,4 +1,7 @@
-"""A model's sharded weights, as its reducer, its optimizers and checkpoints see them."""
+"""A model's sharded weights, as its reducer, its optimizers and checkpoints see them.
+
+They are gathered over shm too. That keeps one mechanism, and `optim_grads` stores a host's weights once.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
