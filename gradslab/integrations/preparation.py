@@ -52,6 +52,8 @@ class Preparation:
         """What is prepared from now on starts a new stage, as it would in a new DDP."""
         self._models: list[nn.Module] = []
         self._reducers: list[Reducer] = []
+        self._frozen: list[nn.Module] = []
+        """Left alone, as a teacher is, unless an optimizer comes to hold their parameters."""
 
     def _models_in_use(self) -> list[nn.Module]:
         return self._models if self._in_use() else []
@@ -88,7 +90,7 @@ class Preparation:
                 del listed[count:]
             if accelerator.native_amp:
                 self._cast.add(module)
-            if not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters()):
+            if not evaluation_mode:
                 arrived.append(model)
         return model
 
@@ -96,11 +98,21 @@ class Preparation:
         accelerator = self._accelerator
         with self.call() as arrived:
             wrapper = type(accelerator).prepare_optimizer(accelerator, optimizer, device_placement)
+            optimizers.check_usable(wrapper)
             arrived.append(wrapper)
         return wrapper
 
+    def _to_attach(self, arrived: list[Any]) -> list[nn.Module]:
+        wrappers = members(self._accelerator, "optimizers")
+        held = {id(parameter) for each in wrappers for parameter in optimizers.parameters_of(each)}
+        models = dict.fromkeys([*self._frozen, *(each for each in arrived if isinstance(each, nn.Module))])
+        self._frozen = [
+            m for m in models if not any(p.requires_grad or id(p) in held for p in m.parameters())
+        ]
+        return [model for model in models if model not in self._frozen]
+
     def _settle(self, arrived: list[Any]) -> None:
-        models = [each for each in arrived if isinstance(each, nn.Module)]
+        models = self._to_attach(arrived)
         for model in models:
             vars(_uncompiled(model)).pop(PREPARED, None)
         if models:

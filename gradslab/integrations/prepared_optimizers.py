@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradslab import DistributedOptimizer, Reducer, _torch
+from gradslab import DistributedOptimizer, Reducer, UsageError, _torch
 
 
 class _Origin(NamedTuple):
@@ -46,6 +46,15 @@ def shard(wrapper: Any, reducer: Reducer) -> None:
     _put(wrapper, sharded)
     # A script that saves this on one rank would otherwise learn only at its resume that the rest is lost.
     wrapper.state_dict = sharded.full_state_dict
+
+
+def check_usable(wrapper: Any) -> None:
+    if (origin := _origins.get(wrapper.optimizer)) is not None and not origin.reducer.attached:
+        raise UsageError(
+            "This optimizer was sharded for a model that has since been detached, or prepared for another "
+            "stage. Build a new one, and load a checkpoint if you need the state. For a Trainer, make a new "
+            "Trainer."
+        )
 
 
 def can_move(wrapper: Any, old: Sequence[Reducer], ids: set[int]) -> bool:

@@ -195,6 +195,15 @@ def check_several_models():
 
     assert_like_stock(sharing)
 
+    def thawed(shard):
+        accelerator, module, teacher = new_accelerator(shard), Stack(), Stack().requires_grad_(False)
+        assert shard is STOCK or reducer_of(accelerator.prepare(teacher)) is None
+        model = accelerator.prepare(module.requires_grad_(shard is STOCK))
+        optimizer = accelerator.prepare(adamw(module.parameters()))
+        return model.requires_grad_(), fit(accelerator, model, [optimizer])
+
+    assert_like_stock(thawed)
+
 
 def check_second_stages():
     def script(shard, frees):
@@ -312,6 +321,10 @@ def check_refusals():
         new_accelerator("optim_grads").prepare(body)
     with refused("not in the wrapped model"):
         new_accelerator(True).prepare(model := Stack(), adamw([*model.parameters(), nn.Parameter(batch(0))]))
+    model, optimizer = new_accelerator(True).prepare(model := Stack(), adamw(model.parameters()))
+    gradslab.detach(model)
+    with refused("has since been detached"):
+        new_accelerator(True).prepare(model, optimizer)
     accelerator = new_accelerator(None)
     model, optimizer = accelerator.prepare(model := Stack(), adamw(model.parameters()))
     optimizer.param_groups[0]["lr"] = 0.1 * rank()
