@@ -25,12 +25,20 @@ class AcceleratorMethods:
         self._step, self._steps_done = step, 0
 
     def install(self) -> None:
-        for method in (
+        vars(self._accelerator).update(self._methods())
+
+    def _methods(self) -> dict[str, Callable[..., Any]]:
+        methods: tuple[Callable[..., Any], ...] = (
             *(self.prepare, self._preparation.prepare_model, self._preparation.prepare_optimizer),
             *(self.free_memory, self.backward, self.trigger_sync_in_backward, self.join_uneven_inputs),
             *(self.clip_grad_norm_, self.clip_grad_value_, self.save_state),
-        ):
-            setattr(self._accelerator, method.__name__, method)
+        )
+        return {method.__name__: method for method in methods} | {"__getstate__": self._stock_state}
+
+    def _stock_state(self) -> dict[str, Any]:
+        """A pickled accelerator, such as a dataset or a model may hold, is a stock one."""
+        ours = self._methods()
+        return {name: value for name, value in vars(self._accelerator).items() if name not in ours}
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         with self._preparation.call():

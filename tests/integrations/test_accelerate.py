@@ -202,7 +202,20 @@ def check_several_models():
         optimizer = accelerator.prepare(adamw(module.parameters()))
         return model.requires_grad_(), fit(accelerator, model, [optimizer])
 
-    assert_like_stock(thawed)
+    assert_like_stock(thawed, [False, True])
+
+    def adversaries(shard):
+        accelerator, pair = new_accelerator(shard), [Stack(2), Stack(2, seed=1)]
+        *optimizers, generator, critic = accelerator.prepare(*(adamw(m.parameters()) for m in pair), *pair)
+        for step in range(4):
+            optimizers[step % 2].zero_grad()
+            fake = generator(batch(rank(), step))
+            accelerator.backward(loss_of(critic(fake.detach())) if step % 2 else -loss_of(critic(fake)))
+            accelerator.clip_grad_norm_(pair[step % 2].parameters(), 0.02)
+            optimizers[step % 2].step()
+        return (nn.Sequential(generator, critic),)
+
+    assert_like_stock(adversaries, [True])
 
 
 def check_second_stages():
@@ -222,7 +235,10 @@ def check_second_stages():
 
     assert_like_stock(lambda shard: script(shard, frees=False))
     assert_like_stock(lambda shard: script(shard, frees=True), [SHARDINGS[2]])
-    model = new_accelerator(None).prepare(Stack())
+    accelerator = new_accelerator(None)
+    model = accelerator.prepare(Stack())
+    model.accelerator = accelerator
+    assert assert_pickles_plainly(model).accelerator.num_processes == 3
     again = new_accelerator(None).prepare(copy.deepcopy(model))
     with again.no_sync():
         loss_of(again(batch(rank()))).backward()
@@ -325,6 +341,12 @@ def check_refusals():
     gradslab.detach(model)
     with refused("has since been detached"):
         new_accelerator(True).prepare(model, optimizer)
+    accelerator, built = new_accelerator(True), adamw((model := Stack()).parameters())
+    model, optimizer = accelerator.prepare(model, built)
+    with refused("is sharded over the ranks"):
+        fit(accelerator, model, [optimizer], clip=lambda: nn.utils.clip_grad_norm_(model.parameters(), 1))
+    with refused("AdamW cannot update"):
+        built.step()
     accelerator = new_accelerator(None)
     model, optimizer = accelerator.prepare(model := Stack(), adamw(model.parameters()))
     optimizer.param_groups[0]["lr"] = 0.1 * rank()

@@ -139,6 +139,8 @@ def check_evaluation(folder):
 
     def script(shard):
         trainer = new_trainer(shard, llama(), folder / str(shard), kind=Seq2SeqTrainer, **settings)
+        if shard is not STOCK:  # after this, Accelerate itself would not wrap the model
+            trainer.evaluate()
         trainer.train()
         assert trainer.state.best_global_step == 2
         trainer.args.predict_with_generate = True
