@@ -29,6 +29,7 @@ _context.set_forkserver_preload(
         "gradslab.trainer.pretrain",
         "gradslab.optim.distributed",
         "tests.simdev",
+        "tests.kernels",
         "tests.freeze",
     ]
 )

@@ -127,32 +127,32 @@ class RingAlgorithms:
         def encode(owner: int, index: int, values: torch.Tensor) -> torch.Tensor:
             return codec.encode(values.float(), residuals[owner][index] if residuals else None)
 
-        def empty_message(chunk: torch.Tensor) -> torch.Tensor:
-            return chunk.new_empty(codec.size(chunk.numel()), dtype=torch.uint8)
+        def room(chunk: torch.Tensor, senders: int) -> torch.Tensor:
+            return chunk.new_empty(senders, codec.size(chunk.numel()), dtype=torch.uint8)
 
         scattering = []
         for index, row in enumerate(rows):
             sends = [(encode(k, index, row[k]), members[k]) for k in peers if row[k] is not None]
-            receives = [(empty_message(row[me]), members[k]) for k in peers if row[me] is not None]
-            scattering.append((self._swap(sends, receives, tag, sending), receives))
+            arrived = None if row[me] is None else room(row[me], len(peers))
+            receives = [] if arrived is None else [(arrived[n], members[k]) for n, k in enumerate(peers)]
+            scattering.append((self._swap(sends, receives, tag, sending), arrived))
         gathering = []
-        for index, (row, (handles, receives)) in enumerate(zip(rows, scattering, strict=True)):
+        for index, (row, (handles, arrived)) in enumerate(zip(rows, scattering, strict=True)):
             _wait(handles)
             own, sends = row[me], []
-            if own is not None:
-                total = own.float()
-                for message, _ in receives:
-                    total.add_(codec.decode(message, own.numel()))
-                if gather:
-                    # The owner keeps what the others will decode, not its better sum.
-                    message = encode(me, index, total)
-                    sends, total = [(message, members[k]) for k in peers], codec.decode(message, own.numel())
-                torch.mul(total, scale, out=own)
+            if arrived is not None and gather:
+                codec.decode_sum(arrived, total := own.float(), add=True)
+                # The owner keeps what the others will decode, not its better sum.
+                codec.decode_sum((message := encode(me, index, total))[None], own, scale)
+                sends = [(message, members[k]) for k in peers]
+            elif arrived is not None:
+                codec.decode_sum(arrived, own, scale, add=True)
             if gather:
-                targets = [(row[k], empty_message(row[k]), members[k]) for k in peers if row[k] is not None]
-                gathering.append((self._swap(sends, [t[1:] for t in targets], tag, sending), targets))
+                targets = [(row[k], room(row[k], 1), members[k]) for k in peers if row[k] is not None]
+                receives = [(message[0], peer) for _, message, peer in targets]
+                gathering.append((self._swap(sends, receives, tag, sending), targets))
         for handles, targets in gathering:
             _wait(handles)
             for chunk, message, _ in targets:
-                torch.mul(codec.decode(message, chunk.numel()), scale, out=chunk)
+                codec.decode_sum(message, chunk, scale)
         _wait(sending)

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from gradslab.bucket_sizes import DEVICE_BUCKET_MB, untimed_bucket_mb
 from gradslab.comm.backend import BackendCollective
 from gradslab.comm.channel import Channel
-from gradslab.comm.codecs import CODECS
 from gradslab.comm.compressed import CompressedCollective
 from gradslab.comm.control import Control
+from gradslab.comm.fused import fastest_codec
 from gradslab.comm.grouped import GroupedCollective
 from gradslab.comm.hierarchical import HierarchicalCollective
 from gradslab.comm.protocol import Collective, Solo
@@ -38,7 +38,7 @@ def choose_collective(
     name: str, compression: str | None, control: Control, channel: Channel, timeout: timedelta
 ) -> tuple[Collective, str]:
     """The collective, and why it is not the expected one (else ""). Called by all ranks together."""
-    codec, note = CODECS[compression] if compression else None, ""
+    codec, note = fastest_codec(compression, channel.device) if compression else None, ""
     if name == "auto":
         name = _best(control, channel, codec is not None)
     if codec is not None and channel.device.type != "cpu" and not channel.is_gloo:
@@ -92,7 +92,8 @@ def choose_grouped(
     name: str, compression: str | None, size: int, control: Control, channel: Channel, timeout: timedelta
 ) -> tuple[Collective, str]:
     """As `choose_collective`, for groups of `size` ranks. Only what crosses between them is compressed."""
-    codec, note, on_cpu = CODECS[compression] if compression else None, "", channel.device.type == "cpu"
+    codec = fastest_codec(compression, channel.device) if compression else None
+    note, on_cpu = "", channel.device.type == "cpu"
     groups = tuple(range(first, first + size) for first in range(0, control.size, size))
     replicas = tuple(range(position, control.size, size) for position in range(size))
     group, position = divmod(control.rank, size)

@@ -29,6 +29,17 @@ class Codec(ABC):
     def decode(self, message: torch.Tensor, numel: int) -> torch.Tensor:
         """fp32 values, in a new tensor."""
 
+    def decode_sum(
+        self, messages: torch.Tensor, out: torch.Tensor, scale: float = 1.0, add: bool = False
+    ) -> None:
+        """Set `out` to `scale` times the sum over the first dimension, which with `add` includes `out`."""
+        decoded = self.decode(messages, out.shape[-1])
+        total = decoded[0] if len(decoded) == 1 else decoded.sum(0)
+        if add and scale == 1:
+            out.add_(total)
+        else:
+            torch.mul(total.add_(out) if add else total, scale, out=out)
+
 
 class Bfloat16(Codec):
     def size(self, numel: int) -> int:

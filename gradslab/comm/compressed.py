@@ -111,7 +111,7 @@ class CompressedCollective(BackendCollective):
         messages = codec.encode(sums[:-1], None if errors is None else errors[:-1])
         self.bytes_sent += messages.nbytes
         arrived = self._swap(messages, routes.owners, routes.own_proxies)
-        total = codec.decode(arrived, width).sum(0).add_(sums[-1])
+        codec.decode_sum(arrived, total := sums[-1], add=True)
         if gather:
             own = codec.encode(total, None if errors is None else errors[-1])
             self.bytes_sent += arrived.nbytes
@@ -120,7 +120,7 @@ class CompressedCollective(BackendCollective):
             if self._shares_hosts:
                 copies = messages.expand(sum(routes.local_ranks) // len(messages), -1, -1)
                 messages = self._swap(copies, routes.local_ranks, routes.local_proxies)
-            torch.mul(codec.decode(messages.index_select(0, self._by_rank), width), scale, out=shards)
+            codec.decode_sum(messages.index_select(0, self._by_rank)[None], shards, scale)
         else:
             torch.mul(total, scale, out=shards[self._channel.rank])
         if residuals is not None and errors is not None:

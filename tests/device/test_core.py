@@ -7,6 +7,7 @@ import torch
 
 from gradslab import DistributedOptimizer
 from tests.core import test_drop_in as drop_in
+from tests.core import test_fused_codec as fused_codec
 from tests.core import test_join as join
 from tests.core import test_mixed_precision as mixed_precision
 from tests.core import test_optimizer as optimizer
@@ -84,7 +85,7 @@ GROUPS = {
     "state and edits": (3, optimizer.check_state_dict, optimizer.check_edits),
     "16 bits": (3, mixed_precision.check_mixed_precision, wrapper.check_fp32_accumulation),
     "skipped steps": (3, mixed_precision.check_skipping),
-    "compression": (3, check_compression),
+    "compression": (3, partial(fused_codec.check_against_the_reference, cases=20), check_compression),
     "join": (3, join.check_join),
     "join of two models": (2, join.check_two_models_and_early_termination),
     "wrapper": (2, wrapper.check_hooks, wrapper.check_batch_norm, wrapper.check_detach),
