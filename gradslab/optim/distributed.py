@@ -347,9 +347,13 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """This rank's shard, in torch's form; or all, after `consolidate_state_dict`. Needs no other rank."""
         return self._binding.saving.state_dict(self, whole=False)
 
-    def full_state_dict(self) -> dict[str, Any]:
-        """The whole state on every rank, as the unsharded optimizer would have it. All ranks must call it."""
-        return self._binding.saving.state_dict(self, whole=True)
+    def full_state_dict(self, to: int | None = None) -> dict[str, Any]:
+        """The whole state, as the unsharded optimizer would have it. All ranks must call it.
+
+        With `to`, shards go to that rank alone, and the others get an empty dict.
+        """
+        saving = self._binding.saving
+        return saving.state_dict(self, whole=True) if to is None else saving.whole_on(self, to)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Until the state changes, `state_dict()` on rank `to` gives all of it. All ranks must call this."""

@@ -163,6 +163,15 @@ class Saving:
             self._gradients.check_receiver(to)
             self._consolidated = to, self._gathered(keep=to == self._gradients.rank)
 
+    def whole_on(self, face: torch.optim.Optimizer, to: int) -> dict[str, Any]:
+        """Unlike `consolidate`, it keeps no copy."""
+        self.consolidate(to)
+        try:
+            elsewhere = isinstance(self._gradients, ShardedGradients) and to != self._gradients.rank
+            return {} if elsewhere else self.state_dict(face, whole=False)
+        finally:
+            self._consolidated = None
+
     def state_dict(self, face: torch.optim.Optimizer, whole: bool, warns: bool = True) -> dict[str, Any]:
         before, after = _torch.state_dict_hooks(face, loading=False)
         options, keep = _torch.checkpoint_options("get_optim"), True

@@ -41,6 +41,10 @@ def test_sharded_fits_resume_with_the_weights_of_stock_ddp(run, tmp_path):
         run(size, "trainer.check_resume_at_another_size", tmp_path)
 
 
+def test_checkpoint_files_leave_no_copy_behind(run, tmp_path):
+    run(2, "trainer.check_files", tmp_path)
+
+
 def test_clipping_hooks_and_precision_see_the_true_gradients(run):
     run(2, "trainer.check_gradients")
 

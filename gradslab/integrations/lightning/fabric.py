@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from gradslab import LocalDDP, UsageError, _torch
 from gradslab.ddp.handle import reducers_holding
+from gradslab.integrations.common import mark_step
 from gradslab.integrations.lightning.base import BaseSide
 from gradslab.integrations.lightning.optimizers import distributed, saved_state, shard
 
@@ -27,6 +28,7 @@ class FabricSide(BaseSide):
     def __init__(self, *args: Any, shard: bool | str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._backward_sync_control = _SyncControl()
+        self._steps = 0
         self._take_options(shard)
 
     def setup_module(self, module: nn.Module) -> LocalDDP:
@@ -42,6 +44,12 @@ class FabricSide(BaseSide):
                 "been set up. Set up one module that holds them all, and then the optimizer."
             )
         return shard(found[0], optimizer)
+
+    def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, **kwargs)
+        self._steps += 1
+        mark_step(self._steps)
+        return result
 
     def _unscale(self, optimizer: Optimizer) -> None:
         if (scaler := getattr(self.precision, "scaler", None)) and _torch.takes_loss_scale(optimizer):

@@ -63,10 +63,9 @@ def move_schedulers(schedulers: list[Any], old: Optimizer, new: Optimizer) -> No
 
 def saved_state(optimizer: Any, rank: int) -> dict[str, Any]:
     """On rank 0, a state that a stock optimizer takes. All ranks call it."""
-    optimizer.consolidate_state_dict()
+    state = optimizer.full_state_dict(to=0)
     if rank != 0:
         return {}
-    state = optimizer.state_dict()
     if state.get("gradslab") == {"version": FORMAT_VERSION, "extents": {}}:
         del state["gradslab"]
     if "stock_fused" in vars(optimizer):  # else a stock run would take over our choice of kernel
@@ -98,9 +97,13 @@ class FinishedOptimizer(Optimizer):
     def step(self, closure: Any = None) -> NoReturn:
         raise UsageError("The fit of this sharded optimizer has ended. Call trainer.fit() to train on.")
 
-    def consolidate_state_dict(self) -> None:
-        """For the next `state_dict()` on rank 0. All ranks call it."""
-        if any(_gather(bool(self._own.shared.get(TORN)), everywhere=True)):
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """For the next `state_dict()` on rank `to`. All ranks call it."""
+        self._whole = self.full_state_dict(to) or None
+
+    def full_state_dict(self, to: int | None = None) -> dict[str, Any]:
+        """On rank `to`, or on all. All ranks call it."""
+        if any(_gather(bool(self._own.shared.get(TORN)), None)):
             raise UsageError(TORN_MESSAGE)
         state, groups, number = {}, [], 0
         for group in self._own.groups:
@@ -108,13 +111,15 @@ class FinishedOptimizer(Optimizer):
             for name in group["params"]:
                 # A view would be pickled with all of its storage.
                 own = {k: _on_cpu(v, copy=True) for k, v in self._own.parameters.get(name, {}).items()}
-                if entry := _joined(_gather((name in self._holds, own))):
+                if entry := _joined(_gather((name in self._holds, own), to)):
                     state[number] = entry
                 number += 1
         shared = dict(self._own.shared)
         added = shared.pop("stock", {})
         ours = {"gradslab": {"version": FORMAT_VERSION, "extents": {}} | shared}
-        self._whole = {"state": state, "param_groups": groups} | ours | added if _rank() == 0 else None
+        return (
+            {"state": state, "param_groups": groups} | ours | added if to in (None, dist.get_rank()) else {}
+        )
 
     def state_dict(self) -> dict[str, Any]:
         whole, self._whole = self._whole, None
@@ -126,27 +131,23 @@ class FinishedOptimizer(Optimizer):
         return whole
 
 
-def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
 def _on_cpu(value: Any, copy: bool = False) -> Any:
     if isinstance(value, Shard):
         return replace(value, data=_on_cpu(value.data, copy))
     return value.detach().to("cpu", copy=copy) if torch.is_tensor(value) else value
 
 
-def _gather(value: Any, everywhere: bool = False) -> list[Any]:
-    """The ranks' values on rank 0, or on all."""
+def _gather(value: Any, to: int | None) -> list[Any]:
+    """The ranks' values on rank `to`, or on all."""
     if not dist.is_initialized():
         raise UsageError(
             "The optimizer's state is sharded, and the process group has ended. Save before it is destroyed."
         )
-    values: list[Any] = [None] * dist.get_world_size() * (everywhere or _rank() == 0)
-    if everywhere:
+    values: list[Any] = [None] * dist.get_world_size() * (to in (None, dist.get_rank()))
+    if to is None:
         wait_for_peers(dist.group.WORLD, lambda: dist.all_gather_object(values, value))
     else:
-        wait_for_peers(dist.group.WORLD, lambda: dist.gather_object(value, values or None))
+        wait_for_peers(dist.group.WORLD, lambda: dist.gather_object(value, values or None, to))
     return values
 
 

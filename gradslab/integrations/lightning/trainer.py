@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from gradslab import CommunicationError, GradslabError, LocalDDP, UsageError, monitor_for
 from gradslab.integrations.common import mark_step
+from gradslab.integrations.lightning import files
 from gradslab.integrations.lightning.base import BaseSide
 from gradslab.integrations.lightning.optimizers import (
     FinishedOptimizer,
@@ -140,6 +142,22 @@ class TrainerSide(BaseSide):
             return
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(state)  # it places the state itself
+
+    def _handles_file(self, path: Any) -> bool:
+        stock = type(self.checkpoint_io).__module__.endswith("fabric.plugins.io.torch_io")
+        return stock and self._shards and files.is_plain_path(path)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if storage_options is not None or not self._handles_file(filepath):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        elif self.is_global_zero:
+            files.write(checkpoint, Path(filepath))
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # A Lightning that does not pass `weights_only` has a rule of its own for it.
+        ours = "weights_only" in kwargs and self._handles_file(checkpoint_path)
+        mapped = files.read_mapped(Path(checkpoint_path), kwargs["weights_only"]) if ours else None
+        return mapped or super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def on_exception(self, exception: BaseException) -> None:
         self._failure = type(exception)

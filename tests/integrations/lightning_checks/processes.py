@@ -10,6 +10,7 @@ import lightning
 import torch
 
 from tests.core.support import assert_same_weights
+from tests.integrations.lightning_checks.fabric import set_up, train
 from tests.integrations.lightning_checks.support import SAMPLES, Module, ours
 from tests.ranks import Job
 
@@ -42,13 +43,25 @@ def fit_until(number, shard):
     trainer.fit(module, torch.utils.data.DataLoader(SAMPLES))
 
 
+def loop_until(number, shard):
+    strategy = ours(shard, timeout=timedelta(seconds=5))
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    state = set_up(fabric)
+    train(fabric, steps=[0], **state)
+    if fabric.global_rank == 1:
+        os.kill(os.getpid(), number)
+    train(fabric, steps=[1], **state)
+
+
 def check_faults():
-    for number, shard, words in (
-        (signal.SIGKILL, True, "died"),
-        (signal.SIGSTOP, "optim_grads_params", "is frozen"),
+    for run, number, shard, words in (
+        (fit_until, signal.SIGKILL, True, "died"),
+        (fit_until, signal.SIGSTOP, "optim_grads_params", "is frozen"),
+        (loop_until, signal.SIGKILL, None, "died"),
     ):
-        with Job(2, fit_until, number, shard, start_group=False) as job:
-            assert job.wait(60, ranks=[0]) == [1]
+        with Job(2, run, number, shard, start_group=False) as job:
+            assert job.wait(60, ranks=[0]) == [1], job.output()
             last = job.stderr(0).rpartition("CommunicationError")[2]
             assert all(each in last for each in ("rank 1 ", words, "step 1")), job.output()
 

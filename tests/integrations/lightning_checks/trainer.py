@@ -5,6 +5,8 @@ import gc
 import pickle
 import weakref
 from functools import partial
+from pathlib import Path
+from unittest.mock import Mock
 
 import lightning
 import peft
@@ -13,7 +15,7 @@ import pytorch_lightning
 import torch
 import torch.distributed as dist
 from lightning.pytorch import callbacks
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins import CheckpointIO, MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import grad_norm
@@ -98,6 +100,7 @@ def check_saved(kind, shard, home, theirs):
         assert seen.reducer() is None, "the trainer keeps the buffers"
         with pytest.raises(UsageError, match="only a shard"):
             trainer.optimizers[0].state_dict()
+        torch.testing.assert_close(trainer.optimizers[0].full_state_dict()["state"], stock["state"])
 
 
 def check_resume(folder):
@@ -115,12 +118,53 @@ def check_resume(folder):
     assert_same_weights(fitted(Module, ours(True), ckpt_path=theirs, **CLIPPED), expected)
 
 
+class Overwriting(Module):
+    """Keeps a tensor from its checkpoint, and then writes over the file."""
+
+    def on_load_checkpoint(self, checkpoint):
+        assert self.trainer.ckpt_path.name in Path("/proc/self/maps").read_text()
+        self.kept = checkpoint["kept"]
+
+    def on_train_start(self):
+        path = self.trainer.ckpt_path
+        path.write_bytes(bytes(path.stat().st_size))
+
+
 def check_resume_at_another_size(folder):
-    expected = fitted(Module, DDPStrategy(), **CLIPPED)
+    expected, path = fitted(Module, DDPStrategy(), **CLIPPED), folder / f"own-{rank()}.ckpt"
     for shard in (True, WEIGHTS):
-        trainer = fit(module := Module(), ours(shard), folder / "Module-True/after.ckpt", **CLIPPED)
+        torch.save(torch.load(folder / "Module-True/after.ckpt") | {"kept": torch.ones(2)}, path)
+        trainer = fit(module := Overwriting(), ours(shard), path, **CLIPPED)
         assert_same_weights(module, expected)
+        assert module.kept.tolist() == [1, 1]
         trainer.save_checkpoint(folder / "again.ckpt")
+
+
+def check_files(folder):
+    class Saves(Module):
+        def on_save_checkpoint(self, checkpoint):
+            if self.global_rank == 0:
+                self.whole = weakref.ref(checkpoint["optimizer_states"][0]["state"][0]["exp_avg"])
+
+        def on_train_end(self):
+            self.trainer.save_checkpoint(path)
+            assert self.global_rank or self.whole() is None, "the gathered state is kept"
+
+    path = folder / "files" / "one.ckpt"
+    trainer = fit(Saves(), ours(True), max_steps=1)
+    if rank() == 0:
+        before = path.read_bytes()
+        with pytest.raises(TypeError, match="pickle"):
+            trainer.strategy.save_checkpoint({"unfit": (each for each in ())}, path)
+        assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+        torch.save({"code": Path()}, other := folder / "code.ckpt")
+        with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
+            trainer.strategy.load_checkpoint(other, weights_only=None)
+        trainer.strategy.save_checkpoint({"epoch": 3}, "memory://one.ckpt")
+        assert trainer.strategy.load_checkpoint("memory://one.ckpt", weights_only=True) == {"epoch": 3}
+    plugin = Mock(CheckpointIO)
+    fit(Module(), ours(True, checkpoint_io=plugin), max_steps=1).save_checkpoint(path)
+    assert plugin.save_checkpoint.call_count == (rank() == 0)
 
 
 class Watching(Module):
@@ -206,6 +250,23 @@ class Adversaries(Module):
         return [torch.optim.SGD(part.parameters(), 0.5, momentum=0.9) for part in (self.stack, self.critic)]
 
 
+class ClipsWithTorch(Module):
+    gathers = True
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, x):
+        (optimizer := self.optimizers()).zero_grad()
+        self.manual_backward(super().training_step(x))
+        if self.gathers and isinstance(optimizer, DistributedOptimizer):
+            optimizer.gather_gradients()
+        self.seen.append(nn.utils.clip_grad_norm_(self.parameters(), 0.05))
+        optimizer.step()
+        self.lr_schedulers().step()
+
+
 class Closures(Module):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=2)
@@ -252,6 +313,11 @@ def check_optimizers():
     assert_like_stock(Closures, [None], lambda: {"max_epochs": 1}, rtol=1e-3, atol=1e-4)
     with pytest.raises(UsageError, match="LBFGS"):
         fit(Closures(), ours(True))
+    assert_like_stock(ClipsWithTorch, [True, WEIGHTS])
+    for shard in (True, WEIGHTS):
+        (module := ClipsWithTorch()).gathers = False
+        with pytest.raises(UsageError, match="gather_gradients"):
+            fit(module, ours(shard))
 
 
 def check_callbacks(folder):
