@@ -1,8 +1,9 @@
-"""How a tensor's elements lie in memory, and flat forms of it."""
+"""How a tensor's elements lie in memory, flat forms of it, and products written into it."""
 
 import mmap
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -73,3 +74,31 @@ def with_own_storage(place: torch.Tensor) -> torch.Tensor:
     start = place.storage_offset() * place.itemsize
     storage = place.untyped_storage()[start : start + place.nbytes]
     return place.new_empty(0).set_(storage, 0, place.shape, place.stride())
+
+
+@cache
+def _multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device adds a product of 16-bit matrices to an fp32 one in one kernel, as CUDA does."""
+    narrow, total = (
+        torch.ones(8, 8, dtype=dtype, device=device),
+        torch.ones(8, 8, dtype=torch.float32, device=device),
+    )
+    try:
+        torch.addmm(total, narrow, narrow, out_dtype=torch.float32, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 9).all())
+
+
+def add_product(left: torch.Tensor, right: torch.Tensor, target: torch.Tensor, adds: bool) -> None:
+    """Writes or adds a matrix product to `target`, which may be of a wider type."""
+    if target.dtype == left.dtype:
+        target.addmm_(left, right, beta=int(adds))
+    elif (
+        target.dtype == torch.float32
+        and target.is_contiguous()
+        and _multiplies_into_fp32(target.device, left.dtype)
+    ):
+        torch.addmm(target, left, right, out_dtype=target.dtype, beta=int(adds), out=target)
+    else:
+        (target.add_ if adds else target.copy_)(left.mm(right))

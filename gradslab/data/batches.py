@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -77,20 +77,12 @@ class Batch:
     def pin_memory(self) -> Batch:
         return self._map(lambda tensor: tensor.pin_memory())
 
-    def with_attention_mask(self) -> Batch:
-        """Adds the mask that keeps documents apart, from `position_ids` that start again with each."""
-        import torch
-
-        positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
-        starts = positions - cast("torch.Tensor", self.position_ids)
-        return replace(self, attention_mask=_document_mask(positions, starts))
-
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         return Batch(**{name: change(tensor) for name, tensor in vars(self).items() if tensor is not None})
 
 
-def _document_mask(positions: Any, starts: Any) -> Any:
-    """For NumPy arrays or tensors. `starts` holds, for each token, the position where its document begins."""
+def _document_mask(positions: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """`starts` holds, for each token, the position where its document begins."""
     mask = positions >= starts[:, None, :, None]
     mask &= positions <= positions[:, None]
     return mask

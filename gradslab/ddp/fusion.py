@@ -6,7 +6,7 @@ runs its stock code instead.
 
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from gradslab import _torch
 from gradslab.ddp.backward import BackwardHooks
+from gradslab.tensors import add_product
 from gradslab.weak import weakly
 
 SMALLEST_FUSED = 1 << 17
@@ -24,33 +25,6 @@ _FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
 Claim = Callable[[Callable[[torch.Tensor, bool], None]], bool | None]
 """`BackwardHooks.write_directly` for one parameter."""
-
-
-@cache
-def _multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the device adds a product of 16-bit matrices to an fp32 one in one kernel, as CUDA does."""
-    narrow, total = (
-        torch.ones(8, 8, dtype=dtype, device=device),
-        torch.ones(8, 8, dtype=torch.float32, device=device),
-    )
-    try:
-        torch.addmm(total, narrow, narrow, out_dtype=torch.float32, out=total)
-    except (RuntimeError, TypeError):
-        return False
-    return bool((total == 9).all())
-
-
-def _add_product(left: torch.Tensor, right: torch.Tensor, target: torch.Tensor, adds: bool) -> None:
-    if target.dtype == left.dtype:
-        target.addmm_(left, right, beta=int(adds))
-    elif (
-        target.dtype == torch.float32
-        and target.is_contiguous()
-        and _multiplies_into_fp32(target.device, left.dtype)
-    ):
-        torch.addmm(target, left, right, out_dtype=target.dtype, beta=int(adds), out=target)
-    else:
-        (target.add_ if adds else target.copy_)(left.mm(right))
 
 
 def _add_sum(rows: torch.Tensor, target: torch.Tensor, adds: bool) -> None:
@@ -93,7 +67,7 @@ class _Linear(torch.autograd.Function):
         rows, inputs = upstream.reshape(-1, weight.shape[0]), x.reshape(-1, weight.shape[1])
         for_input = rows.mm(used).view(x.shape) if ctx.needs_input_grad[0] else None
         for_weight = for_bias = None
-        if not ctx.claims[0](partial(_add_product, rows.t(), inputs)):
+        if not ctx.claims[0](partial(add_product, rows.t(), inputs)):
             for_weight = rows.t().mm(inputs).to(weight.dtype)
         if ctx.needs_input_grad[3] and not ctx.claims[1](partial(_add_sum, rows)):
             for_bias = rows.sum(0).to(weight.dtype)

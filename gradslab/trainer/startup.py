@@ -25,6 +25,7 @@ from gradslab.trainer.loop.feed import Feed
 from gradslab.trainer.loop.replica import Replica
 from gradslab.trainer.loop.trainer import Trainer
 from gradslab.trainer.model.gpt import GPT, build_model, initialize
+from gradslab.trainer.model.precision import tf32_products
 from gradslab.trainer.plan import summary
 from gradslab.trainer.plan.estimate import estimate
 from gradslab.trainer.plan.memory import free_per_rank
@@ -64,6 +65,10 @@ def build_trainer(
     opened: ExitStack,
 ) -> Trainer:
     progress = origin.progress(config) if origin else Progress()
+    if config.compute.tf32 and world.device.type == "cuda":
+        opened.enter_context(tf32_products())
+    elif config.compute.tf32:
+        console.notice(f"--tf32 has no effect on {world.device.type}.")
 
     def build_alone() -> tuple[Feed, Profiler, Reporter, GPT]:
         feed = Feed(config, tokenizer, progress, world.rank, world.device, console.notice)
@@ -82,6 +87,8 @@ def build_trainer(
         return replica
 
     feed, profiler, reporter, module = run_stage(world, build_alone)
+    if world.device.type == "cuda" and config.compute.dtype != "fp32" and not module.flash:
+        console.notice("FlashAttention cannot run here, so attention takes a slower kernel.")
     hosts = run_stage(world, lambda: _check_same_data(world, feed))
     replica = run_stage(world, build_replica)
     if origin:

@@ -33,7 +33,8 @@ differ in NCCL_HOSTID or CUDA_VISIBLE_DEVICES.
 
 Under Ascend's rules fused AdamW ignores `grad_scale` and `found_inf`; fused SGD needs momentum and waits to
 read `found_inf`; fused Adam, Adagrad and AdamW with a tensor `lr` fall back to the CPU, which is a wait;
-`index_fill_` waits; matrix products take no `out_dtype`; HCCL has no float64, AVG or sequence numbers.
+`index_fill_` waits; matrix products take no `out_dtype`; there is no FlashAttention operator; HCCL has no
+float64, AVG or sequence numbers.
 """
 
 import torch  # noqa: F401  First, since under `environment` it imports this package's modules itself.

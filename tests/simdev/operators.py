@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 
+from tests.simdev import flash
 from tests.simdev.native import host
 
 aten = torch.ops.aten
@@ -37,6 +38,7 @@ def register(rules):
         special |= dict.fromkeys(("_fused_sgd_", "_fused_sgd_.tensor_lr"), _ascend_sgd)
     else:
         special = {name: _mm if name.startswith("mm") else _addmm for name in _OUT_DTYPE}
+        special |= {"_flash_attention_forward": flash.forward, "_flash_attention_backward": flash.backward}
     left_out = _IN_CPP | _OUT_DTYPE | set(special) | (_ASCEND_LACKS if rules == "ascend" else set())
 
     by_kind = defaultdict(list)

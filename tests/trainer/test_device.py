@@ -13,8 +13,9 @@ import torch.distributed as dist
 from gradslab import DistributedOptimizer
 from gradslab.data import build_tokenizer
 from gradslab.errors import UsageError
-from gradslab.trainer.loop import feed, replica
+from gradslab.trainer.loop import feed
 from gradslab.trainer.loop.trainer import Trainer
+from gradslab.trainer.model.loss import OutputLoss
 from gradslab.trainer.record import Progress
 from tests import simdev
 from tests.ranks import Job, run_ranks
@@ -161,13 +162,13 @@ def test_the_schedule_is_exact_though_skips_are_heard_of_late(rules, tmp_path):
 
 def run_with_a_nan(line, catches_up):
     """Rank 1's loss is NaN in iteration 3."""
-    factors, real, ran = iter([1, 1, float("nan")] * dist.get_rank()), replica.summed_loss, []
+    factors, real, ran = iter([1, 1, float("nan")] * dist.get_rank()), OutputLoss.__call__, []
 
     def note(iteration):
         ran.append(iteration)
         yield
 
-    with mock.patch.object(replica, "summed_loss", lambda *arguments: real(*arguments) * next(factors, 1)):
+    with mock.patch.object(OutputLoss, "__call__", lambda *arguments: real(*arguments) * next(factors, 1)):
         return run_ahead(line, note, catches_up[dist.get_rank()]), ran[-1]
 
 
@@ -231,9 +232,12 @@ def compare_feeds(line):
     with mock.patch.object(feed, "make_batch", spy), simdev.lagging(), simdev.count() as counts:
         batches = every_batch(device)
     assert not counts.waits and readers and threading.current_thread() not in readers
-    assert simdev.used_devices() == [device.index] and batches[0].tokens.device == device
-    found = [vars(batch.to(CPU)) for batch in batches]
-    torch.testing.assert_close(found, [vars(batch) for batch in expected], rtol=0, atol=0)
+    assert simdev.used_devices() == [device.index] and batches[0].tensors.tokens.device == device
+    found = [batch.moved(lambda part: part.to(CPU)) for batch in batches]
+    found, expected = (
+        [(vars(tensors), vars(documents)) for tensors, documents in each] for each in (found, expected)
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_prefetching_gives_the_cpus_batches_up_to_the_last(documents):

@@ -35,18 +35,17 @@ def test_the_updates_temporaries_count_only_beyond_the_activations(line, kept, t
     assert large["optimizer"] == parameters * kept
 
 
-@pytest.mark.parametrize(
-    ("line", "quadratic"),
-    [
-        ("--bf16 --num-key-value-heads 4", False),
-        ("--bf16 --num-key-value-heads 4 --reset-attention-mask", True),
-        ("--num-key-value-heads 4", True),
-        ("", False),
-    ],
-)
-def test_grouped_queries_keep_whole_attention_weights_in_fp32_or_with_a_mask(line, quadratic):
-    activations = on_gpu(f"--family llama {line}", length=8192)[1]["activations"]
-    assert (activations > 12 * 16 * 8192**2 * 4) == quadratic
+@pytest.mark.parametrize("line", ["--bf16", "--bf16 --reset-attention-mask", "", "--sliding-window 1024"])
+def test_attention_takes_memory_in_proportion_to_the_length(line):
+    line += " --family llama --num-key-value-heads 4"
+    short, long = (on_gpu(line, length=length)[1]["activations"] for length in (8192, 16384))
+    assert 1.9 < long / short <= 2
+
+
+@pytest.mark.parametrize("line", ["--bf16", ""])
+def test_a_large_vocabulary_costs_under_a_quarter_of_whole_fp32_logits(line):
+    small, large = (on_gpu(f"{line} --pad-vocab-size-to {ids}", length=4096)[1] for ids in (512, 131072))
+    assert 1 < (large["activations"] - small["activations"]) / (131072 * 4096) <= 12 / 4
 
 
 def gradient_bytes(*lines):

@@ -7,8 +7,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gradslab.trainer.logs.lines import Step, evaluation_lines, training_line
+from gradslab.trainer.logs.utilization import flops_per_token, known_peak
 from tests.ranks import Job
-from tests.trainer.harness import TINY, column, metrics, pretrain, resolved, saved_model, train
+from tests.trainer.harness import TINY, column, fresh_model, metrics, pretrain, resolved, saved_model, train
 
 
 def step(iteration, loss, skipped=False):
@@ -35,6 +36,43 @@ def test_the_other_dialects_lines():
     assert "| consumed tokens:          576 | elapsed" in ascend
     assert "| global batch size:    12 | loss scale: 1.0 | actual seqlen:    16 |" in ascend
     assert ascend.endswith("| samples per second: 48.000 | TFLOPs: 0.00 |")
+
+
+@pytest.mark.parametrize("window", [16, 5])
+def test_utilisation_counts_the_matrices_and_the_keys_in_sight(window):
+    config = resolved(TINY, f"--window-size {window - 1},0 --checkpoint-activations", ranks=2)
+    matrices = sum(
+        p.numel() for name, p in fresh_model().named_parameters() if p.dim() == 2 and "pos" not in name
+    )
+    pairs = sum(min(query + 0.5, window) for query in range(16))  # half of the diagonal, as Megatron counts
+    flops = 6 * 16 * matrices + 2 * 12 * 32 * pairs
+    assert 16 * flops_per_token(config) == flops
+    assert training_line(config, STEPS, 1e-3).endswith(f"| MFU (%): {100 * 48 * flops / 2e9:.1f} |")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tf32", "peak"),
+    [
+        ("NVIDIA H100 80GB HBM3", "bf16", False, 989.4),
+        ("NVIDIA H200 NVL", "fp16", False, 835),
+        ("NVIDIA H20", "bf16", False, 148),
+        ("NVIDIA A100-SXM4-40GB", "fp32", True, 156),
+        ("NVIDIA A100 80GB PCIe", "fp32", False, 19.5),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "bf16", False, None),
+        ("NVIDIA RTX A1000", "bf16", False, None),
+        ("NVIDIA L40", "bf16", False, None),
+        ("NVIDIA B200", "fp32", False, None),
+    ],
+)
+def test_a_peak_is_known_or_absent(name, dtype, tf32, peak):
+    assert known_peak(name, dtype, tf32) == peak
+
+
+def test_a_cpu_says_what_it_lacks_and_a_short_run_records_its_last_step(tmp_path, capsys):
+    train(f"--train-iters 2 --log-interval 100 --eval-iters 0 --tf32 --log-throughput --run-dir {tmp_path}")
+    output = capsys.readouterr().out
+    assert "--tf32 has no effect on cpu" in output and "give --peak-tflops" in output and "MFU" not in output
+    assert column(tmp_path, "mfu") == [None] * 2 and column(tmp_path, "iteration", "buckets") == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import torch
 from gradslab.data import make_batch
 from gradslab.trainer.loop.replica import parameter_groups
 from gradslab.trainer.model import gpt as model_module
-from gradslab.trainer.model.gpt import summed_loss
+from gradslab.trainer.model.attention import Documents
 from gradslab.trainer.model.layers import KeyValueCache
+from gradslab.trainer.model.loss import Targets
 from gradslab.trainer.model.precision import needs_widening
 from gradslab.trainer.model.rope import rope_rotation, rotate
 from gradslab.trainer.model.sampling import Sampling, choose, continuation
@@ -28,7 +29,7 @@ TOKENS = torch.randint(256, (2, 16), generator=torch.Generator().manual_seed(0))
 
 def gradients(model):
     torch.manual_seed(0)
-    summed_loss(model(TOKENS), TOKENS.flip(1), None, model.config.z_loss).backward()
+    model(TOKENS, targets=Targets(TOKENS.flip(1))).backward()
     return torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
 
 
@@ -82,9 +83,9 @@ def test_sampling_limits(sampling, possible):
 @pytest.mark.parametrize("line", ARCHITECTURES)
 def test_with_resets_a_document_is_read_as_if_alone(line):
     model = fresh_model(line, "--init-method-std 0.2").eval()
-    packed = make_batch(np.array([[5, 6, 256, *range(7, 15)]]), 256, None, False, True, True)
+    packed = make_batch(np.array([[5, 6, 256, *range(7, 15)]]), 256, None, False, True)
     with torch.no_grad():
-        logits = model(packed.tokens, packed.position_ids, packed.attention_mask)
+        logits = model(packed.tokens, packed.position_ids, Documents.of(packed.position_ids))
         torch.testing.assert_close(logits[:, 3:], model(torch.arange(7, 14)[None]))
 
 
@@ -149,17 +150,6 @@ def test_interleaved_rope_turns_neighbours_as_complex_numbers():
 def test_only_the_learned_table_reads_position_ids(line, reads_them):
     model = fresh_model(line).eval()
     assert torch.equal(model(TOKENS, torch.arange(16)[None] % 5), model(TOKENS)) != reads_them
-
-
-def test_z_loss_is_the_squared_log_of_the_softmaxs_denominator():
-    generator = torch.Generator().manual_seed(0)
-    logits = (3 * torch.randn(2, 16, 256, generator=generator)).requires_grad_()
-    mask = (torch.rand(2, 16, generator=generator) > 0.3).float()
-    log_z = logits.logsumexp(-1)
-    expected = ((log_z - logits.gather(-1, TOKENS[..., None])[..., 0] + 0.1 * log_z**2) * mask).sum()
-    loss = summed_loss(logits, TOKENS, mask, 0.1)
-    torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(torch.autograd.grad(loss, logits), torch.autograd.grad(expected, logits))
 
 
 @pytest.mark.parametrize(("flag", "tolerance"), [("--bf16", 2e-2), ("--fp16", 3e-3)])

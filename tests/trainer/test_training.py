@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from gradslab.data import build_datasets, build_tokenizer
-from gradslab.trainer.loop import replica
+from gradslab.trainer.model.loss import OutputLoss
 from tests.ranks import Job, run_ranks
 from tests.trainer.harness import NO_DROPOUT, TINY, column, command, fresh_model, pretrain, resolved, train
 
@@ -110,8 +110,8 @@ def test_an_overflow_consumes_data_but_not_the_schedule(tmp_path, capsys):
 
 def pretrain_with_a_nan(line):
     """Rank 1's loss is NaN in its third forward pass."""
-    factors, real = iter([1, 1, float("nan")] * (torch.distributed.get_rank() == 1)), replica.summed_loss
-    replica.summed_loss = lambda *arguments: real(*arguments) * next(factors, 1)
+    factors, real = iter([1, 1, float("nan")] * (torch.distributed.get_rank() == 1)), OutputLoss.__call__
+    OutputLoss.__call__ = lambda *arguments: real(*arguments) * next(factors, 1)
     raise SystemExit(pretrain("--micro-batch-size 4", line))
 
 

@@ -18,6 +18,7 @@ class ComputeConfig:
     recompute_method: str = "uniform"
     recompute_num_layers: int = 1
     compile: bool = False
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class CheckpointConfig:
 class LogConfig:
     log_interval: int
     log_throughput: bool
+    peak_tflops: float | None
     log_params_norm: bool
     log_num_zeros_in_grad: bool
     run_dir: str | None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.logs.utilization import utilization
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,15 @@ def tflops_per_rank(config: TrainConfig, samples: int, seconds: float) -> float:
     return flops / seconds / config.batch.ranks / 1e12
 
 
-def training_line(config: TrainConfig, steps: Sequence[Step]) -> str:
+def training_line(config: TrainConfig, steps: Sequence[Step], peak_tflops: float | None = None) -> str:
     """The line for the iterations since the last one."""
     last, head, ascendspeed = steps[-1], config.dialect.head, config.dialect.ascendspeed
     seconds = sum(step.step_ms for step in steps) / len(steps) / 1000
     losses = [step.loss for step in steps if not step.skipped]
     loss = sum(losses) / max(len(losses), 1)
     tflops = tflops_per_rank(config, last.batch_size, seconds)
+    tokens = sum(step.batch_size for step in steps) / len(steps) * config.data.seq_length
+    used = utilization(config, tokens / seconds, peak_tflops)
     fields: list[tuple[str, str, float | None]] = [
         ("consumed samples", "12d", last.consumed_samples),
         ("consumed tokens", "12d", last.consumed_samples * config.data.seq_length if ascendspeed else None),
@@ -62,6 +65,7 @@ def training_line(config: TrainConfig, steps: Sequence[Step]) -> str:
         ("number of nan iterations", "3d", sum(s.skipped and not math.isfinite(s.loss) for s in steps)),
         ("samples per second", ".3f", last.batch_size / seconds if ascendspeed else None),
         ("TFLOPs", ".2f", tflops if ascendspeed else None),
+        ("MFU (%)", ".1f", used and 100 * used),  # ours, so it comes last
     ]
     stamp = f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}]" if head else ""
     shown = "".join(f" {label}: {value:{form}} |" for label, form, value in fields if value is not None)

@@ -11,6 +11,7 @@ from gradslab.trainer.logs.console import Console
 from gradslab.trainer.logs.lines import Step, evaluation_lines, training_line
 from gradslab.trainer.logs.metrics import FORMAT_VERSION, MetricsFile
 from gradslab.trainer.logs.scalars import Scalars
+from gradslab.trainer.logs.utilization import peak_tflops, utilization
 from gradslab.trainer.plan.memory import peak_memory
 
 
@@ -22,6 +23,7 @@ class Reporter:
         run_dir = config.log.run_dir
         self._metrics = MetricsFile(run_dir, console.notice) if console.speaks and run_dir else None
         self._scalars = Scalars(config, device, console.notice) if console.speaks else None
+        self._peak = peak_tflops(config, device)
         self._since_line: list[Step] = []
         self._first_iteration = 1
 
@@ -32,6 +34,8 @@ class Reporter:
     def start(self, iteration: int, hosts: int, collective: str, memory: dict[str, int]) -> None:
         config, batch, parallel = self._config, self._config.batch, self._config.parallel
         self._first_iteration = iteration + 1
+        if config.log.log_throughput and not self._peak:
+            self._console.notice("This device's peak is not known. For its utilisation, give --peak-tflops.")
         self.record(
             "run",
             version=FORMAT_VERSION,
@@ -57,9 +61,11 @@ class Reporter:
                 "seq_length": config.data.seq_length,
                 "recompute": config.compute.recompute_granularity,
                 "compile": config.compute.compile,
+                "tf32": config.compute.tf32,
                 "contiguous_buffers": parallel.contiguous,
             },
             memory=memory,
+            peak_tflops=self._peak,
             **({} if self._device.type == "cpu" else {"clock": "device"}),
         )
 
@@ -77,6 +83,7 @@ class Reporter:
         if not self._scalars:
             return
         tokens_per_s = step.batch_size * self._config.data.seq_length / step.step_ms * 1000
+        mfu = utilization(self._config, tokens_per_s, self._peak)
         self.record(
             "train",
             iteration=step.iteration,
@@ -90,11 +97,12 @@ class Reporter:
             optimizer_ms=round(step.optimizer_ms, 3),
             tokens_per_s=round(tokens_per_s, 1),
             consumed_samples=step.consumed_samples,
+            mfu=mfu,
         )
-        self._scalars.step(step)
+        self._scalars.step(step, mfu)
         self._since_line.append(step)
         if self.line_is_due(step.iteration):
-            self._console.say(training_line(self._config, self._since_line))
+            self._console.say(training_line(self._config, self._since_line, self._peak))
             self._since_line.clear()
         self._console.advance_bar(step.iteration, step.loss, tokens_per_s)
 

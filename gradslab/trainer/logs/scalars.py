@@ -20,7 +20,7 @@ class Scalars:
         self._board = _open_tensorboard(config.log.tensorboard_dir) if config.log.tensorboard_dir else None
         self._wandb = _open_wandb(config, notify) if config.log.wandb_project else None
 
-    def step(self, step: Step) -> None:
+    def step(self, step: Step, mfu: float | None) -> None:
         config, log = self._config, self._config.log
         if not (self._board or self._wandb) or step.iteration % log.tensorboard_log_interval:
             return
@@ -36,7 +36,7 @@ class Scalars:
             "num-zeros": step.zero_gradients,
             "params-norm": step.params_norm,
         }
-        single: dict[str, float] = {}
+        single: dict[str, float] = {"mfu": mfu} if mfu else {}
         if log.log_timers_to_tensorboard:
             (twinned if config.dialect.grouped_scalars else single)["iteration-time"] = step.step_ms / 1000
         if log.log_throughput:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,21 @@ import torch
 from gradslab.data import Batch, SampleSet, Tokenizer, build_datasets, make_batch, sample_indices
 from gradslab.errors import UsageError
 from gradslab.trainer.config.schema import BatchConfig, TrainConfig
+from gradslab.trainer.model.attention import Documents
 from gradslab.trainer.record import Progress
 
 PREFETCH = 4
 """Micro-batches that wait in pinned memory for an accelerator."""
+
+
+class MicroBatch(NamedTuple):
+    tensors: Batch
+    documents: Documents | None
+    """None if attention may cross them."""
+
+    def moved(self, move: Callable[[Any], Any]) -> "MicroBatch":
+        documents = self.documents and replace(self.documents, on_device=move(self.documents.on_device))
+        return MicroBatch(move(self.tensors), documents)
 
 
 def requested_samples(batch: BatchConfig, head: bool) -> tuple[int, int, int]:
@@ -105,7 +117,7 @@ class Feed:
             return train.fingerprint
         return f"{train.fingerprint} cyclic {batch.micro_batch_size} {batch.ranks} {batch.data_sharding}"
 
-    def micro_batches(self, which: str, consumed: int, count: int | None = None) -> Iterator[Batch]:
+    def micro_batches(self, which: str, consumed: int, count: int | None = None) -> Iterator[MicroBatch]:
         """This rank's share of the `count` samples after the first `consumed`, or of all that follow."""
         batch, samples = self._batch, self._set(which)
         size = batch.micro_batch_size if which == "train" else batch.eval_micro_batch_size
@@ -129,7 +141,7 @@ class Feed:
             return self._load(samples, indices, itertools.count(consumed, stride))
         return self._load(samples, indices, range(consumed, consumed + count, stride))
 
-    def whole_set(self, which: str) -> Iterator[Batch]:
+    def whole_set(self, which: str) -> Iterator[MicroBatch]:
         """This rank's share of every sample. Ranks can get different amounts."""
         samples, size = self._set(which), self._batch.eval_micro_batch_size
         firsts = range(self._rank * size, len(samples), size * self._batch.ranks)
@@ -148,32 +160,31 @@ class Feed:
 
     def _load(
         self, samples: SampleSet, indices: Callable[[int], np.ndarray], firsts: Iterable[int]
-    ) -> Iterator[Batch]:
+    ) -> Iterator[MicroBatch]:
         batch = self._batch
 
-        def make(first: int, positions: bool, mask: bool) -> Batch:
-            ids = samples.batch(indices(first).tolist())
-            return make_batch(ids, self._eod, self._pad, batch.eod_mask_loss, positions, mask)
+        def make(first: int) -> MicroBatch:
+            ids, apart = samples.batch(indices(first).tolist()), batch.reset_attention_mask
+            made = make_batch(
+                ids, self._eod, self._pad, batch.eod_mask_loss, batch.reset_position_ids or apart
+            )
+            documents = Documents.of(made.position_ids) if apart and made.position_ids is not None else None
+            return MicroBatch(
+                made if batch.reset_position_ids else replace(made, position_ids=None), documents
+            )
 
         if self._device.type == "cpu":  # a thread would only take the model's cores
-            return (make(first, batch.reset_position_ids, batch.reset_attention_mask) for first in firsts)
-        positions = batch.reset_position_ids or batch.reset_attention_mask
-        pinned = self._prefetch(lambda first: make(first, positions, mask=False).pin_memory(), firsts)
-        return map(self._upload, pinned)
+            return map(make, firsts)
+        pinned = self._prefetch(lambda first: make(first).moved(lambda part: part.pin_memory()), firsts)
+        # Nothing writes to pinned memory again, and torch does not reuse it until the copy is done.
+        return (each.moved(lambda part: part.to(self._device, non_blocking=True)) for each in pinned)
 
-    def _prefetch(self, make: Callable[[int], Batch], firsts: Iterable[int]) -> Iterator[Batch]:
+    def _prefetch(self, make: Callable[[int], MicroBatch], firsts: Iterable[int]) -> Iterator[MicroBatch]:
         """An error, such as the data's end, is raised only if its batch is asked for."""
-        ahead: deque[Future[Batch]] = deque()
+        ahead: deque[Future[MicroBatch]] = deque()
         for first in firsts:
             ahead.append(self._reader.submit(make, first))
             if len(ahead) > PREFETCH:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
-
-    def _upload(self, pinned: Batch) -> Batch:
-        # Nothing writes to `pinned` again, and torch does not reuse its memory until the copy is done.
-        batch = pinned.to(self._device, non_blocking=True)
-        if self._batch.reset_attention_mask:  # quadratic in the length, so it is made where it is used
-            batch = batch.with_attention_mask()
-        return batch if self._batch.reset_position_ids else replace(batch, position_ids=None)

@@ -17,12 +17,13 @@ from gradslab import (
     register_collective,
     torchDDP,
 )
-from gradslab.data import Batch
 from gradslab.device import Readback
 from gradslab.trainer.config.schedule import Schedule
 from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.loop.feed import MicroBatch
 from gradslab.trainer.loop.muon import muon_groups
-from gradslab.trainer.model.gpt import GPT, summed_loss
+from gradslab.trainer.model.gpt import GPT
+from gradslab.trainer.model.loss import Targets
 
 
 class Update(NamedTuple):
@@ -138,10 +139,10 @@ class Replica:
         if self.local is None and self._world.size > 2:
             shape = self._config.batch.micro_batch_size, self._config.data.seq_length
             tokens = torch.zeros(shape, dtype=torch.int64, device=self._world.device)
-            summed_loss(self.model(tokens, None, None), tokens, None).backward()
+            self.model(tokens, targets=Targets(tokens)).backward()
             self.optimizer.zero_grad()
 
-    def backward(self, batches: Iterator[Batch], size: int, masked: bool) -> torch.Tensor:
+    def backward(self, batches: Iterator[MicroBatch], size: int, masked: bool) -> torch.Tensor:
         """The gradients of the next `size` samples. Returns this rank's part of the loss, as a fraction."""
         micro_batches, world = self._config.batch.micro_batches(size), self._world
         self.optimizer.zero_grad()
@@ -151,10 +152,12 @@ class Replica:
             batch = next(batches)
             with self.model.no_sync() if number < micro_batches else nullcontext():
                 world.mark(phase="forward")
-                summed, tokens = self._loss(self.model, batch, total)
+                tokens = batch.tensors.labels.numel() if self._per_token else _counted(batch)[1]
+                share = torch.ones((), device=world.device) / (tokens * micro_batches)
+                scale = self.optimizer.scale_loss(share)
+                summed = self._loss(self.model, batch, total, scale)
                 world.mark(phase="backward")
-                divisor = batch.labels.numel() if self._per_token else tokens
-                self.optimizer.scale_loss(summed / (divisor * micro_batches)).backward()
+                (summed * scale).backward()
         if self._per_token and masked:
             unmasked = world.all_sum(total[1].to(torch.int32)).clamp(min=1)
             every = size * self._config.data.seq_length
@@ -171,19 +174,20 @@ class Replica:
         params_norm = Readback(self._weight_norm()) if logged and log.log_params_norm else None
         return Update(optimizer.last_step, norm, zeros, params_norm)
 
-    def _loss(self, model: Any, batch: Batch, total: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """The summed loss and what divides it. Adds the logged loss, as a fraction, to `total`."""
-        logits = model(batch.tokens, batch.position_ids, batch.attention_mask)
-        summed = summed_loss(logits, batch.labels, batch.loss_mask, self._config.model.z_loss)
-        count: Any = batch.labels.numel() if batch.loss_mask is None else batch.loss_mask.sum()
-        divisor = count if batch.loss_mask is None else count.clamp(min=1)
+    def _loss(
+        self, model: Any, batch: MicroBatch, total: torch.Tensor, scale: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The summed loss. Adds the logged loss, as a fraction, to `total`."""
+        tensors, (count, divisor) = batch.tensors, _counted(batch)
+        targets = Targets(tensors.labels, tensors.loss_mask, scale)
+        summed = model(tensors.tokens, tensors.position_ids, batch.documents, targets=targets)
         numerator, denominator = total
         numerator += summed.detach() if self._pools_tokens else summed.detach() / divisor
         denominator += count if self._pools_tokens else 1
-        return summed, divisor
+        return summed
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch], short: bool) -> float:
+    def evaluate(self, batches: Iterable[MicroBatch], short: bool) -> float:
         """A rank that is `short` has one batch fewer than others."""
         self.optimizer.synchronize()
         self.module.eval()
@@ -208,6 +212,15 @@ class Replica:
             squares = self._world.all_sum(torch.stack(shards).square().sum().view(1))
             whole.append((squares[0] / self._config.parallel.instances).sqrt())
         return torch.stack(whole).norm()
+
+
+def _counted(batch: MicroBatch) -> tuple[Any, Any]:
+    """How many tokens have a loss, and what divides their sum."""
+    labels, mask = batch.tensors.labels, batch.tensors.loss_mask
+    if mask is None:
+        return labels.numel(), labels.numel()
+    count = mask.sum()
+    return count, count.clamp(min=1)
 
 
 def mean_loss(numerator: float, denominator: float) -> float:

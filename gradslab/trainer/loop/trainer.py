@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from gradslab import World, save_checkpoint
-from gradslab.data import Batch
 from gradslab.trainer.agreement import AgreedError
 from gradslab.trainer.config.schema import TrainConfig
 from gradslab.trainer.logs.console import Console
@@ -17,7 +16,7 @@ from gradslab.trainer.logs.profiling import Profiler
 from gradslab.trainer.logs.reporter import Reporter
 from gradslab.trainer.logs.timer import StepTimer
 from gradslab.trainer.loop.exchange import Exchange, Totals
-from gradslab.trainer.loop.feed import Feed
+from gradslab.trainer.loop.feed import Feed, MicroBatch
 from gradslab.trainer.loop.replica import Replica, Update
 from gradslab.trainer.loop.scheduler import Scheduler
 from gradslab.trainer.loop.stopping import StopRequests
@@ -86,7 +85,7 @@ class Trainer:
         tokens = progress.consumed_samples * self.config.data.seq_length
         return progress.iteration >= batch.train_iters or tokens >= (batch.train_tokens or math.inf)
 
-    def _iterate(self, batches: Iterator[Batch], requests: StopRequests) -> str | None:
+    def _iterate(self, batches: Iterator[MicroBatch], requests: StopRequests) -> str | None:
         """Steps, then logs, validates and saves, in Megatron's order. Returns any reason to stop."""
         config, consumed = self.config, self.progress.consumed_samples
         size = config.batch.sizes.at(consumed)
@@ -98,7 +97,8 @@ class Trainer:
         )
         save = _due(iteration, config.checkpoint.save_interval)
         leave = _due(iteration, config.checkpoint.exit_interval)
-        pause = log or validate or save or leave or self._finished()
+        last = leave or self._finished()
+        pause = log or validate or save or last
 
         self.world.mark(iteration, "data")
         timer = StepTimer(self.world.device)
@@ -118,7 +118,8 @@ class Trainer:
         # Every rank is here and has read the same iterations, so they all decide alike.
         if self._failure:
             raise AgreedError(self._failure)
-        if log and self.replica.local:
+        # Also at the end, or a short run would have only its first step, which is unlike the others.
+        if (log or last or totals.reason) and self.replica.local:
             stats = self.replica.local.stats().to_json()
             self.reporter.record("buckets", **{**stats, "iteration": iteration})
         if validate:

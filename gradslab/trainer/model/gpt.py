@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.schema import ComputeConfig
+from gradslab.trainer.model.attention import Documents, Scope, flash_works, may_use_flash
 from gradslab.trainer.model.layers import Block, KeyValueCache, Norm, linear
-from gradslab.trainer.model.masks import layer_masks
+from gradslab.trainer.model.loss import OutputLoss, Targets
 from gradslab.trainer.model.precision import DTYPES, needs_widening
 from gradslab.trainer.model.rope import Rotation, rope_rotation
 
@@ -19,9 +20,9 @@ from gradslab.trainer.model.rope import Rotation, rope_rotation
 class GPT(nn.Module):
     """Maps (batch, length) token ids to logits over the padded vocabulary. Made by `build_model`."""
 
-    def __init__(self, config: ModelConfig, compute: ComputeConfig, widen: bool) -> None:
+    def __init__(self, config: ModelConfig, compute: ComputeConfig, widen: bool, flash: bool) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.flash, self.compiled = config, flash, compute.compile
         self.recomputed = recomputed_chunks(config, compute)
         width, selective = config.hidden_size, compute.recompute_granularity == "selective"
         self.embedding = _table(config.padded_vocab_size, width)
@@ -29,21 +30,23 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, widen, selective) for _ in range(config.num_layers))
         self.final_norm = Norm(config, width)
         self.output = linear(width, config.padded_vocab_size, False, widen)
+        self.loss = OutputLoss(config.z_loss, widen, compute.compile)
 
     def forward(
         self,
         tokens: Tensor,
         positions: Tensor | None = None,
-        mask: Tensor | None = None,
+        documents: Documents | None = None,
         caches: Sequence[KeyValueCache] | None = None,
+        targets: Targets | None = None,
     ) -> Tensor:
-        """`mask` is True where attention is allowed. With `caches`, only the last position gets logits.
+        """With `targets`, the summed loss instead. With `caches`, only the last position gets logits.
 
         As in Megatron, `positions` index the learned table, and rope goes by a token's place in the sample.
         """
         config, seen = self.config, caches[0].length if caches else 0
         places = torch.arange(seen, seen + tokens.shape[1], device=tokens.device)
-        masks = layer_masks(config, places, seen, mask)
+        scopes = self._scopes(documents, seen + tokens.shape[1])
         x = self.embedding(tokens)
         if self.positions is not None:
             x = x + self.positions(places[None] if positions is None else positions)
@@ -51,24 +54,28 @@ class GPT(nn.Module):
         x = F.dropout(x, dropout, self.training)
         rotation = rope_rotation(config, places, x.dtype) if config.rotary_size else None
         if caches:
-            for block, visible, cache in zip(self.blocks, masks, caches, strict=True):
-                x = block(x, rotation, visible, cache)
-            return self._logits(x[:, -1:])
+            for block, scope, cache in zip(self.blocks, scopes, caches, strict=True):
+                x = block(x, rotation, scope, cache)
+            return self.output(self.final_norm(x[:, -1:]))
         chunks = self.recomputed if self.training else []
         for chunk in chunks:
-            x = checkpoint(self._run_blocks, chunk, x, rotation, masks, use_reentrant=False)
+            x = checkpoint(self._run_blocks, chunk, x, rotation, scopes, use_reentrant=False)
         rest = range(chunks[-1].stop if chunks else 0, len(self.blocks))
-        return self._logits(self._run_blocks(rest, x, rotation, masks))
+        x = self.final_norm(self._run_blocks(rest, x, rotation, scopes))
+        return self.output(x) if targets is None else self.loss(x, self.output, targets)
+
+    def _scopes(self, documents: Documents | None, length: int) -> list[Scope]:
+        """Each layer's."""
+        windows = [window if window and window < length else None for window in self.config.windows]
+        scopes = {window: Scope(documents, window, self.flash, self.compiled) for window in set(windows)}
+        return [scopes[window] for window in windows]
 
     def _run_blocks(
-        self, layers: range, x: Tensor, rotation: Rotation | None, masks: Sequence[Tensor | None]
+        self, layers: range, x: Tensor, rotation: Rotation | None, scopes: Sequence[Scope]
     ) -> Tensor:
         for layer in layers:
-            x = self.blocks[layer](x, rotation, masks[layer])
+            x = self.blocks[layer](x, rotation, scopes[layer])
         return x
-
-    def _logits(self, x: Tensor) -> Tensor:
-        return self.output(self.final_norm(x))
 
 
 def _table(rows: int, width: int) -> nn.Embedding:
@@ -88,19 +95,20 @@ def recomputed_chunks(config: ModelConfig, compute: ComputeConfig) -> list[range
 
 def build_model(config: ModelConfig, compute: ComputeConfig, device: torch.device, meta: bool = False) -> GPT:
     """A model whose weights are not set: `initialize` it, or load them. With `meta` they take no memory."""
+    dtype = DTYPES[compute.dtype]
+    flash = may_use_flash(dtype, config.head_size, config.attention_dropout, device)
+    flash = flash and flash_works(dtype, config.head_size, device)
     with torch.device("meta"):
-        model = GPT(config, compute, needs_widening(compute.dtype, device))
+        model = GPT(config, compute, needs_widening(compute.dtype, device), flash)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            storage = torch.empty(
-                parameter.shape, dtype=DTYPES[compute.dtype], device="meta" if meta else device
-            )
+            storage = torch.empty(parameter.shape, dtype=dtype, device="meta" if meta else device)
             setattr(module, name, nn.Parameter(storage))
     if config.tied:
         model.output.weight = model.embedding.weight
     if compute.compile:
-        for block in model.blocks:
-            block.compile()
+        for part in (*model.blocks, model.final_norm):
+            part.compile()
     return model
 
 
@@ -120,16 +128,3 @@ def initialize(model: GPT) -> None:
                 parameter.normal_(0, std)
             else:
                 parameter.copy_(torch.empty_like(parameter, dtype=torch.float32).normal_(0, std))
-
-
-def summed_loss(logits: Tensor, labels: Tensor, mask: Tensor | None, z_loss: float = 0.0) -> Tensor:
-    """The fp32 cross-entropy, with PaLM's z-loss at that weight, summed over the unmasked tokens."""
-    if mask is not None:
-        labels = labels.masked_fill(mask == 0, -1)
-    logits, labels = logits.flatten(0, 1), labels.flatten()
-    if not z_loss:
-        return F.cross_entropy(logits.float(), labels, ignore_index=-1, reduction="sum")
-    # A label's loss is log Z less its logit, so log Z needs no second softmax. Both are 0 if masked.
-    losses = F.cross_entropy(logits.float(), labels, ignore_index=-1, reduction="none")
-    log_z = losses - F.nll_loss(logits, labels, ignore_index=-1, reduction="none").float()
-    return (losses + z_loss * log_z.square()).sum()

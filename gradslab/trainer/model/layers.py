@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gradslab.trainer.config.architecture import ModelConfig
+from gradslab.trainer.model.attention import Scope
 from gradslab.trainer.model.precision import WideLinear
 from gradslab.trainer.model.rope import Rotation, rotate
 
@@ -67,7 +68,7 @@ class Attention(nn.Module):
         self.out = linear(self.sizes[0], config.hidden_size, out_bias, widen)
 
     def forward(
-        self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None
+        self, x: Tensor, rotation: Rotation | None, scope: Scope, cache: KeyValueCache | None
     ) -> Tensor:
         parts = self.qkv(x).split(self.sizes, -1)
         queries, keys, values = (part.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for part in parts)
@@ -79,22 +80,13 @@ class Attention(nn.Module):
             keys, values = cache.extend(keys, values)
         redo = self.recompute and self.training
         attend = partial(checkpoint, self._attend, use_reentrant=False) if redo else self._attend
-        return self.out(attend(queries, keys, values, mask).transpose(1, 2).flatten(2))
+        return self.out(attend(queries, keys, values, scope).transpose(1, 2).flatten(2))
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, scope: Scope) -> Tensor:
         dtype = queries.dtype
         if self.widen:
             queries, keys, values = queries.float(), keys.float(), values.float()
-        mixed = F.scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            attn_mask=mask,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=mask is None,
-            enable_gqa=self.sizes[0] != self.sizes[1],
-        )
-        return mixed.to(dtype)
+        return scope.attend(queries, keys, values, self.dropout if self.training else 0.0).to(dtype)
 
 
 class MLP(nn.Module):
@@ -125,8 +117,8 @@ class Block(nn.Module):
         self.mlp = MLP(config, widen)
 
     def forward(
-        self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None = None
+        self, x: Tensor, rotation: Rotation | None, scope: Scope, cache: KeyValueCache | None = None
     ) -> Tensor:
-        mixed = self.attention(self.attention_norm(x), rotation, mask, cache)
+        mixed = self.attention(self.attention_norm(x), rotation, scope, cache)
         x = x + F.dropout(mixed, self.dropout, self.training)
         return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)

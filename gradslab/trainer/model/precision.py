@@ -1,6 +1,8 @@
-"""16-bit matrix products on CPUs that have no instructions for them."""
+"""The precision of matrix products: TF32 on CUDA, and 16 bits on CPUs that have no instructions for them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +10,17 @@ import torch
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _NATIVE = {"bf16": ("avx512_bf16", "amx_bf16"), "fp16": ("amx_fp16",)}
+
+
+@contextmanager
+def tf32_products() -> Iterator[None]:
+    """For the whole process: torch has no narrower switch."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 def needs_widening(dtype: str, device: torch.device) -> bool:

@@ -6,8 +6,10 @@ import torch
 
 from gradslab.bucket_sizes import UNIT_PARTS, untimed_bucket_mb
 from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.model.attention import PIECE, may_use_flash
 from gradslab.trainer.model.gpt import recomputed_chunks
-from gradslab.trainer.model.precision import needs_widening
+from gradslab.trainer.model.loss import plan_loss
+from gradslab.trainer.model.precision import DTYPES, needs_widening
 
 CPU_RUNTIME = 300 * 2**20
 """Python, torch and their work space, for each rank."""
@@ -157,10 +159,16 @@ def _activations(config: TrainConfig, device: torch.device) -> int:
     )
     redone = max(map(len, chunks), default=0) * (block + attention) + selective * attention
     in_block = redone + max(2 * model.up_size * width, attention * 2 // 3)
-    # The log-probabilities, their gradient and that of the logits, all in fp32.
-    in_loss = 12 * model.padded_vocab_size
-    tokens = config.batch.micro_batch_size * config.data.seq_length
-    return tokens * (kept + max(in_block, in_loss)) + _gradient_temporary(config, device)
+    tokens, widen = (
+        config.batch.micro_batch_size * config.data.seq_length,
+        needs_widening(config.compute.dtype, device),
+    )
+    loss = plan_loss(tokens, model.padded_vocab_size, model.hidden_size, width, widen, device)
+    temporary = _gradient_temporary(config, device)
+    in_loss = loss.peak_bytes + (0 if loss.chunk or widen else temporary)
+    # The output layer's gradient waits for the embedding's.
+    waiting = 4 * model.padded_vocab_size * model.hidden_size * bool(loss.chunk and model.tied)
+    return tokens * kept + max(tokens * in_block + temporary + waiting, in_loss)
 
 
 def _gradient_temporary(config: TrainConfig, device: torch.device) -> int:
@@ -186,16 +194,18 @@ def _kept_by_block(config: TrainConfig, device: torch.device) -> tuple[int, int]
     mlp = (model.up_size + model.ffn_hidden_size * (2 if model.activation == "swiglu" else 1)) * width
     dropout = 2 * hidden * (width if on_cpu else 1) * (model.hidden_dropout > 0)
     mixing = (2 * queries + 2 * keys + (queries + keys) * (model.rotary_size > 0)) * width
-    masked = config.batch.reset_attention_mask or 0 < (model.window or 0) < config.data.seq_length
-    inside = config.data.seq_length * width * masked
+    length, inside = config.data.seq_length, 0
+    windowed = 0 < (model.window or 0) < length
+    dtype = DTYPES[config.compute.dtype]
+    flash = device.type == "cuda" and may_use_flash(dtype, model.head_size, model.attention_dropout, device)
     if on_cpu and model.attention_dropout > 0:
         # Nor attention with dropout: the weights, the mask and their product are whole fp32 matrices.
-        mixing, inside = queries * width, 12 * (model.num_heads * config.data.seq_length + queries)
+        seen = max(min((window or length) + PIECE, length) for window in model.windows)
+        mixing, inside = queries * width, 12 * (model.num_heads * seen + queries)
     elif needs_widening(config.compute.dtype, device):
-        mixing, inside = queries * width, 2 * inside + 8 * (queries + keys)
-    elif not on_cpu and queries != keys and (width == 4 or masked):
-        # Only flash attention takes grouped queries, and it takes neither fp32 nor a mask. What is left
-        # repeats the keys and values, and keeps whole fp32 matrices of weights.
-        weights = model.num_heads * config.data.seq_length * (9 if model.attention_dropout > 0 else 4)
-        mixing, inside = queries * width, weights + 12 * queries
+        mixing, inside = queries * width, 8 * (queries + keys)
+    elif not flash:
+        # Pieces keep their outputs beside the joined one. An accelerator repeats grouped keys and values.
+        in_pieces = windowed or config.batch.reset_attention_mask
+        inside = queries * width * (in_pieces + 2 * (not on_cpu and queries != keys))
     return norms + mlp + dropout + mixing, inside

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,9 @@ import torch
 from gradslab import predict_step
 from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.schema import TrainConfig
-from gradslab.trainer.model.gpt import build_model, initialize, summed_loss
+from gradslab.trainer.model.gpt import build_model, initialize
+from gradslab.trainer.model.loss import Targets
+from gradslab.trainer.model.precision import tf32_products
 from gradslab.trainer.plan.summary import row, size_text
 
 _PROBE_PARAMETERS = 60e6
@@ -51,7 +54,7 @@ def measure_compute(config: TrainConfig, device: torch.device) -> tuple[float, f
     for _ in range(4):
         optimizer.zero_grad()
         start = _now(device)
-        loss = summed_loss(model(tokens), tokens, None)
+        loss = model(tokens, targets=Targets(tokens))
         forward = _now(device)
         loss.backward()
         backward = _now(device)
@@ -79,7 +82,8 @@ def describe_prediction(
         forward = _forward_flops(config) / (tflops * 1e12)
         backward, update = (3 if config.compute.recompute_granularity == "full" else 2) * forward, 0.0
     else:
-        forward, backward, update = measure_compute(config, device)
+        with tf32_products() if config.compute.tf32 else nullcontext():
+            forward, backward, update = measure_compute(config, device)
     prediction = predict_step(
         parameters=model.parameters,
         gradient_bytes_per_parameter=4 if parallel.fp32_gradients or config.compute.dtype == "fp32" else 2,

@@ -71,6 +71,8 @@ def _execution(config: TrainConfig, device: torch.device) -> Iterator[str]:
     yield f"{compute.dtype} on {device.type}"
     if needs_widening(compute.dtype, device):
         yield f"matrix products in fp32 (this CPU has no native {compute.dtype})"
+    if compute.tf32 and device.type == "cuda":
+        yield "TF32 products"
     if compute.dtype != "fp32":
         yield f"{'fp32' if parallel.fp32_gradients else compute.dtype} gradients"
     yield f"--DDP-impl {parallel.ddp_impl}"

@@ -75,6 +75,7 @@ CHECKPOINTS = [
 LOGGING = [
     option("--log-interval", limit, 100, "Iterations between log lines.", announce=True),
     switch("--log-throughput", "Log TFLOP/s per rank."),
+    option("--peak-tflops", _speed, None, "A rank's peak, for model FLOPs utilisation; else a known GPU's."),
     switch("--log-params-norm", "Log the norm of the weights."),
     switch("--log-num-zeros-in-grad", "Log how many gradient entries are zero."),
     option("--run-dir", folder, None, "Folder for metrics.jsonl and traces; --tensorboard-dir, else --save."),

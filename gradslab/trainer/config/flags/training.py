@@ -109,7 +109,8 @@ PRECISION = [
     switch(
         "--deterministic-mode --npu-deterministic", "Use only kernels that give the same bits in every run."
     ),
-    switch("--compile", "Run each block through torch.compile."),
+    switch("--compile", "Run each block and the loss through torch.compile."),
+    switch("--tf32", "On CUDA, round the operands of fp32 matrix products to TF32."),
 ]
 
 _COLLECTIVES = OneOf("auto", "backend", "ring", "shm", "hierarchical")
