@@ -20,6 +20,7 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / HOSTILE
     flags = "--num-layers 2 --hidden-size 32 --num-attention-heads 2 --seq-length 16 --micro-batch-size 2"
     flags += " --global-batch-size 4 --train-iters 12 --log-interval 4 --eval-iters 1 --bucket-cap-mb 0.02"
+    flags += " --peak-tflops 0.001"
     assert run_ranks(2, main, ["pretrain", *flags.split(), "--run-dir", str(folder)]) == [0, 0]
     return folder
 
@@ -46,6 +47,7 @@ def test_the_page_shows_the_runs_and_keeps_their_names_text(trained, tmp_path):
     assert page.count("<svg") == 4 + 2
     assert "12 of 12" in page and "6 of 12" in page and "running, or killed; 1 unreadable" in page
     assert f"{read_run(trained).last('train')['loss']:.4f}" in page
+    assert f">{read_run(trained).typical('train', 'mfu'):.1%}<" in page and "the median of the logged" in page
 
 
 def write(folder, *records):
@@ -63,6 +65,20 @@ def test_a_resumed_run_replaces_what_it_repeats(tmp_path):
         steps[3],
     )
     assert run.series("train", "loss") == ([1, 2, 3], [5, 4, 3])
+
+
+def test_the_timeline_is_of_a_typical_step(tmp_path):
+    def steps(**ms):
+        times = {int(name[1:]): value for name, value in ms.items()}
+        return [
+            {"kind": "buckets", "iteration": i, "backward_ms": t, "exposed_ms": 1} for i, t in times.items()
+        ]
+
+    start, resumed = ({"kind": "run", "start_iteration": done} for done in (0, 20))
+    assert write(tmp_path, start, *steps(i1=90)).typical_buckets()["iteration"] == 1
+    assert write(tmp_path, start, *steps(i1=5, i7=9)).typical_buckets()["iteration"] == 7
+    run = write(tmp_path, start, *steps(i1=90, i10=8, i20=9), resumed, *steps(i21=80, i30=70))
+    assert run.typical_buckets()["iteration"] == 20
 
 
 def test_advice_follows_the_measured_waits(tmp_path):

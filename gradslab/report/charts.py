@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from gradslab.report.runs import Run, number, table
+from gradslab.report.runs import Record, Run, number, table
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
@@ -72,8 +72,7 @@ def memory(runs: list[Run]) -> str:
     return _svg(axes)
 
 
-def timeline(run: Run, position: int) -> str | None:
-    step = run.last("buckets")
+def timeline(step: Record, position: int) -> str | None:
     buckets = step.get("buckets")
     if not isinstance(buckets, list) or not buckets:
         return None

@@ -26,7 +26,7 @@ small { color: #666; font-weight: normal }
 </style>
 <h1>gradslab report</h1>
 """
-_COLUMNS = ("Run", "Iterations", "Set-up", "Loss", "Validation", "ms a step", "Tokens/s", "Peak MiB")
+_COLUMNS = ("Run", "Iterations", "Set-up", "Loss", "Validation", "ms a step", "Tokens/s", "MFU", "Peak MiB")
 
 
 def _figure(value: float, form: str) -> str:
@@ -54,6 +54,7 @@ def _row(run: Run, position: int) -> str:
         _figure(number(run.last("valid"), "loss"), ".4f"),
         _figure(run.typical("train", "step_ms"), ",.1f"),
         _figure(run.typical("train", "tokens_per_s"), ",.0f"),
+        _figure(run.typical("train", "mfu"), ".1%"),
         _figure(number(run.last("end"), "peak_memory") / 2**20, ",.0f"),
     ]
     progress = (
@@ -67,19 +68,20 @@ def _row(run: Run, position: int) -> str:
 
 
 def _details(run: Run, position: int) -> str:
-    step = run.last("buckets")
+    step = run.typical_buckets()
     items = "".join(f"<li><code>{escape(a.flag)}</code>: {escape(a.reason)}.</li>" for a in advise(run))
     parts = [f"<h2>{_title(run, position)}</h2><h3>Most likely to speed it up</h3>"]
     parts.append(f"<ul>{items}</ul>" if items else "<p>No flag stands out.</p>")
-    if (picture := charts.timeline(run, position)) is None:
+    if (picture := charts.timeline(step, position)) is None:
         parts.append(
             "<p>No buckets were recorded: that takes <code>--DDP-impl local</code> and a log line.</p>"
         )
     else:
-        parts += [
-            f"<h3>Iteration {_figure(number(step, 'iteration'), ',.0f')}: buckets against backward</h3>",
-            picture,
-        ]
+        iteration = number(step, "iteration")
+        cold = iteration - 1 in run.starts
+        which = "a first step, and not typical: log a later one" if cold else "the median of the logged steps"
+        title = f"Buckets against backward <small>(iteration {_figure(iteration, ',.0f')}, {which})</small>"
+        parts += [f"<h3>{title}</h3>", picture]
         if not math.isnan(rank := number(step, "waited_for")):
             parts.append(
                 f"<p>Rank {rank:.0f} finished last, {number(step, 'waited_ms'):.1f} ms after the first.</p>"
@@ -99,7 +101,8 @@ def render(runs: list[Run]) -> str:
             _HEAD,
             "<table><thead><tr>" + "".join(f"<th>{column}</th>" for column in _COLUMNS) + "</thead>",
             *(_row(run, position) for position, run in enumerate(runs)),
-            '</table><div class="charts">',
+            "</table><p><small>Times are medians. MFU is model FLOPs utilisation; where the peak is not"
+            ' known it takes <code>--peak-tflops</code>.</small></p><div class="charts">',
             *(f"<section><h3>{title}</h3>{picture}</section>" for title, picture in pictures.items()),
             "</div>",
             *(_details(run, position) for position, run in enumerate(runs)),

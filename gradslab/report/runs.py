@@ -29,6 +29,8 @@ class Run:
     header: Record = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
     unreadable_lines: int = 0
+    starts: set[float] = field(default_factory=set)
+    """The iterations that were done at each start."""
 
     @property
     def name(self) -> str:
@@ -53,6 +55,17 @@ class Run:
     def typical(self, kind: str, key: str) -> float:
         values = [value for value in self.series(kind, key)[1] if not math.isnan(value)]
         return statistics.median(values) if values else math.nan
+
+    def typical_buckets(self) -> Record:
+        """The logged step of median length. A start's first step counts only if there is no other."""
+        records = self.of_kind("buckets")
+        warm = [record for record in records if number(record, "iteration") - 1 not in self.starts] or records
+        timed = sorted((each for each in warm if not math.isnan(_reduction_ms(each))), key=_reduction_ms)
+        return timed[(len(timed) - 1) // 2] if timed else next(reversed(warm), {})
+
+
+def _reduction_ms(record: Record) -> float:
+    return number(record, "backward_ms") + number(record, "exposed_ms")
 
 
 def read_run(path: Path) -> Run:
@@ -84,6 +97,7 @@ def _add(run: Run, line: str) -> None:
     elif record.get("kind") == "run":
         # A resumed run does again what came after its checkpoint.
         start, run.header = number(record, "start_iteration"), record
+        run.starts = {earlier for earlier in run.starts if earlier < start} | {start}
         run.records = [r for r in run.records if number(r, "iteration") <= start and r.get("kind") != "end"]
     else:
         run.records.append(record)
