@@ -16,9 +16,9 @@ test: $(VENV)/installed-dev
 simdev: $(VENV)/installed-dev
 	$(BIN)/python -m tests.simdev
 
-# With whatever $(PYTHON) already has. DEVICE=sim rehearses it.
+# With whatever $(PYTHON) already has. DEVICE=sim rehearses it; HALF=core or HALF=trainer runs half.
 gpu-check:
-	$(PYTHON) -m tests.gpu_check $(DEVICE)
+	$(PYTHON) -m tests.gpu_check $(or $(DEVICE),cuda) $(HALF)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

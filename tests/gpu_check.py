@@ -1,6 +1,7 @@
-"""`make gpu-check`: the self-test, the device tests and the device benchmarks, in under 9 minutes.
+"""`make gpu-check`: the self-test, the device tests and the device benchmarks.
 
-It needs no install and no network. Its one argument is cuda (the default), npu, or sim for a rehearsal.
+It needs no install and no network. Its first argument is cuda (the default), npu, or sim for a rehearsal. The
+second is core or trainer, each of which takes under 9 minutes; without it both run.
 """
 
 import os
@@ -17,7 +18,7 @@ GRACE_S = 4
 """Between the interrupt, at which pytest prints what it has, and the kill."""
 
 
-def parts(device):
+def parts(device, half):
     """Each part's name, its limit in seconds, and its commands, which run side by side."""
     python, rehearsal = [sys.executable], device == "sim"
     gradslab = [*python, "-m", "tests.simdev"] * rehearsal + [*python, "-m", "gradslab"]
@@ -25,12 +26,21 @@ def parts(device):
     pytest = [*python, "-m", "pytest", "tests/device", "-q", "-rfE", "--tb=short", "-p", "no:cacheprovider"]
     # Most of a device test is the start of its ranks, which leaves the device idle.
     shares = min(3, max(1, len(os.sched_getaffinity(0)) // 4))
-    return [
+    core = [
         ("selftest", 130, [[*gradslab, "selftest", f"--device={device}", "--timeout=115"]]),
         ("one device's step", 80, [[*bench, "step", "step-bf16"]]),
         ("device tests", 260, [["env", f"TEST_SHARE={n + 1}/{shares}", *pytest] for n in range(shares)]),
         ("two devices' step", 40, [[*bench, "host", "--contenders=torch-25,zero,local,sharded"]]),
     ]
+    # Only CUDA is sure to have a compiler. Two steps a turn leave the time to compiling.
+    peers = "torch-compiled-blocks,trainer-compiled,trainer" if device == "cuda" else "trainer"
+    large = [*bench, "trainer-1.3b", "--ranks=1", "--rounds=5", "--steps=2", f"--contenders={peers}"]
+    loss = [*python, "benchmarks/trainer_loss.py", f"--device={device}", "--dtype=bf16", "--hidden=2048"]
+    compiled = [*python, "-m", "pytest", "tests/trainer/test_compiled_cuda.py", *pytest[4:]]
+    trainer = [("a 1.3B Llama", 300, [large])]
+    trainer += [("the loss", 40, [loss])] * (not rehearsal)
+    trainer += [("compiling and TF32", 170, [compiled])] * (device == "cuda")
+    return {"core": core, "trainer": trainer, None: core + trainer}[half]
 
 
 def signal_all(processes, number):
@@ -66,7 +76,7 @@ def run(commands, limit, environment):
         return verdict if in_time else "OUT OF TIME", "\n".join(log.read() for log in logs)
 
 
-def main(device="cuda"):
+def main(device="cuda", half=None):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
@@ -76,7 +86,7 @@ def main(device="cuda"):
     if device == "sim":
         environment.setdefault("SIMDEV_DEVICES", "1")
     summary = []
-    for name, limit, commands in parts(device):
+    for name, limit, commands in parts(device, half):
         print(f"== {name} (at most {limit} s)", flush=True)
         start = time.monotonic()
         verdict, output = run(commands, limit, environment)

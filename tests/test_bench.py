@@ -38,6 +38,24 @@ def test_contenders_take_the_same_steps_and_a_wrong_loss_is_noticed(name, steps)
     assert "NO" in summarize(result)
 
 
+def measure_trainer():
+    WORKLOADS["trainer"] = replace(
+        WORKLOADS["trainer"], layers=1, width=32, length=16, vocabulary=384, micro_batches=2, lr=0.01
+    )
+    job = Job("trainer", ["torch-4", "trainer"], "cpu", rounds=1, steps=2, output="")
+    return worker.measure_trainer(job, init("cpu")) | {"workload": "trainer", "ranks": 2, "device": "cpu"}
+
+
+def test_the_trainer_and_its_peer_take_the_same_steps():
+    result = run_ranks(2, measure_trainer)[0]
+    theirs, ours = (row["losses"] for row in result["contenders"].values())
+    assert len(ours) == 6 and ours == pytest.approx(theirs, rel=1e-5) and ours[-1] < ours[0] - 0.1
+    assert summarize(result).endswith(" -")
+    row = result["contenders"]["trainer"]
+    result["peak_tflops"] = 4 * result["flops_per_rank"] / row["seconds"][0] / 1e12
+    assert summarize(result).endswith(" 25.0%")
+
+
 def test_one_rank_beside_plain_pytorch(tmp_path):
     assert main(["bench", "step", "--small", "--rounds=1", "--steps=1", f"--json={tmp_path / 'out'}"]) == 0
     (result,) = json.loads((tmp_path / "out").read_text())

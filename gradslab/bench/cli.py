@@ -19,7 +19,7 @@ from gradslab.errors import UsageError
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     listing = "\n".join(
-        f"  {name:<11} {w.summary}\n  {'':<11} {', '.join(w.contenders)}" for name, w in WORKLOADS.items()
+        f"  {name:<12} {w.summary}\n  {'':<12} {', '.join(w.contenders)}" for name, w in WORKLOADS.items()
     )
     parser = Parser(
         "gradslab bench",
@@ -62,7 +62,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def _reason_to_skip(name: str, device: str, ranks: int) -> str | None:
+def _device_memory(device: str) -> int:
+    import torch
+
+    return 0 if device == "cpu" else torch.get_device_module(device).get_device_properties(0).total_memory
+
+
+def _reason_to_skip(name: str, device: str, ranks: int, small: bool) -> str | None:
     if device != "cpu":
         from gradslab import pick_device
 
@@ -72,6 +78,8 @@ def _reason_to_skip(name: str, device: str, ranks: int) -> str | None:
             return str(error)
     if WORKLOADS[name].link and (device != "cpu" or ranks % 2):
         return "it needs an even number of CPU ranks."
+    if name == "trainer-1.3b" and not small and _device_memory(device) < 44 * 2**30:
+        return "it needs an accelerator with 48 GB of memory."
     if name == "memory" and device == "cpu" and sys.platform != "linux":
         return "it reads Linux's /proc."
     return None
@@ -87,7 +95,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     ranks = 1 if workload.one_rank else arguments.ranks
     result = {"workload": name, "ranks": ranks, "device": arguments.device, "gbit": arguments.gbit}
     result["small"] = arguments.small
-    if reason := _reason_to_skip(name, arguments.device, ranks) or (
+    if reason := _reason_to_skip(name, arguments.device, ranks, arguments.small) or (
         None if contenders else "none of its contenders is chosen and installed."
     ):
         return result | {"skipped": reason}
@@ -103,7 +111,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     try:
         with ExitStack() as stack:
             hosts = stack.enter_context(two_hosts(arguments.gbit)) if workload.link else []
-            if workload.kind != "memory":
+            if not workload.apart:
                 return result | run_job(job, ranks, hosts)
             parts = [run_job(replace(job, contenders=[each]), ranks, hosts) for each in contenders]
             return (

@@ -28,19 +28,22 @@ class Contender:
     autocast: bool = False
 
     def step(self, batches: Batches) -> torch.Tensor:
+        """Returns the micro-batches' mean loss."""
         (self.optimizer or self.model).zero_grad()
+        losses = []
         for number, batch in enumerate(batches, 1):
             with self.no_sync() if number < len(batches) else nullcontext():
                 with torch.autocast(batch.device.type, torch.bfloat16) if self.autocast else nullcontext():
                     loss = self.model(batch)
                 (loss / len(batches)).backward()
+            losses.append(loss.detach())
         if isinstance(self.optimizer, DistributedOptimizer):
             self.optimizer.clip_grad_norm_(1.0)
         elif self.optimizer is not None:
             nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
         if self.optimizer is not None:
             self.optimizer.step()
-        return loss.detach()
+        return torch.stack(losses).mean()
 
     def finish(self) -> None:
         """Work that is still in flight belongs to this contender's time."""
@@ -60,10 +63,14 @@ def _under_autocast(build: Callable[[nn.Module, Batches], Contender]) -> Callabl
     return lambda module, batches: replace(build(module, batches), exact=False, autocast=True)
 
 
-def _torch_ddp(module: nn.Module, batches: Batches, bucket_mb: int, static: bool = True) -> Any:
-    model = nn.parallel.DistributedDataParallel(
+def tuned_ddp(module: nn.Module, bucket_mb: int, static: bool) -> Any:
+    return nn.parallel.DistributedDataParallel(
         module, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, static_graph=static
     )
+
+
+def _torch_ddp(module: nn.Module, batches: Batches, bucket_mb: int, static: bool = True) -> Any:
+    model = tuned_ddp(module, bucket_mb, static)
     if static and len(batches) > 1:
         model(batches[0]).backward()  # static_graph fails if its first backward is under no_sync
     return model
@@ -120,11 +127,13 @@ def _fsdp2(module: Any, batches: Batches, reshard: bool = False) -> Contender:
 
 class _DeepSpeed(Contender):
     def step(self, batches: Batches) -> torch.Tensor:
+        losses = []
         for batch in batches:
             loss = self.model(batch)
+            losses.append(loss.detach())
             self.model.backward(loss)
             self.model.step()
-        return loss.detach()
+        return torch.stack(losses).mean()
 
 
 def _deepspeed(module: nn.Module, batches: Batches, stage: int, **zero: int) -> Contender:

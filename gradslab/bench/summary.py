@@ -3,16 +3,17 @@
 import statistics
 from typing import Any
 
-from gradslab.bench.workloads import TUNED, WORKLOADS
+from gradslab.bench.workloads import COMPILED, TUNED, WORKLOADS
 
 Table = list[list[str]]
 
 
 def _training(result: dict[str, Any]) -> Table:
     rows = result["contenders"]
-    candidates = [name for name in TUNED if name in rows] or list(rows)[:1]
+    candidates = [name for name in (*TUNED, *COMPILED) if name in rows] or list(rows)[:1]
     result["baseline"] = min(candidates, key=lambda name: statistics.median(rows[name]["seconds"]))
-    baseline, link = rows[result["baseline"]], WORKLOADS[result["workload"]].link
+    workload = WORKLOADS[result["workload"]]
+    baseline, link, tolerance = rows[result["baseline"]], workload.link, 2e-2 if workload.bf16 else 1e-3
     table = [["", "ms", f"speed against {result['baseline']}", "quartiles", "loss", "agrees"]]
     table[0] += ["MB on the link", "predicted ms"] * link
     for name, row in rows.items():
@@ -28,7 +29,7 @@ def _training(result: dict[str, Any]) -> Table:
         gap = max(
             abs(ours / theirs - 1) for ours, theirs in zip(row["losses"], baseline["losses"], strict=True)
         )
-        row["losses_agree"] = gap < 1e-3 if row["exact"] and baseline["exact"] else None
+        row["losses_agree"] = gap < tolerance if row["exact"] and baseline["exact"] else None
         agrees = {True: "yes", False: "NO", None: ""}[row["losses_agree"]]
         loss = statistics.mean(row["losses"][-10:])
         table.append(
@@ -40,6 +41,17 @@ def _training(result: dict[str, Any]) -> Table:
                 f"{row['link_bytes'] / 1e6:.1f}",
                 f"{row['predicted_ms']:.0f}" if row["predicted_ms"] else "",
             ]
+    return table
+
+
+def _trainer(result: dict[str, Any]) -> Table:
+    table, peak = _training(result), result["peak_tflops"]
+    table[0] += ["range of ms", "TFLOP/s a rank", "MFU"]
+    for line, row in zip(table[1:], result["contenders"].values(), strict=True):
+        tflops = result["flops_per_rank"] / row["ms"] / 1e9
+        row["mfu"] = peak and tflops / peak
+        spread = f"{1e3 * min(row['seconds']):.1f}-{1e3 * max(row['seconds']):.1f}"
+        line += [spread, f"{tflops:.3g}", f"{row['mfu']:.1%}" if peak else "-"]
     return table
 
 
@@ -79,7 +91,9 @@ def _all_reduce(result: dict[str, Any]) -> Table:
 def summarize(result: dict[str, Any]) -> str:
     """The table. Adds the derived figures to `result`."""
     workload = WORKLOADS[result["workload"]]
-    table = {"training": _training, "memory": _memory, "all-reduce": _all_reduce}[workload.kind](result)
+    table = {"training": _training, "trainer": _trainer, "memory": _memory, "all-reduce": _all_reduce}[
+        workload.kind
+    ](result)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table

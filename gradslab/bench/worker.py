@@ -19,20 +19,10 @@ from gradslab import LocalDDP, World, init
 from gradslab.bench.calibration import calibrate
 from gradslab.bench.contenders import BUILDERS, Contender
 from gradslab.bench.models import Text, build_model
+from gradslab.bench.timing import WARM_UP_STEPS, in_turns, seconds
+from gradslab.bench.trainer import measure_trainer
 from gradslab.bench.workloads import Job
 from gradslab.optional import require
-
-WARM_UP_STEPS = 3
-
-
-def _seconds(world: World, work: Callable[[], Any]) -> float:
-    """From a common start until the slowest rank is done."""
-    world.barrier()
-    start = time.perf_counter()
-    work()
-    if world.device.type != "cpu":
-        torch.accelerator.synchronize()
-    return max(world.all_gather_json(time.perf_counter() - start))
 
 
 def _bytes_sent(job: Job) -> int:
@@ -60,7 +50,7 @@ def _take_turn(
     timed, and hands the timed ones a gather in flight, as they leave one behind.
     """
     if not lead_in:
-        return _seconds(world, partial(_train, contender, batches, losses)) / len(batches)
+        return seconds(world, partial(_train, contender, batches, losses)) / len(batches)
     world.barrier()
     ends = []
     for step in batches:
@@ -86,7 +76,7 @@ def measure_training(job: Job, world: World) -> dict[str, Any]:
     steps = lead_in + job.steps
     for turn in range(job.rounds):
         batches = [text.micro_batches(WARM_UP_STEPS + turn * steps + step) for step in range(steps)]
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        for name in in_turns(names, turn):
             row, before = rows[name], _bytes_sent(job)
             row["seconds"].append(_take_turn(world, contenders[name], batches, lead_in, row["losses"]))
             row["link_bytes"] += (_bytes_sent(job) - before) / (steps * job.rounds)
@@ -161,8 +151,8 @@ def measure_all_reduce(job: Job, world: World) -> dict[str, Any]:
         repeats = max(2, min(50, (128 << 20) // size))
         for _ in range(job.rounds + 1):
             for name in job.contenders:
-                seconds = _seconds(world, lambda call=calls[name], n=repeats: [call() for _ in range(n)])  # type: ignore[misc]
-                rows[name].setdefault(size, []).append(seconds / repeats)
+                taken = seconds(world, lambda call=calls[name], n=repeats: [call() for _ in range(n)])  # type: ignore[misc]
+                rows[name].setdefault(size, []).append(taken / repeats)
     return {
         "contenders": {name: {size: times[1:] for size, times in row.items()} for name, row in rows.items()}
     }
@@ -172,7 +162,12 @@ def main() -> None:
     job = Job(**json.loads(sys.argv[1]))
     torch.set_num_threads(1)
     world = init(job.device)
-    measure = {"training": measure_training, "memory": measure_memory, "all-reduce": measure_all_reduce}
+    measure = {
+        "training": measure_training,
+        "trainer": measure_trainer,
+        "memory": measure_memory,
+        "all-reduce": measure_all_reduce,
+    }
     result = measure[job.sizes.kind](job, world)
     if world.rank == 0:
         Path(job.output).write_text(json.dumps(result | {"torch": torch.__version__}))

@@ -10,6 +10,8 @@ STRATEGIES = ("optim_grads", "optim_grads_params")
 FULLY_SHARDED = (*STRATEGIES, *(f"{strategy}-ring" for strategy in STRATEGIES))
 TUNED = ("torch-25", "torch-4")
 """Tuned torch DDP is the faster of these."""
+COMPILED = ("torch-compiled", "torch-compiled-blocks")
+"""The same under torch.compile: whole, with 25 MiB buckets, and block by block, with 4 MiB."""
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,19 @@ class Workload:
     contenders: tuple[str, ...]
     kind: str = "training"
     sequences: int = 1
-    """Of 128 tokens, in a micro-batch."""
+    """In a micro-batch."""
     micro_batches: int = 1
     layers: int = 6
     width: int = 512
     link: bool = False
     one_rank: bool = False
+    apart: bool = False
+    """Each contender gets its own processes, and so all the memory."""
+    # Only the trainer's workloads can change the rest.
+    length: int = 128
+    vocabulary: int = 8192
+    bf16: bool = False
+    lr: float = 3e-4
 
 
 WORKLOADS = {
@@ -84,6 +93,27 @@ WORKLOADS = {
         width=768,
         one_rank=True,
     ),
+    "trainer": Workload(
+        "the trainer on a 27M-parameter Llama, 512 tokens a rank, beside plain PyTorch",
+        (*TUNED, *COMPILED, "trainer", "trainer-compiled"),
+        kind="trainer",
+        sequences=2,
+        length=256,
+    ),
+    "trainer-1.3b": Workload(
+        "the same on a 1.3B Llama in bf16, 4 micro-batches of 8,192 tokens, for a GPU of 48 GB or more",
+        (*COMPILED, "trainer", "trainer-compiled"),
+        kind="trainer",
+        sequences=4,
+        micro_batches=4,
+        layers=24,
+        width=2048,
+        apart=True,
+        length=2048,
+        vocabulary=32000,
+        bf16=True,
+        lr=1e-5,  # with no warm-up, a usual rate would let rounding drive the contenders' losses apart
+    ),
     "memory": Workload(
         "memory on host",
         (
@@ -91,6 +121,7 @@ WORKLOADS = {
             *(*OURS, "sharded-private", "sharded-bf16-private", *FULLY_SHARDED),
         ),
         kind="memory",
+        apart=True,
     ),
     "all-reduce": Workload(
         "fp32 all-reduce from 4 KiB to 256 MiB", ("copy", "gloo", "ring", "shm"), kind="all-reduce"
@@ -116,7 +147,7 @@ class Job:
     def sizes(self) -> Workload:
         workload = WORKLOADS[self.workload]
         return (
-            replace(workload, layers=2, width=min(workload.width, 64), sequences=1)
+            replace(workload, layers=2, width=min(workload.width, 64), sequences=1, length=128)
             if self.small
             else workload
         )
