@@ -354,9 +354,27 @@ def _checkpoint_frame(module: str, function: str) -> Any:
 
 
 def checkpoint_options(function: str) -> Any:
-    """The StateDictOptions of a running "get_optim" or "get_model", or None."""
+    """The StateDictOptions of a running "get_optim", "load_model" or the like; else None."""
     frame = _checkpoint_frame("state_dict", f"_{function}_state_dict")
     return frame and frame.f_locals["info"]
+
+
+def checkpoint_optimizers() -> tuple[torch.optim.Optimizer, ...]:
+    """Those given to a `get_state_dict` or the like, while it looks through the model's names."""
+    frame = _checkpoint_frame("state_dict", "_verify_options")
+    return frame.f_locals["optims"] if frame else ()
+
+
+def on_checkpoint_naming(module: nn.Module, hook: Callable[[], dict[str, str]]) -> Callable[[], None]:
+    """Has torch call `hook` as it does that, unless the module has a hook of its own. Returns the undoing."""
+    if not hasattr(type(module), "_fqn_modifiers"):
+        vars(module)["_fqn_modifiers"] = hook
+
+    def remove() -> None:
+        if vars(module).get("_fqn_modifiers") is hook:
+            del vars(module)["_fqn_modifiers"]
+
+    return remove
 
 
 def checkpoint_is_priming() -> bool:

@@ -27,7 +27,7 @@ class Window(NamedTuple):
     @classmethod
     def of(cls, tensor: Any, what: str = "A parameter") -> "Window":
         shape = tuple(tensor.shape)
-        if not is_dtensor(tensor):
+        if not hasattr(tensor, "device_mesh"):
             return cls(shape, (0,) * len(shape), shape)
         if any(type(each).__name__ not in ("Shard", "Replicate") for each in tensor.placements):
             raise UsageError(
@@ -37,35 +37,8 @@ class Window(NamedTuple):
         (chunk,) = tensor.__create_chunk_list__()
         return cls(shape, tuple(chunk.offsets), tuple(chunk.sizes))
 
-    @property
-    def is_part(self) -> bool:
-        return self.sizes != self.shape
-
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         return whole[tuple(slice(at, at + size) for at, size in zip(self.offset, self.sizes, strict=True))]
-
-
-def is_dtensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and hasattr(type(value), "device_mesh")
-
-
-def local_part(tensor: Any) -> Any:
-    """A DTensor's own elements, not a copy. Anything else as it is."""
-    if not is_dtensor(tensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local()
-
-
-def spread_like(local: torch.Tensor, model: Any) -> torch.Tensor:
-    """The inverse of `local_part`, with `model`'s placements. Needs no other rank."""
-    if not is_dtensor(model):
-        return local
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(
-        local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
-    )
 
 
 def _runs(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
@@ -105,3 +78,10 @@ def clipped(box: Box, offset: Sequence[int], sizes: Sequence[int]) -> Box | None
             return None
         view = view.narrow(dim, start - box.offset[dim], length)
     return Box(first, view)
+
+
+def copy_overlap(target: Box, source: Box) -> None:
+    inside = clipped(target, source.offset, source.view.shape)
+    given = clipped(source, target.offset, target.view.shape)
+    if inside is not None and given is not None:
+        inside.view.copy_(given.view)

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradslab import DistributedOptimizer, LossScale
+from gradslab import DistributedOptimizer, LossScale, load_checkpoint
 from gradslab.cli import main
 from gradslab.report.runs import read_run
 from tests.core.support import Stack, assert_same_weights, batch, loss_of, rank, wrap
+from tests.faults.test_checkpoint_meshes import Run
 from tests.ranks import run_ranks
 from tests.trainer.harness import NO_DROPOUT, column
 from tests.trainer.harness import train as train_gpt
@@ -49,6 +50,13 @@ def check_optimizer_state(name):
 @pytest.mark.parametrize("name", ["rank_{}.pt", "whole.pt"])
 def test_optimizer_state_version_1(name):
     run_ranks(2, check_optimizer_state, name)
+
+
+def test_checkpoint_version_3():
+    """The folder holds `Run` after two steps, sharded on a mesh of 2 by 2."""
+    run = Run()
+    assert load_checkpoint(STORED / "checkpoint_3", *run.pair).world_size == 4
+    run.goes_on()
 
 
 def test_a_trainers_run_version_1_resumes(tmp_path):

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from gradslab import _torch
+from gradslab.ddp.dtensors import is_dtensor
 from gradslab.errors import UsageError
 from gradslab.tensors import dtype_name, flatten, memory_order
+from gradslab.windows import Window
 
 DTYPES = {
     dtype_name(dtype): dtype
@@ -24,6 +27,14 @@ class Chunk(NamedTuple):
     dim_order: tuple[int, ...]
     start: int
     data: torch.Tensor
+    part_of: tuple[str, Window] | None = None
+    """If that tensor is a DTensor's local one: the key of the whole, and the place in it."""
+
+    def within(self, window: Window | None) -> "Chunk":
+        if window is None:
+            return self
+        key = f"{self.key}@{','.join(map(str, window.offset))}"
+        return self._replace(key=key, part_of=(self.key, window))
 
     @classmethod
     def whole(cls, key: str, tensor: torch.Tensor) -> "Chunk":
@@ -39,8 +50,23 @@ def check_storable(what: str, tensor: torch.Tensor) -> None:
         raise UsageError(f"{what} belongs to a lazy module and has no shape yet. Run one forward first.")
     if tensor.layout != torch.strided or tensor.is_quantized or hasattr(tensor, "device_mesh"):
         raise UsageError(
-            f"{what} is sparse, quantized or a DTensor. Checkpoints hold plain dense tensors only."
+            f"{what} is sparse, quantized or a DTensor. Checkpoints hold dense tensors, and DTensors only as "
+            "weights, buffers and optimizer state that is placed as its parameter is."
         )
+
+
+def own_elements(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's local tensor, not a copy. Any other as it is."""
+    return _torch.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def split_window(what: str, tensor: torch.Tensor) -> Window | None:
+    """None unless it is a DTensor that is split. The answer is the same on all ranks of its mesh."""
+    if not is_dtensor(tensor):
+        return None
+    window, mesh = Window.of(tensor, what), tensor.device_mesh  # type: ignore[attr-defined]
+    sizes = zip(mesh.shape, tensor.placements, strict=True)  # type: ignore[attr-defined]
+    return window if tensor.numel() and any(size > 1 and each.is_shard() for size, each in sizes) else None
 
 
 def same_order(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:

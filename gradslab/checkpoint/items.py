@@ -25,6 +25,8 @@ class Item(NamedTuple):
     value: Any
     parameters: Sequence[str]
     """If a wrapper keeps one of these equal on all ranks, the item must be equal too."""
+    rank_local: bool = False
+    """Whether it is meant to differ, as what is on DDP's ignore list is."""
 
 
 def names_of(items: Iterable[Item], *kinds: Kind) -> set[str]:

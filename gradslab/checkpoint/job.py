@@ -37,6 +37,7 @@ class SaveJob:
             chunks, self.chunks = self.chunks, []
             totals, self.receipt["chunks"] = write_chunks(self.staging / data_file(self.rank), chunks)
             self.receipt["rank"].update(totals)
+            self.receipt["parts"] = {chunk.key: chunk.part_of for chunk in chunks if chunk.part_of}
             self.receipt["vouched"] = pruning.vouch(self.staging.parent, self.retention, self.rank, self.size)
             draft = self.staging / f"{self.rank}.draft"
             draft.write_text(json.dumps(self.receipt))

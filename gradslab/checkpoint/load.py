@@ -178,6 +178,11 @@ class _Loading:
                 f"The {size} ranks that saved {manifest.path} differed in {what}, and it is being loaded by "
                 f"{self._team.size}. Load it on {size} ranks, or name whose to take with source_rank=."
             )
+        if size == 1 and self._model.rank_local:
+            self.warnings.append(
+                f"One rank saved {some(self._model.rank_local)}, which should be each rank's own. All now "
+                "have a copy. If that is meant, pass source_rank=0."
+            )
         if buffers := manifest.by_rank(Kind.BUFFER):
             self._notices.append(f"The saving ranks differed in {some(buffers)}. All now have rank 0's.")
         return 0
@@ -188,7 +193,7 @@ class _Loading:
                 f"{self._manifest.path} has no optimizer state, so the optimizer starts afresh."
             )
             return
-        self._optimizer = OptimizerState(optimizer, self._model.names_by_id)
+        self._optimizer = OptimizerState(optimizer, self._model)
         self._groups = self._optimizer.check_fit(self._reads)
 
     def load(self, load_rng: bool) -> None:
@@ -273,7 +278,7 @@ class _Loading:
 
         def notes() -> Json:
             model, live = ModelState(self._model.module), self._live_optimizer
-            made.append(Replicas(self._team, model, live and OptimizerState(live, model.names_by_id)))
+            made.append(Replicas(self._team, model, live and OptimizerState(live, model)))
             return (mine := made[0].notes()) | {"lenient": mine["lenient"] + local}
 
         if self._team.size > 1:

@@ -15,8 +15,8 @@ from gradslab.checkpoint.items import Kind
 from gradslab.checkpoint.paths import open_regular
 from gradslab.errors import CheckpointError
 
-VERSION = 2
-"""The newest that can be read. A save writes version 1 unless weights or optimizer state are by rank."""
+VERSION = 3
+"""The newest that can be read. A save writes 3 only for split DTensors, and 2 only for state by rank."""
 MANIFEST = "gradslab.json"
 BLOCK_BYTES = 1 << 20
 _LARGEST_MANIFEST = 1 << 30
@@ -55,9 +55,14 @@ def combine(receipts: list[Json]) -> Json:
             if any(entry[name] != value for name, value in described.items()):
                 raise CheckpointError(f"The ranks disagree on the type, shape or layout of {key}.")
             entry["chunks"].append([*place, rank])
+    parts = {key: place for receipt in receipts for key, place in receipt["parts"].items()}
+    for part, (key, (shape, offset, _)) in parts.items():
+        described = {"dtype": tensors[part]["dtype"], "shape": shape, "dim_order": list(range(len(shape)))}
+        tensors.setdefault(key, {**described, "chunks": [], "parts": {}})["parts"][part] = offset
+    by_rank = receipts[0]["header"].get("by_rank", {}).keys() - {Kind.BUFFER.value}
     document = {
         "format": "gradslab",
-        "version": 2 if receipts[0]["header"].get("by_rank", {}).keys() - {Kind.BUFFER.value} else 1,
+        "version": 3 if parts else 2 if by_rank else 1,
         **receipts[0]["header"],
         "optimizer_values": {name: each for receipt in receipts for name, each in receipt["values"].items()},
         "ranks": [receipt["rank"] for receipt in receipts],
@@ -78,6 +83,12 @@ def _check_tensors(document: Json) -> None:
             )
             sound = sound and inside and start == covered
             covered += length
+        for name, offset in entry.get("parts", {}).items():
+            part = document["tensors"][name]
+            sides = zip(offset, part["shape"], shape, strict=True)
+            sound = sound and all(0 <= at <= size - length for at, length, size in sides)
+            sound = sound and part["dtype"] == entry["dtype"] and "parts" not in part
+            covered += math.prod(part["shape"])
         if not sound or covered != math.prod(shape):
             raise DamageError(f"the ranks' parts of {key} do not make up one whole tensor")
 
@@ -131,8 +142,12 @@ class Manifest:
     def seen_by(self, rank: int) -> "Manifest":
         """With that rank's own entries in the place of rank 0's. The two share their open files."""
         document, own = dict(self.document), self.document["ranks"][rank].get("own", {})
+        # The ranks need not have the same rank-local names.
+        keys = {f"model/{name}" for name in self.by_rank(Kind.PARAMETER, Kind.BUFFER) if rank}
+        tensors = {name: key for name, key in document["model"]["tensors"].items() if key not in keys}
         document["model"] = {
-            key: base | own.get("model", {}).get(key, {}) for key, base in document["model"].items()
+            key: base | own.get("model", {}).get(key, {})
+            for key, base in (document["model"] | {"tensors": tensors}).items()
         }
         document["optimizer"] = own.get("optimizer", document["optimizer"])
         document["optimizer_values"] = document["optimizer_values"] | own.get("optimizer_values", {})

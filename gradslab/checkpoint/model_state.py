@@ -11,12 +11,14 @@ from torch import nn
 from gradslab import _torch
 from gradslab.agreement import some
 from gradslab.checkpoint.backup import Backup
-from gradslab.checkpoint.chunks import Chunk, check_storable
+from gradslab.checkpoint.chunks import Chunk, check_storable, own_elements, split_window
 from gradslab.checkpoint.items import Item, Kind, own_prefix
 from gradslab.checkpoint.manifest import Json, Manifest
 from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
+from gradslab.ddp.dtensors import is_dtensor, ranks_of
 from gradslab.ddp.handle import Reducer, reducer_of
+from gradslab.ddp.structure import ignored_tensors
 from gradslab.ddp.wrappers import unwrap_model
 from gradslab.errors import UsageError
 from gradslab.shards import Shard
@@ -54,13 +56,25 @@ class ModelState:
         for name, live_name in self._names.items():
             value = self._live[live_name]
             if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
-                check_storable(name, value)
+                check_storable(name, own_elements(value))
                 self._tensors[name] = value
                 self._first_name[name] = self.names_by_id.setdefault(id(value), name)
+        windows = {name: split_window(name, tensor) for name, tensor in self._tensors.items()}
+        self._windows = {name: window for name, window in windows.items() if window is not None}
+        """This rank's part of each DTensor that is split."""
+        self.has_dtensors = any(map(is_dtensor, self._tensors.values()))
+        listed = {id(tensor) for module in self.module.modules() for tensor in ignored_tensors(module)}
+        self.rank_local = {name for name, each in self._tensors.items() if id(each) in listed}
+        """The names on DDP's ignore list. Other ranks may have others, or other shapes."""
         self.reducers: dict[str, Reducer] = {}
         """Each wrapper goes by the name of its first parameter."""
         self.wrapper_of: dict[str, str] = {}
         self._find_reducers()
+        self.rank_local = {
+            name
+            for name in self.rank_local - self._windows.keys()
+            if self._first_name[name] not in self.wrapper_of  # a submodule's own list does not count
+        }
         self._shards = self._find_shards()
         """By the id of each parameter of which this rank holds a part. Reading one would gather it."""
 
@@ -83,6 +97,7 @@ class ModelState:
         rest = [each for each in self.module.parameters() if id(each) in self.names_by_id]
         while (reducer := reducer_of(nn.ParameterList(rest))) is not None:
             wrapped = set(map(id, reducer.module.parameters()))
+            wrapped -= set(map(id, ignored_tensors(reducer.module)))
             if not (names := [self.names_by_id[id(each)] for each in rest if id(each) in wrapped]):
                 return
             self.reducers[names[0]] = reducer
@@ -93,13 +108,25 @@ class ModelState:
         tensors = [
             (self._first_name[name], tuple(tensor.shape), str(tensor.dtype), isinstance(tensor, nn.Parameter))
             for name, tensor in self._tensors.items()
+            if name not in self.rank_local
         ]
-        return [list(self._names), tensors]
+        return [[name for name in self._names if name not in self.rank_local], tensors, list(self._windows)]
+
+    def check_parts_are_among(self, ranks: set[int]) -> None:
+        for name in self._windows:
+            if not ranks_of(self._tensors[name].device_mesh) <= ranks:  # type: ignore[attr-defined]
+                raise UsageError(
+                    f"{name} is a DTensor with parts on ranks outside process_group. Save with all of its "
+                    "mesh's ranks, as by leaving process_group out."
+                )
 
     def _untied(self) -> dict[str, torch.Tensor]:
         """Those that this rank holds whole."""
-        whole = {name: tensor for name, tensor in self._tensors.items() if id(tensor) not in self._shards}
-        return {name: tensor for name, tensor in whole.items() if self._first_name[name] == name}
+        return {
+            name: own_elements(tensor)
+            for name, tensor in self._tensors.items()
+            if self._first_name[name] == name and id(tensor) not in self._shards and name not in self._windows
+        }
 
     def _sharded(self) -> dict[str, Shard]:
         return {
@@ -110,11 +137,11 @@ class ModelState:
         return {name: self._live[live] for name, live in self._names.items() if name not in self._tensors}
 
     def items(self) -> list[Item]:
-        weights = {name: each for name, each in self._untied().items() if isinstance(each, nn.Parameter)}
+        weights = {name for name, each in self._tensors.items() if isinstance(each, nn.Parameter)}
         return [
-            Item(Kind.PARAMETER, name, f"parameter {name}", value, [name])
+            Item(Kind.PARAMETER, name, f"parameter {name}", value, [name], name in self.rank_local)
             if name in weights
-            else Item(Kind.BUFFER, name, f"buffer {name}", value, ())
+            else Item(Kind.BUFFER, name, f"buffer {name}", value, (), name in self.rank_local)
             for name, value in (self._untied() | self._others()).items()
         ]
 
@@ -129,6 +156,11 @@ class ModelState:
             extent = shard.extent
             if extent.length or not (rank or math.prod(extent.shape)):
                 own.append(Chunk(f"model/{name}", extent.shape, extent.dim_order, extent.offset, shard.data))
+        own += [
+            Chunk.whole(f"model/{name}", own_elements(self._tensors[name])).within(window)
+            for name, window in self._windows.items()
+            if self._first_name[name] == name and all(window.sizes)
+        ]
         return common, own
 
     def header(self, encoder: Encoder, rank: int, local: set[str]) -> Json:
@@ -145,7 +177,7 @@ class ModelState:
         modules = list(self.module.modules())
         distinct = {id(each): each for each in (*self._tensors.values(), *self.module.parameters())}
         distinct |= {key: shard.data for key, shard in self._shards.items()}
-        tensors = [each for each in distinct.values() if not _is_expanded(each)]
+        tensors = [each for each in map(own_elements, distinct.values()) if not _is_expanded(each)]
         kept = backup.keep(tensors)
         members = [
             (module, name, tensor)
@@ -161,6 +193,7 @@ class ModelState:
             self._find_shards()  # What hooks wrote to gathered weights must not reach the shards afterwards.
             for tensor, old in zip(tensors, kept, strict=True):
                 old.copy_to(tensor)
+            torch.autograd.graph.increment_version(list(filter(is_dtensor, distinct.values())))
             self._shards_written()
             for module, name, tensor in members:
                 if getattr(module, name, None) is not tensor:  # A hook has put another in its place.
@@ -205,6 +238,9 @@ class ModelState:
             key = header["tensors"][first]
             if first in shards:
                 reads.into_shard(key, shards[first])
+            elif is_dtensor(live := self._tensors.get(first)):
+                saved[first] = torch.empty_like(live) if first in apart else live.detach()  # type: ignore[arg-type,union-attr]
+                reads.into(key, own_elements(saved[first]), self._windows.get(first))
             elif first in self._tensors and first not in apart:
                 saved[first] = reads.into(key, self._tensors[first].detach())
             else:
@@ -245,7 +281,7 @@ class ModelState:
             self._first_name[name]
             for name, tensor in self._tensors.items()
             if name.startswith(prefixes)
-            or (id(tensor) not in self._shards and type(tensor.detach()) is not torch.Tensor)
+            or (id(tensor) not in self._shards and type(own_elements(tensor).detach()) is not torch.Tensor)
         }
 
     def _check_names_and_shapes(self, manifest: Manifest) -> None:

@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 
+from gradslab import _torch
 from gradslab.checkpoint.backup import Backup
-from gradslab.checkpoint.chunks import DTYPES, Chunk, check_storable
+from gradslab.checkpoint.chunks import DTYPES, Chunk, check_storable, own_elements, split_window
 from gradslab.checkpoint.items import Item, Kind, own_prefix
 from gradslab.checkpoint.manifest import Json, Manifest
-from gradslab.checkpoint.model_state import some
+from gradslab.checkpoint.model_state import ModelState, some
 from gradslab.checkpoint.reading import Reads, scratch_device
 from gradslab.checkpoint.values import Encoder, decode
 from gradslab.checkpoint.wrapped import unwrapped, wrapped
+from gradslab.ddp.by_rank import plain
+from gradslab.ddp.dtensors import is_dtensor
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.shards import CLASS_NAME, MASTER, SCALAR_KEYS, TORN, TORN_MESSAGE, Extent, NamedState, Shard
 from gradslab.tensors import flatten, unflatten
@@ -36,7 +39,7 @@ class _StockOptimizer:
         }
 
     def extents(self) -> dict[str, Extent]:
-        return {name: Extent.whole(parameter) for name, parameter in self._parameters.items()}
+        return {name: Extent.whole(own_elements(each)) for name, each in self._parameters.items()}
 
     def named_state(self) -> NamedState:
         packed, extents = dict(self._optimizer.state_dict()), self.extents()
@@ -45,14 +48,14 @@ class _StockOptimizer:
             names = [self._names[id(parameter)] for parameter in live["params"]]
             groups.append({**saved, "params": names})
             for name, index in zip(names, saved["params"], strict=True):
-                state = states.get(index, {})
+                state = {k: _unspread(v, self._parameters[name]) for k, v in states.get(index, {}).items()}
                 parameters[name] = {key: _as_shard(name, key, state[key], extents[name]) for key in state}
         return NamedState(parameters, groups, {"stock": packed} if packed else {})
 
     def load_named_state(self, state: NamedState) -> None:
         index = {name: number for number, name in enumerate(self._parameters)}
         states = {
-            index[name]: {key: _as_tensor(value) for key, value in values.items()}
+            index[name]: {key: _as_tensor(value, self._parameters[name]) for key, value in values.items()}
             for name, values in state.parameters.items()
         }
         self._optimizer.load_state_dict(
@@ -64,6 +67,13 @@ class _StockOptimizer:
                 ],
             }
         )
+
+
+def _unspread(value: Any, parameter: Any) -> Any:
+    """Any other DTensor is refused as it is stored."""
+    value = plain(value)
+    alike = is_dtensor(value) and is_dtensor(parameter) and value.shape == parameter.shape
+    return own_elements(value) if alike and value.placements == parameter.placements else value
 
 
 def _as_shard(name: str, key: str, value: Any, extent: Extent) -> Any:
@@ -79,12 +89,11 @@ def _as_shard(name: str, key: str, value: Any, extent: Extent) -> Any:
     return Shard(flatten(value, extent.dim_order), extent)
 
 
-def _as_tensor(value: Any) -> Any:
-    return (
-        unflatten(value.data, value.extent.shape, value.extent.dim_order)
-        if isinstance(value, Shard)
-        else value
-    )
+def _as_tensor(value: Any, parameter: torch.Tensor) -> Any:
+    if not isinstance(value, Shard):
+        return value
+    tensor = unflatten(value.data, value.extent.shape, value.extent.dim_order)
+    return _torch.dtensor_over(tensor, parameter) if is_dtensor(parameter) else tensor
 
 
 def _kind(optimizer: torch.optim.Optimizer) -> str:
@@ -104,9 +113,8 @@ def _earlier_kind(optimizer: torch.optim.Optimizer) -> str | None:
 class OptimizerState:
     """One rank's side of an optimizer, for one save or one load."""
 
-    def __init__(self, optimizer: Any, names: dict[int, str]) -> None:
-        """`names` gives the checkpoint's name for each parameter's id."""
-        _check_optimizer(optimizer, names)
+    def __init__(self, optimizer: Any, model: ModelState) -> None:
+        _check_optimizer(optimizer, names := model.names_by_id)
         ours = hasattr(optimizer, "named_state")
         self._optimizer = optimizer
         self._named: Any = optimizer if ours else _StockOptimizer(optimizer, names)
@@ -122,9 +130,14 @@ class OptimizerState:
         self._saved_as = {name: names[id(parameter)] for name, parameter in parameters.items()}
         self._devices = {name: parameter.device for name, parameter in parameters.items()}
         self._mastered = {name for name, each in parameters.items() if ours and each.element_size() < 4}
+        self._windows = {name: split_window(name, parameter) for name, parameter in parameters.items()}
+        self._rank_local = model.rank_local
+        shared = (name for name, saved_as in self._saved_as.items() if saved_as not in self._rank_local)
+        self._bits = {name: bit for bit, name in enumerate(shared)}
+        """For the parameters that all ranks have."""
 
     def signature(self) -> list[str]:
-        return list(self._saved_as.values())
+        return [self._saved_as[name] for name in self._bits]
 
     def check_savable(self) -> None:
         if self._state.shared.get(TORN):
@@ -132,8 +145,13 @@ class OptimizerState:
 
     def held_whole(self) -> int:
         """A bit for each parameter whose entire state this rank holds."""
-        extents = map(self._extents.__getitem__, self._saved_as)
-        return sum(1 << bit for bit, extent in enumerate(extents) if extent.length == math.prod(extent.shape))
+        return sum(1 << bit for name, bit in self._bits.items() if self._holds_whole(name))
+
+    def _holds_whole(self, name: str) -> bool:
+        return self._extents[name].length == math.prod(self._extents[name].shape) and not self._windows[name]
+
+    def _is_unsharded(self, name: str, replicated: int) -> bool:
+        return name not in self._bits or bool(replicated >> self._bits[name] & 1)
 
     def _entries(self, name: str) -> tuple[dict[str, Shard], dict[str, Any]]:
         """A parameter's Shards, in one order on all ranks, and its other values."""
@@ -143,21 +161,27 @@ class OptimizerState:
             raise UsageError(f"The optimizer's state of {name} has a key that is no string. Rename it.")
         return shards, {key: unwrapped(value) for key, value in entries.items() if key not in shards}
 
-    def items(self, replicated: int) -> list[Item]:
-        items = []
-        for number, group in enumerate(self._state.groups):
-            names, label = self._saved_names(group), f"the settings of optimizer group {number}"
+    def items(self, replicated: int, any_rank_local: bool) -> list[Item]:
+        items: list[Item] = []
+        groups = []
+        for group in self._state.groups:
+            number, names = len(items), self._saved_names(group)
             settings = _in_order({key: group[key] for key in group if key not in _KERNEL_CHOICES})
-            items.append(Item(Kind.SETTINGS, f"group {number}", label, [names, settings], names))
+            groups.append([names, settings])
+            if (names := [name for name in names if name not in self._rank_local]) or not any_rank_local:
+                label = f"the settings of optimizer group {number}"
+                items.append(Item(Kind.SETTINGS, f"group {number}", label, [names, settings], names))
+        if any_rank_local:
+            items.append(Item(Kind.SETTINGS, "groups", "the optimizer's groups", groups, (), rank_local=True))
         label = "the loss scale or other state of the optimizer as a whole"
         items.append(Item(Kind.SETTINGS, "loss scale", label, self._state.shared, self.signature()))
-        for bit, (name, saved_as) in enumerate(self._saved_as.items()):
+        for name, saved_as in self._saved_as.items():
             extent, (shards, rest) = self._extents[name], self._entries(name)
             label = f"the optimizer's state of {saved_as}"
-            if extent.length and replicated >> bit & 1:
+            if name not in self._bits or (extent.length and self._is_unsharded(name, replicated)):
                 value = [_in_order(rest), {key: shard.data for key, shard in shards.items()}]
-                items.append(Item(Kind.STATE, saved_as, label, value, [saved_as]))
-            elif 0 < extent.length < math.prod(extent.shape):
+                items.append(Item(Kind.STATE, saved_as, label, value, [saved_as], name not in self._bits))
+            elif extent.length and not self._holds_whole(name):
                 items.append(Item(Kind.SHARDED, saved_as, label, [_in_order(rest), list(shards)], [saved_as]))
         return items
 
@@ -168,10 +192,13 @@ class OptimizerState:
         common: list[Chunk] = []
         own: list[Chunk] = []
         values: Json = {}
-        for bit, (name, saved_as) in enumerate(self._saved_as.items()):
-            extent, everywhere = self._extents[name], replicated >> bit & 1 and saved_as not in local
+        for name, saved_as in self._saved_as.items():
+            extent, everywhere = (
+                self._extents[name],
+                self._is_unsharded(name, replicated) and saved_as not in local,
+            )
             (shards, rest), prefix = self._entries(name), own_prefix(rank) if saved_as in local else ""
-            answers = rank == 0 if everywhere else extent.length and extent.offset == 0
+            answers = rank == 0 if everywhere else saved_as in local or (extent.length and extent.offset == 0)
             (common if everywhere and extent.length else own).extend(
                 Chunk(
                     prefix + _key(saved_as, key),
@@ -179,7 +206,7 @@ class OptimizerState:
                     extent.dim_order,
                     each.extent.offset,
                     each.data,
-                )
+                ).within(self._windows[name])
                 for key, each in shards.items()
                 if each.extent.length or (answers and not extent.length)
             )
@@ -206,7 +233,7 @@ class OptimizerState:
         if header["kind"] not in (kind, _earlier_kind(self._optimizer)):
             raise UsageError(f"{path} holds the state of {header['kind']}, not {kind}. {_REMEDY}")
         unmatched, groups = decode(header["groups"], reads.whole), []
-        if strays := {name for group in unmatched for name in group["params"]} ^ set(self.signature()):
+        if strays := {name for group in unmatched for name in group["params"]} ^ {*self._saved_as.values()}:
             raise UsageError(f"Only one of {path} and this optimizer trains {some(strays)}. {_REMEDY}")
         for number, live in enumerate(self._state.groups):
             wanted = set(self._saved_names(live))
@@ -264,7 +291,7 @@ class OptimizerState:
             device, shards = places[self._devices[name]], {}
             for key, at in sources[name].items():
                 extent = (self._master_extents if key == MASTER else self._extents)[name]
-                shards[key] = Shard(reads.extent(at, extent, device), extent)
+                shards[key] = Shard(reads.extent(at, extent, device, self._windows[name]), extent)
             # State with a shape of its own, such as a factor, is read by its parameter's owner alone.
             elsewhere = self._extents[name].length < min(1, math.prod(self._extents[name].shape))
             stored = partial(_absent, manifest) if elsewhere else partial(reads.whole, device=device)

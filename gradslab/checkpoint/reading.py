@@ -15,6 +15,7 @@ from gradslab.checkpoint.storage import read_runs
 from gradslab.checkpoint.team import Team
 from gradslab.shards import Extent, Shard
 from gradslab.tensors import own_mapping, round_up, unflatten
+from gradslab.windows import Box, Window, boxes, clipped, copy_overlap
 
 BLOCK_BYTES = 16 << 20
 """The most that a rank reads or receives at a time."""
@@ -23,10 +24,17 @@ _CPU = torch.device("cpu")
 
 
 class _Target(NamedTuple):
-    """The saved elements from `start` on, which go into `view` in its logical order."""
+    """The saved elements from `start` to `stop`, which go into `view` in its logical order."""
 
     start: int
+    stop: int
     view: torch.Tensor
+    offset: tuple[int, ...] | None = None
+    """If given, `view` is the box there in the saved tensor, and takes only some of those elements."""
+
+    @classmethod
+    def run(cls, start: int, view: torch.Tensor) -> "_Target":
+        return cls(start, start + view.numel(), view)
 
 
 class _Run(NamedTuple):
@@ -49,22 +57,47 @@ class Reads:
         self._reordered: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Shards that were saved in another memory order, each with what it is copied from."""
 
-    def into(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Fill `tensor`, which has the saved shape, and any type, device and memory order."""
-        self._targets[key].append(_Target(0, tensor.detach().permute(self._saved[key]["dim_order"])))
+    def into(self, key: str, tensor: torch.Tensor, window: Window | None = None) -> torch.Tensor:
+        """Fill `tensor`, which has the saved shape or is that `window`, in any type, device and order."""
+        if (origin := self._origin(key, window)) is not None:
+            self._into_boxes(key, [Box(origin, tensor.detach())])
+        else:
+            self._targets[key].append(_Target.run(0, tensor.detach().permute(self._saved[key]["dim_order"])))
         return tensor
+
+    def _origin(self, key: str, window: Window | None) -> tuple[int, ...] | None:
+        """None unless the saved or the wanted tensor is split."""
+        if window is not None:
+            return window.offset
+        return (0,) * len(self._saved[key]["shape"]) if "parts" in self._saved[key] else None
+
+    def _into_boxes(self, key: str, wanted: list[Box]) -> None:
+        whole = self._saved[key]
+        for part, origin in whole.get("parts", {key: [0] * len(whole["shape"])}).items():
+            saved = self._saved[part]
+            for box in filter(None, (clipped(each, origin, saved["shape"]) for each in wanted)):
+                offset, first, last = tuple(map(operator.sub, box.offset, origin)), 0, 0
+                for dim in saved["dim_order"]:
+                    first = first * saved["shape"][dim] + offset[dim]
+                    last = last * saved["shape"][dim] + offset[dim] + box.view.shape[dim] - 1
+                self._targets[part].append(_Target(first, last + 1, box.view, offset))
 
     def whole(self, key: str, device: torch.device = _CPU) -> torch.Tensor:
         shape, order = self._saved[key]["shape"], self._saved[key]["dim_order"]
         return self.into(key, unflatten(self._empty(key, math.prod(shape), device), shape, order))
 
-    def extent(self, key: str, extent: Extent, device: torch.device) -> torch.Tensor:
+    def extent(
+        self, key: str, extent: Extent, device: torch.device, window: Window | None = None
+    ) -> torch.Tensor:
         """A flat run in the reader's memory order. A tensor that was saved in another is read whole."""
+        if (origin := self._origin(key, window)) is not None:
+            self._into_boxes(key, boxes(run := self._empty(key, extent.length, device), extent, origin))
+            return run
         if not extent.length or same_order(extent.shape, extent.dim_order, self._saved[key]["dim_order"]):
             dtype = self._dtype(key)
             memory = own_mapping(extent.length * dtype.itemsize, device)
             run = torch.frombuffer(memory, dtype=dtype) if memory else self._empty(key, extent.length, device)
-            self._targets[key].append(_Target(extent.offset, run))
+            self._targets[key].append(_Target.run(extent.offset, run))
             return run
         flat = self._empty(key, math.prod(extent.shape), device)
         self.into(key, unflatten(flat, extent.shape, extent.dim_order))
@@ -72,8 +105,10 @@ class Reads:
 
     def into_shard(self, key: str, shard: Shard) -> None:
         extent = shard.extent
-        if same_order(extent.shape, extent.dim_order, self._saved[key]["dim_order"]):
-            self._targets[key].append(_Target(extent.offset, shard.data))
+        if (origin := self._origin(key, None)) is not None:
+            self._into_boxes(key, boxes(shard.data, extent, origin))
+        elif same_order(extent.shape, extent.dim_order, self._saved[key]["dim_order"]):
+            self._targets[key].append(_Target.run(extent.offset, shard.data))
         else:
             self._reordered.append((shard.data, self.extent(key, extent, _CPU)))
 
@@ -111,7 +146,7 @@ class Reads:
 
     def _overlaps(self, key: str, start: int, count: int) -> Iterator[tuple[_Target, int, int]]:
         for target in self._targets.get(key, ()):
-            first, end = max(start, target.start), min(start + count, target.start + target.view.numel())
+            first, end = max(start, target.start), min(start + count, target.stop)
             if first < end:
                 yield target, first, end
 
@@ -176,7 +211,12 @@ class Reads:
         for run in runs:
             for target, first, end in self._overlaps(run.key, run.start, run.length):
                 elements = self._elements(run, block)[first - run.start : end - run.start]
-                copy_run(target.view, first - target.start, elements)
+                if target.offset is None:
+                    copy_run(target.view, first - target.start, elements)
+                    continue
+                shape, order = (tuple(self._saved[run.key][name]) for name in ("shape", "dim_order"))
+                for box in boxes(elements, Extent(first, end - first, shape, order), [0] * len(shape)):
+                    copy_overlap(Box(target.offset, target.view), box)
 
 
 class _FirstFailure:

@@ -5,7 +5,7 @@ import operator
 import zlib
 from collections import defaultdict
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch.distributed as dist
@@ -35,6 +35,7 @@ class Replicas:
         return {
             "whole": hex(self._optimizer.held_whole() if self._optimizer else 0),
             "wrapped": list(self._model.reducers),
+            "rank_local": bool(self._model.rank_local),
             "lenient": list(lenient),
             "local_steps": [name for name, each in lenient.items() if each.options.replica_check_interval],
         }
@@ -53,12 +54,14 @@ class Replicas:
         if self._team.size == 1 or (wrapped_only and not any(each["wrapped"] for each in notes)):
             return []
         lenient = {name for each in notes for name in each["lenient"]}
+        any_rank_local = any(each["rank_local"] for each in notes)
         items: list[Item] = []
         digests: Digests = {}
 
         def summarize() -> Any:
             items.extend(self._model.items())
-            items.extend(self._optimizer.items(held_by_all(notes)) if self._optimizer else ())
+            if self._optimizer is not None:
+                items.extend(self._optimizer.items(held_by_all(notes), any_rank_local))
             if wrapped_only:
                 items[:] = [item for item in items if self._wrappers_of(item) - lenient]
             digests.update(_digests(items))
@@ -73,12 +76,16 @@ class Replicas:
         labels = {label for row in rows for label, _ in row.items() ^ rows[0].items()}
         differing = [item for item in items if item.label in labels]
         self._team.run_on_all(lambda: self._refuse_drift(differing, rows, lenient, remedy))
-        # One rank may have an optimizer group that the others lack.
-        known = {item.label for item in items}
-        return differing + [Item(Kind.SETTINGS, label, label, None, ()) for label in labels - known]
+        # One rank may have an optimizer group, or an expert, that the others lack.
+        missing = {label: Item(Kind.SETTINGS, label, label, None, ()) for label in labels}
+        if any_rank_local:
+            own = [(item.kind.value, item.name, item.label) for item in differing if item.rank_local]
+            for kind, name, label in chain.from_iterable(self._team.gather(own)):
+                missing[label] = Item(Kind(kind), name, label, None, (), rank_local=True)
+        return list((missing | {item.label: item for item in differing}).values())
 
-    def is_unwrapped(self, item: Item) -> bool:
-        return not self._wrappers_of(item)
+    def is_unexplained(self, item: Item) -> bool:
+        return not (item.rank_local or self._wrappers_of(item))
 
     def _wrappers_of(self, item: Item) -> set[str]:
         wrapper_of = self._model.wrapper_of
@@ -94,6 +101,8 @@ class Replicas:
 
     def _refuse_drift(self, items: list[Item], rows: list[Digests], lenient: set[str], remedy: str) -> None:
         ranks = {name: self._ranks_of(reducer) for name, reducer in self._model.reducers.items()}
+        if self._model.has_dtensors:  # What is not split is replicated over their mesh too.
+            ranks = {name: list(range(self._team.size)) for name in ranks}
         for item in items:
             for wrapper in sorted(self._wrappers_of(item) - lenient):
                 if len({rows[rank].get(item.label) for rank in ranks[wrapper]}) > 1:

@@ -200,7 +200,9 @@ class _Saving:
         if hasattr(optimizer, "synchronize"):
             optimizer.synchronize()
         self._model = ModelState(model)
-        self._optimizer = None if optimizer is None else OptimizerState(optimizer, self._model.names_by_id)
+        if (group := self._team.group) is not None:
+            self._model.check_parts_are_among(set(dist.get_process_group_ranks(group)))
+        self._optimizer = None if optimizer is None else OptimizerState(optimizer, self._model)
         if self._optimizer is not None:
             self._optimizer.check_savable()
         self._replicas = Replicas(self._team, self._model, self._optimizer)
@@ -208,7 +210,8 @@ class _Saving:
             "iteration": self._iteration,
             "model": zlib.crc32(repr(self._model.signature()).encode()),
             "optimizer": self._optimizer and zlib.crc32(repr(self._optimizer.signature()).encode()),
-            "grouped": any(each.options.shard_group_size for each in self._model.reducers.values()),
+            "twins": self._model.has_dtensors
+            or any(each.options.shard_group_size for each in self._model.reducers.values()),
             **self._replicas.notes(),
         }
 
@@ -218,7 +221,7 @@ class _Saving:
         self._local: list[Item] = self._replicas.compare(plans, _REMEDY)
 
     def settle_twins(self) -> None:
-        if not any(plan["grouped"] for plan in self._plans):
+        if not any(plan["twins"] for plan in self._plans):
             return
         found: list[list[Chunk]] = []
 
@@ -227,11 +230,12 @@ class _Saving:
             return twins.describe(found[0])
 
         described = self._team.run_on_all(describe)
-        self._settled = twins.to_write(found[0], described, self._team.rank, _REMEDY), found[1]
+        drifted = [item.name for item in self._local if item.kind is Kind.PARAMETER and not item.rank_local]
+        self._settled = twins.to_write(found[0], described, self._team.rank, drifted, _REMEDY), found[1]
 
     def warning(self) -> str | None:
         """A difference that no wrapper was told of may be a forgotten wrapper."""
-        unexplained = filter(self._replicas.is_unwrapped, self._local)
+        unexplained = filter(self._replicas.is_unexplained, self._local)
         if not (labels := [item.label for item in unexplained if item.kind is not Kind.BUFFER]):
             return None
         return (
@@ -272,7 +276,7 @@ class _Saving:
             whole, shards, values = self._optimizer.collect(encoder, rank, held_by_all(self._plans), local)
             common, own = common + whole, own + shards
             if rank and local:
-                mine["optimizer_values"] = {name: values.pop(name) for name in sorted(local)}
+                mine["optimizer_values"] = {name: values.pop(name) for name in sorted(local & values.keys())}
             if rank and names_of(self._local, Kind.SETTINGS):
                 mine["optimizer"] = self._optimizer.header(encoder)
         self._receipt |= {"values": values, "rank": {"own": mine} if mine else {}}

@@ -26,6 +26,7 @@ from gradslab.checkpoint.team import Team
 from gradslab.errors import CheckpointError, UsageError
 from gradslab.optional import require
 from gradslab.tensors import unflatten
+from gradslab.windows import Box, copy_overlap
 
 _SINGLE = "model.safetensors"
 _Readers = dict[str, Callable[[], torch.Tensor]]
@@ -112,6 +113,11 @@ def _from_checkpoint(manifest: Manifest) -> _Readers:
     def read(key: str) -> torch.Tensor:
         saved = manifest.document["tensors"][key]
         flat = torch.empty(math.prod(saved["shape"]), dtype=DTYPES[saved["dtype"]], device="cpu")
+        if "parts" in saved:
+            whole = Box((0,) * len(saved["shape"]), flat.view(saved["shape"]))
+            for part, offset in saved["parts"].items():
+                copy_overlap(whole, Box(tuple(offset), read(part)))
+            return whole.view
         read_runs(manifest, {key: (0, flat)} if flat.numel() else {})
         if _identity(manifest) != opened:
             raise CheckpointError(f"{manifest.path} was replaced while it was being read. Open it again.")

@@ -180,7 +180,7 @@ class Reducer(Joinable):
     def _install_hooks(self, cap_bytes: int) -> None:
         module, options, control = self.module, self.options, self.control
         reducer, store = self._reducer, self._reducer.store
-        self._guard = StepGuard(reducer, weakly(self._inside_no_sync))
+        self._guard = StepGuard(module, reducer, weakly(self._inside_no_sync))
         self._hooks = BackwardHooks(module, reducer, self._backward_syncs)
         self._undo: list[Callable[[], object]] = [self._hooks.remove]
         if options.fuse_grad_accumulation and options.use_contiguous_buffers:

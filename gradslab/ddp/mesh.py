@@ -60,6 +60,15 @@ class TensorParallel:
         spans = self.mesh is None or own == self.mesh or ranks_of(self.mesh) <= ranks_of(own)
         return replicas(parameter) * (1 if spans else self.size)
 
+    def is_first_copy(self, parameter: nn.Parameter) -> bool:
+        """Whether this is the first of the ranks that `copies` counts."""
+        place = () if self.mesh is None else self.mesh.get_coordinate()
+        if type(parameter) is not LocalPart:
+            return not any(place)
+        return not any(
+            at for at, how in zip(place, parameter.owner.placements, strict=True) if how.is_replicate()
+        )
+
     def gather(self, value: torch.Tensor) -> torch.Tensor:
         """All ranks' values, in a row. A device is not waited for."""
         row = value.view(1)

@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from gradslab import _torch
 from gradslab.ddp import dropped
+from gradslab.ddp.by_rank import RankLocalState
 from gradslab.ddp.dtensors import index_by_id
 from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.stand_in import GradientStandIn
@@ -23,7 +24,9 @@ _guards: "weakref.WeakSet[StepGuard]" = weakref.WeakSet()
 
 
 class StepGuard:
-    def __init__(self, reducer: BucketReducer, local_steps_allowed: Callable[[], bool]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, reducer: BucketReducer, local_steps_allowed: Callable[[], bool]
+    ) -> None:
         self.serial, self._reducer, self._local_steps_allowed = reducer.serial, reducer, local_steps_allowed
         store = reducer.store
         self._index_of = index_by_id(store.parameters)
@@ -32,13 +35,19 @@ class StepGuard:
         """Those that hold the model's parameters, each with the reducer's count at its last step."""
         self._parts: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         """Those inside a ZeroRedundancyOptimizer, which hold this rank's share, or nothing."""
+        control, any_own = reducer.control, reducer.structure.any_rank_local
+        self._rank_local = RankLocalState(module) if any_own and control.size > 1 else None
         _install_hook()
         _guards.add(self)
 
     def stop(self) -> None:
         _guards.discard(self)
+        if self._rank_local is not None:
+            self._rank_local.remove()
 
     def check(self, optimizer: Optimizer, after_closure: bool) -> None:
+        if self._rank_local is not None:
+            self._rank_local.watch(optimizer)
         found = (self._index_of.get(id(p)) for group in optimizer.param_groups for p in group["params"])
         if held := [index for index in found if index is not None]:
             with self._reducer.lock:

@@ -21,6 +21,13 @@ def ignored_names(module: nn.Module) -> set[str]:
     return {_torch.plain_name(name).lstrip(".") for name in _torch.names_that_ddp_ignores(module)}
 
 
+def ignored_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """As the module has them, so a DTensor as itself."""
+    names = ignored_names(module)
+    named = chain(module.named_parameters(), module.named_buffers()) if names else ()
+    return [tensor for name, tensor in named if _torch.plain_name(name) in names]
+
+
 def _listed(module: nn.Module, named: Iterable[tuple[str, Any]], ignored: bool) -> dict[str, Any]:
     names, plain = ignored_names(module), ((_torch.plain_name(name), each) for name, each in named)
     return {name: local_part(each) for name, each in plain if (name in names) == ignored}

@@ -20,7 +20,7 @@ _HELD, _LEFT_OUT = 0, 1
 
 
 def note_keys(packed: dict[str, Any], held: list[list[str]], left_out: list[list[Any]]) -> None:
-    """For each parameter: the state that all ranks list, and the keys that only its owner does."""
+    """For each averaged parameter: the state that all ranks list, and the keys that only its owner does."""
     packed[_OURS][_KEYS] = {_HELD: held, _LEFT_OUT: left_out}
 
 

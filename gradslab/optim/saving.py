@@ -6,13 +6,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gradslab import _torch
+from gradslab.ddp import by_rank
+from gradslab.ddp.dtensors import is_split, leaf
 from gradslab.ddp.gradients import ShardedGradients
+from gradslab.ddp.mesh import TensorParallel
 from gradslab.ddp.protocol import Gradients
 from gradslab.errors import UsageError
 from gradslab.optim import extras
@@ -46,7 +50,7 @@ class Saving:
         scaler: Scaler,
     ) -> None:
         self._gradients, self._membership, self._segments, self._view = gradients, membership, segments, view
-        self._scaler = scaler
+        self._scaler, self._mesh = scaler, TensorParallel(gradients.parameters[: gradients.averaged])
         self._consolidated: tuple[int, dict[int, dict[str, Any]]] | None = None
         """The rank that has the whole state, and there that state."""
         self._torn = False
@@ -113,7 +117,10 @@ class Saving:
                     for key, value in state.items()
                 }
             tensors[index] = conversions.to_tensors(state, gradients.parameters[index])
-            tensors[index] |= self._placed(index, state) if gradients.sharded else {}
+            if gradients.is_sharded(index):
+                tensors[index] |= self._placed(index, state, tensors[index])
+            else:
+                tensors[index] = conversions.spread(tensors[index], gradients.parameters[index])
             for key in self._left_out(index):
                 tensors[index].pop(key, None)
         extents = {
@@ -123,26 +130,47 @@ class Saving:
             i: gradients.extent(i) for i in self._segments.wholes if i in self._membership.indices
         }:
             extents["master_extents"] = masters
-        return conversions.pack(self._saved(groups), members, tensors, extents, shared)
+        packed = conversions.pack(self._saved(groups), members, tensors, extents, shared)
+        for number, index in enumerate(self._order() if gradients.sharded else ()):
+            packed["gradslab"]["extents"][number] += self._origin(index)
+        return packed
+
+    def _order(self) -> list[int]:
+        """The parameters as a `state_dict` numbers them."""
+        return [index for members in self._membership.members for index in members]
+
+    def _origin(self, index: int) -> list[int]:
+        """Where this rank's part of a split DTensor begins. It follows the extent."""
+        parameter = self._gradients.parameters[index]
+        return list(Window.of(leaf(parameter)).offset) if is_split(parameter) else []
+
+    def _rank_local(self) -> dict[int, str]:
+        """Those parameters' names by their number."""
+        names, first = self._membership.names, self._gradients.averaged
+        return {number: names[index] for number, index in enumerate(self._order()) if index >= first}
 
     def _left_out(self, index: int) -> list[Any]:
         """A stand-in for what is no tensor would pass for a replica of the owner's value."""
         return self._segments.wholes.plain_keys(index) if index in self._segments.wholes else []
 
     def _note_keys(self, packed: dict[str, Any]) -> None:
-        order = [index for members in self._membership.members for index in members]
-        entries = (packed["state"].get(number, {}) for number in range(len(order)))
+        order = self._order()
+        shared = [(number, index) for number, index in enumerate(order) if index < self._gradients.averaged]
+        entries = (packed["state"].get(number, {}) for number, _ in shared)
         held = [[str(key) for key, value in entry.items() if torch.is_tensor(value)] for entry in entries]
-        extras.note_keys(packed, held, list(map(self._left_out, order)))
+        extras.note_keys(packed, held, [self._left_out(index) for _, index in shared])
 
-    def _placed(self, index: int, state: State) -> dict[str, Any]:
+    def _placed(self, index: int, state: State, tensors: dict[str, Any]) -> dict[str, Any]:
         """The values of which other ranks hold the rest, or all."""
         parameter, wholes = self._gradients.parameters[index], self._segments.wholes
-        window, placed = Window.of(parameter), dict[str, Any]()
+        window, placed = Window.of(leaf(parameter), self._membership.names[index]), dict[str, Any]()
         elsewhere = index in wholes and wholes.extent(index).length < parameter.numel()
         for key, value in state.items():
-            if isinstance(value, Shard) and value.extent.length < parameter.numel():
-                placed[key] = PlacedTensor.of(value.data, Whereabouts(value.extent, window))
+            if isinstance(value, Shard) and (
+                value.extent.length < parameter.numel() or self._mesh.mesh is not None
+            ):
+                where = Whereabouts(value.extent, window, self._mesh.is_first_copy(parameter))
+                placed[key] = PlacedTensor.of(tensors[key], where)
             elif elsewhere and torch.is_tensor(value) and value.shape[:1] == (0,):
                 like = value.new_empty(value.shape[1:], device="meta")
                 none = replace(Extent.whole(like), length=0)
@@ -156,7 +184,8 @@ class Saving:
         with torch.no_grad():
             gathered = conversions.gather_states(self._gradients, states, keep)  # type: ignore[arg-type]
             owned = self._segments.wholes.gathered(whole, keep)
-        return gathered | {index: state | gathered.get(index, {}) for index, state in owned.items()}
+        gathered |= {index: state | gathered.get(index, {}) for index, state in owned.items()}
+        return {i: conversions.spread(state, self._gradients.parameters[i]) for i, state in gathered.items()}
 
     def consolidate(self, to: int) -> None:
         if isinstance(self._gradients, ShardedGradients):
@@ -178,7 +207,8 @@ class Saving:
         if options is None:
             _torch.prime_for_checkpoint(face)
         elif options.full_state_dict:  # torch gathers only DTensors
-            whole, keep = True, not (options.cpu_offload and dist.is_initialized() and dist.get_rank())
+            dropped = options.cpu_offload and dist.is_initialized() and dist.get_rank()
+            whole, keep = True, not dropped or self._mesh.mesh is not None
         for hook in before:
             hook(face)
         if self._torn and warns:
@@ -199,7 +229,7 @@ class Saving:
         packed = _through(after, face, packed)
         if options is not None:
             extras.stow(packed, face.param_groups, options)
-        return packed
+        return by_rank.mark_optimizer_state(packed, face, self._rank_local()) if warns else packed
 
     def named_state(self, face: torch.optim.Optimizer, hooks: bool) -> NamedState:
         if hooks and any(_torch.state_dict_hooks(face, loading=False)):
@@ -220,12 +250,14 @@ class Saving:
     def _unpack(self, state_dict: dict[str, Any]) -> Unpacked:
         saved, shared = conversions.unpack(state_dict)
         self._check_groups(state_dict["param_groups"])
-        order, states = [index for members in self._membership.members for index in members], {}
-        for number, (index, (values, ranges)) in enumerate(zip(order, saved, strict=True)):
+        numbers, states = count(), {}  # of the parameters that all ranks have
+        for index, (values, ranges) in zip(self._order(), saved, strict=True):
             wanted, parameter = self._segments.extent(index), self._gradients.parameters[index]
             held, master = (each and replace(wanted, offset=each[0], length=each[1]) for each in ranges)
             held = held or replace(wanted, offset=0, length=parameter.numel())
-            if not conversions.covers(held, wanted):
+            if not conversions.covers(held, wanted) or (
+                ranges[0] and [*ranges[0][2:]] != self._origin(index)
+            ):
                 raise conversions.other_shard_error(self._membership.names[index])
             if not isinstance(values, Mapping) or any(
                 t.is_meta or t.is_sparse for t in _torch.tensors_in(values)
@@ -233,10 +265,11 @@ class Saving:
                 raise UsageError(
                     f"The saved state of {self._membership.names[index]} is no dict of dense values."
                 )
-            values = extras.completed(values, shared, number, self._membership.names[index])
-            states[index] = conversions.from_tensors(
-                {k: local(v) for k, v in values.items()}, parameter, held, master
-            )
+            if index < self._gradients.averaged:
+                values = extras.completed(values, shared, next(numbers), self._membership.names[index])
+            values = {key: local(by_rank.plain(value)) for key, value in values.items()}
+            values = conversions.unspread(values, parameter, self._membership.names[index], bool(ranges[0]))
+            states[index] = conversions.from_tensors(values, parameter, held, master)
         return self._as_kept(states), state_dict["param_groups"], shared
 
     def _by_index(self, state: NamedState) -> Unpacked:
@@ -297,7 +330,8 @@ class Saving:
 
     def load_state_dict(self, face: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
         before, after = _torch.state_dict_hooks(face, loading=True)
-        state_dict = extras.unstowed(state_dict)
+        self._segments.follow_groups()
+        state_dict = extras.unstowed(by_rank.own_optimizer_state(state_dict, self._rank_local()))
         state_dict = _through(before, face, copy.copy(state_dict))
         self._segments.follow_groups()
         self.load(face.param_groups, *self._unpack(state_dict))

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import is_dtensor, leaf
 from gradslab.ddp.gradients import ShardedGradients
 from gradslab.errors import UsageError
-from gradslab.optim.batches import State, is_dense
+from gradslab.optim.batches import State, is_dense, is_per_element
 from gradslab.optim.placed import PlacedTensor
 from gradslab.shards import MASTER, SCALAR_KEYS, Extent, Shard
 from gradslab.tensors import dtype_name, flatten, shaped_like
+from gradslab.windows import Window
 
 FORMAT_VERSION = 1
 EXTENTS = "extents", "master_extents"
@@ -46,6 +48,32 @@ def to_tensors(state: State, parameter: torch.Tensor) -> dict[str, Any]:
         return shaped_like(shard.data, parameter) if shard.extent.length == parameter.numel() else shard.data
 
     return {key: convert(value) if isinstance(value, Shard) else value for key, value in state.items()}
+
+
+def spread(tensors: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
+    """Beside a DTensor, state for each local element is a DTensor too, as a stock optimizer's is."""
+    if not is_dtensor(owner := leaf(parameter)):
+        return tensors
+    own = (k for k, v in tensors.items() if is_dense(v) and is_per_element(k, v.shape, parameter.shape))
+    return tensors | {key: _torch.dtensor_over(tensors[key], owner) for key in own}
+
+
+def unspread(saved: dict[str, Any], parameter: torch.Tensor, name: str, is_cut: bool) -> dict[str, Any]:
+    """The inverse of `spread`. Unless the state `is_cut` into extents, a plain tensor may be the whole."""
+    owner = leaf(parameter)
+
+    def convert(key: str, value: Any) -> Any:
+        if not is_dtensor(value):
+            whole = is_dtensor(owner) and type(value) is torch.Tensor and value.shape == owner.shape
+            return Window.of(owner, name).cut(value) if whole and not is_cut else value
+        if Window.of(value, f"The saved {key} of {name}") != Window.of(owner, name):
+            raise UsageError(
+                f"The saved {key} of {name} is a DTensor that is not placed as the parameter is. Load it "
+                "through torch.distributed.checkpoint, or give its full_tensor()."
+            )
+        return _torch.local_tensor(value)
+
+    return {key: convert(key, value) for key, value in saved.items()}
 
 
 def _from_placed(value: PlacedTensor, parameter: torch.Tensor) -> Any:

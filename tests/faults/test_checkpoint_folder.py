@@ -142,8 +142,8 @@ def test_a_release_gives_weights_only(tmp_path, run):
 
 
 def test_a_newer_format_stops_the_load_instead_of_being_skipped(tmp_path, run):
-    reseal(tmp_path / "iter_0000003" / "gradslab.json", lambda document: document.update(version=3))
-    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade gradslab"):
+    reseal(tmp_path / "iter_0000003" / "gradslab.json", lambda document: document.update(version=99))
+    with pytest.raises(CheckpointError, match=r"format version 99.*Upgrade gradslab"):
         load_checkpoint(tmp_path)
 
 

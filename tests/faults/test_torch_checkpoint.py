@@ -124,10 +124,15 @@ def load(folder, model, optimizer, alone=False, **options):
     return model, optimizer
 
 
+@cache
+def unbroken_weights(kind):
+    return plain(kind)[0]
+
+
 def goes_on(model, optimizer, kind=ADAM, alone=False):
     """From the third step, to the weights of one plain process."""
     train(model, optimizer, range(2, 4), alone)
-    assert_same_weights(model, plain(kind)[0], rtol=1e-4, atol=1e-5)
+    assert_same_weights(model, unbroken_weights(kind), rtol=1e-4, atol=1e-5)
 
 
 def cases():
@@ -162,13 +167,21 @@ def check_wrappers(folder):
     def compiled(module):
         return torch.compile(module, backend="eager")
 
-    def attached(module):
-        gradslab.attach(module)
+    def attached(module, **options):
+        gradslab.attach(module, **options)
         return module
 
     expected = both(*plain(steps=2))
     for number, make in enumerate(
-        (wrap, attached, lambda module: compiled(wrap(module)), lambda module: wrap(compiled(module)))
+        (
+            wrap,
+            attached,
+            lambda module: compiled(wrap(module)),
+            lambda module: wrap(compiled(module)),
+            lambda module: gradslab.DDP(module, sharding_strategy="optim_grads_params"),
+            gradslab.DDP,
+            lambda module: attached(module, sharding_strategy="optim_grads"),
+        )
     ):
         model = make(module := Net(1))
         optimizer = ADAM(model.parameters()) if number % 2 else DistributedOptimizer(model, ADAM)
