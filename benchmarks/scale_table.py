@@ -1,4 +1,7 @@
-"""Prints the scale model's table in docs/hosts.md: predictions, not measurements."""
+"""Prints the scale model's seconds a step, with the exposed communication: predictions, not measurements.
+
+The model is in bf16 with fp32 gradients, on 8 accelerators a host. Its optimizer is sharded except with int8.
+"""
 
 from gradslab import predict_step
 
