@@ -21,7 +21,7 @@ import gradslab
 from gradslab.ddp.handle import reducer_of
 from gradslab.integrations.accelerate import use_gradslab
 from tests.core.support import TINY_BUCKETS, Stack, assert_same_weights, batch, loss_of, rank
-from tests.ranks import Job
+from tests.ranks import Job, run_ranks
 
 pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="Accelerate is not installed")
 
@@ -121,17 +121,23 @@ def assert_pickles_plainly(model):
     return loaded
 
 
+def give_scaler(accelerator):
+    """Accelerate makes none on a CPU. Returns what to call after `prepare`, so that forward stays in fp32."""
+    accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    accelerator.__class__ = type("Scaling", (type(accelerator),), {"mixed_precision": "fp16"})
+    return lambda: setattr(accelerator, "native_amp", True)
+
+
 def check_scaler_and_own_optimizer():
     for fused in (None, True):  # under a fused one, Accelerate's scheduler goes on in a skipped step
 
         def scaled(shard, fused=fused):
             accelerator, model = new_accelerator(shard), Stack()
-            # What mixed_precision="fp16" sets on an accelerator.
-            accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+            switch_on = give_scaler(accelerator)
             optimizer = adamw(model.parameters(), fused=fused)
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
             model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
-            accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(optimizer.optimizer)
+            switch_on()
             norms = fit(accelerator, model, [optimizer], range(4), scheduler=scheduler)
             return model, norms[2:], accelerator.scaler.get_scale(), scheduler.get_last_lr()
 
@@ -382,6 +388,47 @@ def test_like_the_stock_ddp_and_then_a_dead_rank_is_named(tmp_path):
         assert all("checked" in job.stdout(each) for each in range(3)), job.output()
         named = (re.search("rank 1 .* died; last seen at step 3", job.stderr(each)) for each in (0, 2))
         assert all(named), job.output()
+
+
+def check_on_device(folder):
+    from accelerate import Accelerator
+
+    class Simulated(Accelerator):
+        device = batch(0).device
+
+    def script(shard):
+        for steps in (range(2), range(2, 3)):
+            accelerator, model = new_accelerator(shard, Simulated), Stack(2, seed=steps[0])
+            model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+            if steps[0]:
+                accelerator.load_state(folder / str(shard), map_location="cpu")
+            norms = fit(accelerator, model, [optimizer], steps)
+            if not steps[0]:
+                accelerator.save_state(folder / str(shard), safe_serialization=False)
+                dist.barrier()
+        assert all(parameter.device.type == "sim" for parameter in model.parameters())
+        return model, [norm.cpu() for norm in norms]
+
+    assert_like_stock(script, SHARDINGS[::2])
+
+
+def test_resuming_on_the_simulated_device(tmp_path):
+    run_ranks(2, check_on_device, tmp_path, device="sim")
+
+
+def check_alone():
+    def script(shard):
+        accelerator, model = new_accelerator(shard), Stack()
+        model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+        assert (reducer_of(model) is not None) == (shard is not STOCK and dist.is_initialized())
+        return model, fit(accelerator, model, [optimizer])
+
+    assert_like_stock(script, SHARDINGS[2:])
+
+
+@pytest.mark.parametrize("start_group", [False, True])
+def test_one_process(start_group):
+    run_ranks(1, check_alone, start_group=start_group)
 
 
 def freeze():

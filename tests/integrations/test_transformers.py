@@ -1,6 +1,7 @@
 """Transformers' Trainer on 2 ranks, with accumulation and clipping, against the same with its stock DDP."""
 
 import gc
+import math
 import os
 import re
 import signal
@@ -16,7 +17,7 @@ import gradslab
 from gradslab.ddp.handle import reducer_of
 from gradslab.integrations.transformers import use_gradslab
 from tests.core.support import Stack, assert_same_weights, batch, loss_of, rank
-from tests.integrations.test_accelerate import STOCK, adamw, assert_pickles_plainly, reductions
+from tests.integrations.test_accelerate import STOCK, adamw, assert_pickles_plainly, give_scaler, reductions
 from tests.ranks import Job
 
 STEPS, WEIGHTS_TOO = 4, "optim_grads_params"
@@ -44,12 +45,14 @@ def with_lora(model):
 
 
 class Task(nn.Module):
+    factor = 1.0
+
     def __init__(self, body=None):
         super().__init__()
         self.body, self.head = body or Stack(2), nn.Linear(8, 1)
 
     def forward(self, x):
-        return {"loss": loss_of(self.head(self.body(x)) - x[:, :1])}
+        return {"loss": self.factor * loss_of(self.head(self.body(x)) - x[:, :1])}
 
 
 def new_trainer(shard, model, folder, given=(), kind=None, **settings):
@@ -191,6 +194,30 @@ def check_searches_and_own_optimizer(folder):
     assert_like_stock(own, [None, True])
 
 
+def check_scaler(folder):
+    from transformers import TrainerCallback
+
+    def script(shard):
+        class Overflows(TrainerCallback):
+            def on_step_begin(self, args, state, control, model, **kwargs):
+                switch_on()
+                model.factor = torch.inf if (state.global_step, rank()) == (1, 1) else 1.0
+
+        path = folder / str(shard)
+        for checkpoint in (None, str(path / "checkpoint-3")):
+            trainer = new_trainer(
+                shard, Task(), path, {"callbacks": [Overflows()]}, save_strategy="steps", save_steps=3
+            )
+            switch_on = give_scaler(trainer.accelerator)
+            trainer.train(checkpoint)
+            dist.barrier()
+        assert trainer.accelerator.scaler.get_scale() == 2**16  # halved, and two steps later doubled
+        assert not math.isfinite(trainer.state.log_history.pop(1)["grad_norm"])
+        return trainer
+
+    assert_like_stock(script, [True])
+
+
 def check_compile_and_autocast(folder):
     from accelerate.state import AcceleratorState
 
@@ -221,6 +248,7 @@ def check_all(folder):
     check_stages(folder / "stages")
     check_evaluation(folder / "evaluation")
     check_searches_and_own_optimizer(folder / "own")
+    check_scaler(folder / "scaler")
     check_compile_and_autocast(folder / "compiled")
     print("checked")
 
