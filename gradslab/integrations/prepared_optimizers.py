@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from gradslab import DistributedOptimizer, Reducer, UsageError, _torch
@@ -114,12 +113,7 @@ def whole_states(wrappers: Sequence[Any], everywhere: bool) -> Iterator[None]:
     """In this context `state_dict()` needs no other rank, and is whole on the first, or else `everywhere`."""
     with ExitStack() as stack:
         for wrapper in filter(is_distributed, wrappers):
-            optimizer, own = wrapper.optimizer, vars(wrapper)
-            if everywhere:
-                state = optimizer.full_state_dict()
-            else:
-                optimizer.consolidate_state_dict(to=0)
-                state = optimizer.state_dict() if dist.get_rank() == 0 else {}
+            state, own = wrapper.optimizer.full_state_dict(to=None if everywhere else 0), vars(wrapper)
             if "state_dict" in own:
                 stack.callback(own.update, state_dict=own["state_dict"])
             else:
