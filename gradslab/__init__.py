@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         torchDDP,
         unwrap_model,
     )
+    from gradslab.diloco.wrapper import DiLoCo
     from gradslab.errors import CheckpointError, CommunicationError, GradslabError, ReplicaError, UsageError
     from gradslab.health import Monitor, monitor_for, start_monitor
     from gradslab.optim.distributed import DistributedOptimizer
@@ -58,6 +59,7 @@ _NAMES_BY_MODULE = {
     ],
     "comm.protocol": ["Collective", "Work"],
     "ddp": ["DistributedDataParallel", "DistributedDataParallelBase", "LocalDDP", "torchDDP", "unwrap_model"],
+    "diloco.wrapper": ["DiLoCo"],
     "errors": ["CheckpointError", "CommunicationError", "GradslabError", "ReplicaError", "UsageError"],
     "health": ["Monitor", "monitor_for", "start_monitor"],
     "optim.distributed": ["DistributedOptimizer"],

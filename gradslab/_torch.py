@@ -377,6 +377,14 @@ def on_checkpoint_naming(module: nn.Module, hook: Callable[[], dict[str, str]]) 
     return remove
 
 
+def optimizer_steps_running() -> int:
+    """How many calls of an optimizer's `step` enclose this one."""
+    frame, count = sys._getframe(), 0
+    while frame := frame.f_back:  # type: ignore[assignment]
+        count += frame.f_code.co_name == "wrapper" and frame.f_globals["__name__"] == "torch.optim.optimizer"
+    return count
+
+
 def checkpoint_is_priming() -> bool:
     """Whether this step, on zeros and at a rate of zero, is only to give the optimizer its state."""
     return _checkpoint_frame("state_dict", "_init_optim_state") is not None

@@ -2,7 +2,8 @@
 
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -46,6 +47,15 @@ def flatten(tensor: torch.Tensor, dim_order: Sequence[int]) -> torch.Tensor:
     if list(dim_order) != sorted(dim_order):
         tensor = tensor.permute(tuple(dim_order))
     return tensor.detach().contiguous().view(-1)
+
+
+@contextmanager
+def flat_view(tensor: torch.Tensor, writes: bool) -> Iterator[torch.Tensor]:
+    """The elements in memory order. A tensor with gaps gives a copy, which it takes back if that `writes`."""
+    order = memory_order(tensor)
+    yield (flat := flatten(tensor, order))
+    if writes and flat.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(unflatten(flat, tensor.shape, order))
 
 
 def unflatten(flat: torch.Tensor, shape: Sequence[int], dim_order: Sequence[int]) -> torch.Tensor:

@@ -20,6 +20,7 @@ from gradslab.checkpoint.arguments import check_agreement, whole_number
 from gradslab.checkpoint.backup import Backup
 from gradslab.checkpoint.choose import Choice
 from gradslab.checkpoint.chunks import raw_bytes
+from gradslab.checkpoint.diloco import OuterLoading
 from gradslab.checkpoint.folder import CheckpointWarning
 from gradslab.checkpoint.items import Kind
 from gradslab.checkpoint.manifest import Json, Manifest
@@ -33,6 +34,7 @@ from gradslab.checkpoint.values import decode
 from gradslab.errors import CommunicationError, UsageError
 
 T = TypeVar("T")
+_CONTEXT = "Cannot load the checkpoint"
 _REMEDY = (
     "The load was undone. If the checkpoint holds ranks that differed, pass source_rank=0 to give all one "
     "rank's state. Otherwise, make the load hooks do the same on every rank."
@@ -74,7 +76,7 @@ def load_checkpoint(
     What was stored by rank goes back to that rank; with `source_rank`, all get that rank's.
     A load that fails on any rank changes nothing on any.
     """
-    team = Team(process_group, "Cannot load the checkpoint", model)
+    team = Team(process_group, _CONTEXT, model)
     finish_pending(team)
     plans = team.run_on_all(lambda: _plan(directory, model, optimizer, iteration, source_rank))
     check_agreement(plans, ("iteration", "model", "optimizer"), "loading")
@@ -143,12 +145,14 @@ class _Loading:
 
     def check_fit(self, model: nn.Module, optimizer: Any) -> None:
         by_rank = bool(self._manifest.by_rank(Kind.PARAMETER, Kind.BUFFER))
+        self._outer = OuterLoading(self._team, model, _CONTEXT)
 
         def check() -> Callable[[], None]:
             if hasattr(optimizer, "synchronize"):
                 optimizer.synchronize()
             self._model = ModelState(model)
             with_optimizer = optimizer is not None and not self.release
+            self._manifest = self._outer.view(self._manifest, self._model, with_optimizer, self._source_rank)
             self._reads = Reads(self._team, self._manifest.seen_by(self._choose_source(with_optimizer)))
             check_ties = self._model.check_fit(self._reads, compare_ties=by_rank or self._team.rank == 0)
             if with_optimizer:
@@ -204,7 +208,12 @@ class _Loading:
                 self._load_optimizer()
                 self._load_rank_states()
                 self._load_rng(load_rng and not self.release)
-                self._check_replicas()
+                self._read(lambda: self._outer.ask(self._reads, self._private))
+                if (peers := self._outer.team) is self._team:
+                    self._check_replicas(peers)
+                else:
+                    self._team.run_on_all(partial(self._check_replicas, peers))
+                self._notices += self._outer.commit()
             except BaseException as error:
                 # A device may be stuck for good in a collective with the lost rank.
                 if self._team.device.type == "cpu" or not isinstance(error, CommunicationError):
@@ -213,6 +222,7 @@ class _Loading:
 
     def _back_up(self, backup: Backup) -> None:
         self._model.back_up(backup)
+        self._outer.back_up(backup)
         if self._optimizer is not None:
             self._optimizer.back_up(backup)
             for reducer in self._model.reducers.values():  # It replaces its tensors, and overwrites none.
@@ -271,18 +281,18 @@ class _Loading:
             states = {name: state for name, state in states.items() if name in alike}
         self._team.run_on_all(lambda: rng.restore(states, device))
 
-    def _check_replicas(self) -> None:
+    def _check_replicas(self, peers: Team) -> None:
         """Ranks that were saved in the middle of local steps go on from there."""
         local = self._manifest.document.get("local_steps", []) if self._source_rank is None else []
         made: list[Replicas] = []
 
         def notes() -> Json:
             model, live = ModelState(self._model.module), self._live_optimizer
-            made.append(Replicas(self._team, model, live and OptimizerState(live, model)))
+            made.append(Replicas(peers, model, live and OptimizerState(live, model)))
             return (mine := made[0].notes()) | {"lenient": mine["lenient"] + local}
 
-        if self._team.size > 1:
-            all_notes = self._team.run_on_all(notes)
+        if peers.size > 1:
+            all_notes = peers.run_on_all(notes)
             made[0].compare(all_notes, _REMEDY, wrapped_only=True)
         for name in self._model.reducers.keys() & local:
             self._model.reducers[name].note_local_steps()

@@ -19,6 +19,7 @@ from gradslab.agreement import some
 from gradslab.checkpoint import folder, paths, rng, twins
 from gradslab.checkpoint.arguments import check_agreement
 from gradslab.checkpoint.chunks import Chunk, share_out
+from gradslab.checkpoint.diloco import OuterSaving
 from gradslab.checkpoint.items import Item, Kind, names_of
 from gradslab.checkpoint.job import SaveJob
 from gradslab.checkpoint.lock import SaveLock, acquire, released_on_error
@@ -37,6 +38,7 @@ _REMEDY = (
     "on all. To save ranks that differ on purpose, each by itself, wrap with replica_check_interval=0."
 )
 _POLL_S = 0.25
+_CONTEXT = "Cannot save the checkpoint"
 
 _pending: list["SaveHandle"] = []
 _staging: "weakref.WeakKeyDictionary[nn.Module, Staging]" = weakref.WeakKeyDictionary()
@@ -156,14 +158,17 @@ def save_checkpoint(
     With `asynchronous`, the call returns as soon as the state is copied, and a failure to write is
     raised by the handle's `wait` or by the next save or load.
     """
-    team = Team(process_group, "Cannot save the checkpoint", model)
+    team = Team(process_group, _CONTEXT, model)
     finish_pending(team)
-    saving = _Saving(team, asynchronous)
+    saving = _Saving(team, asynchronous, outer := OuterSaving.of(team, model, _CONTEXT))
     retention = Retention(iteration, keep_last, keep_every)
     plans = team.run_on_all(lambda: saving.plan(directory, model, optimizer, retention))
     check_agreement(plans, ("iteration", "model", "optimizer"), "saving")
-    saving.compare(plans)
-    saving.settle_twins()
+    if outer is None:
+        saving.compare(plans)
+    else:  # Each replica compares its own ranks, and all hear of a difference.
+        team.run_on_all(lambda: saving.compare(outer.own_rows(plans)))
+        team.run_on_all(outer.gather_state)
     lock = SaveLock(saving.directory)
     with released_on_error(lock):
         acquire(team, lock)
@@ -186,8 +191,10 @@ def save_checkpoint(
 class _Saving:
     """One rank's steps before the writing starts. The ranks compare notes after each."""
 
-    def __init__(self, team: Team, asynchronous: bool) -> None:
-        self._team = team
+    def __init__(self, team: Team, asynchronous: bool, outer: OuterSaving | None) -> None:
+        self._team, self._outer = team, outer
+        self._peers = outer.team if outer else team
+        """The ranks whose weights are equal."""
         self._asynchronous = asynchronous
         self._encoder = Encoder(f"rank/{team.rank}")
         self._receipt: Json = {}
@@ -205,7 +212,9 @@ class _Saving:
         self._optimizer = None if optimizer is None else OptimizerState(optimizer, self._model)
         if self._optimizer is not None:
             self._optimizer.check_savable()
-        self._replicas = Replicas(self._team, self._model, self._optimizer)
+        if self._outer is not None:
+            self._outer.plan(self._model, resumable=optimizer is not None)
+        self._replicas = Replicas(self._peers, self._model, self._optimizer)
         return {
             "iteration": self._iteration,
             "model": zlib.crc32(repr(self._model.signature()).encode()),
@@ -219,8 +228,9 @@ class _Saving:
         self._plans = plans
         self._replicas.verify_last_steps(plans)
         self._local: list[Item] = self._replicas.compare(plans, _REMEDY)
+        self._settle_twins()
 
-    def settle_twins(self) -> None:
+    def _settle_twins(self) -> None:
         if not any(plan["twins"] for plan in self._plans):
             return
         found: list[list[Chunk]] = []
@@ -229,9 +239,9 @@ class _Saving:
             found.extend(self._training_state())
             return twins.describe(found[0])
 
-        described = self._team.run_on_all(describe)
+        described = self._peers.run_on_all(describe)
         drifted = [item.name for item in self._local if item.kind is Kind.PARAMETER and not item.rank_local]
-        self._settled = twins.to_write(found[0], described, self._team.rank, drifted, _REMEDY), found[1]
+        self._settled = twins.to_write(found[0], described, self._peers.rank, drifted, _REMEDY), found[1]
 
     def warning(self) -> str | None:
         """A difference that no wrapper was told of may be a forgotten wrapper."""
@@ -257,8 +267,11 @@ class _Saving:
             )
         own, shared = self._settled or self._training_state()
         chunks = own + shared
-        if rank == 0:
-            self._receipt["header"] = self._header(extra)
+        if self._peers.rank == 0:
+            self._receipt["header"] = self._header(None if rank else extra)
+        if self._outer is not None:
+            chunks = self._outer.chunks(chunks)
+            self._outer.rewrite(self._receipt)
         chunks += [self._own_values(rank_extra, save_rng), *self._encoder.chunks]
         if self._asynchronous:
             chunks = _staging.setdefault(self._model.module, Staging()).copy(chunks)
@@ -266,7 +279,7 @@ class _Saving:
 
     def _training_state(self) -> tuple[list[Chunk], list[Chunk]]:
         """This rank's own chunks, and its share of those that all ranks hold."""
-        rank, encoder = self._team.rank, self._encoder
+        rank, encoder = self._peers.rank, self._encoder
         values: Json = {}
         local = names_of(self._local, Kind.PARAMETER, Kind.BUFFER)
         common, own = self._model.collect(rank, local)
@@ -280,7 +293,7 @@ class _Saving:
             if rank and names_of(self._local, Kind.SETTINGS):
                 mine["optimizer"] = self._optimizer.header(encoder)
         self._receipt |= {"values": values, "rank": {"own": mine} if mine else {}}
-        return own, share_out(common, rank, self._team.size)
+        return own, share_out(common, rank, self._peers.size)
 
     def _header(self, extra: Any) -> Json:
         header = {
@@ -299,6 +312,8 @@ class _Saving:
         """They go in the rank's data file, so that no other rank has to read them."""
         states = {name: reducer.rank_state() for name, reducer in self._model.reducers.items()}
         values = {"rank_extra": rank_extra, "rank_states": states}
+        if self._outer is not None:
+            values |= self._outer.rank_values()
         if save_rng:
             values["rng"] = rng.capture(self._team.device)
             self._receipt["rank"]["rng"] = rng.digests(values["rng"])

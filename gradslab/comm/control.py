@@ -258,6 +258,10 @@ class Control:
             future.set_exception(refusal)
         return future
 
+    def result(self, posted: Future[Reduced]) -> Reduced:
+        """Waits for a posted row. Ranks that wait for this one elsewhere meanwhile are found out."""
+        return self.wait(posted.result, _LINE)
+
 
 _controls: "weakref.WeakKeyDictionary[dist.ProcessGroup, Control]" = weakref.WeakKeyDictionary()
 

@@ -27,6 +27,11 @@ class GroupedCollective(TwoPhaseCollective):
         return self._within
 
     @property
+    def across_groups(self) -> Collective:
+        """Among the ranks that hold the same shard."""
+        return self._across
+
+    @property
     def bytes_sent(self) -> int:  # type: ignore[override]
         return self._within.bytes_sent + self._across.bytes_sent
 

@@ -120,6 +120,9 @@ def _close(*resources: Any) -> None:
 class Reducer(Joinable):
     """Averages a module's gradients over the ranks. `attach` returns one, and LocalDDP holds one."""
 
+    outer: Any = None
+    """What joins this model to other replicas, under DiLoCo. It lives as long as the reducer."""
+
     def __init__(
         self,
         module: nn.Module,

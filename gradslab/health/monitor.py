@@ -48,6 +48,12 @@ class Monitor:
         return self._watcher.verdict is not None or (departure is not None and departure.kind == "failed")
 
     @property
+    def faulty_rank(self) -> int | None:
+        """The one that is known to have died, frozen or left."""
+        verdict = self._watcher.verdict
+        return None if verdict is None else verdict.rank
+
+    @property
     def dead_rank(self) -> int | None:
         verdict = self._watcher.verdict
         return verdict.rank if verdict and verdict.kind in ("died", "crashed", "terminated") else None

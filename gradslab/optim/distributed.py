@@ -30,7 +30,7 @@ from gradslab.optim.loss_scale import LossScale, Scaler, check_rule
 from gradslab.optim.membership import Membership
 from gradslab.optim.outcome import StepOutcome
 from gradslab.optim.proof import Proofs
-from gradslab.shards import MASTER, Extent, NamedState
+from gradslab.shards import MASTER, Extent, NamedState, Shard
 from gradslab.weak import weakly
 
 
@@ -313,6 +313,24 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         return {
             binding.membership.names[i]: binding.segments.extent(i, key) for i in binding.membership.group_of
         }
+
+    def visit_weights(
+        self,
+        parameters: Iterable[nn.Parameter],
+        visit: Callable[[nn.Parameter, Shard, bool], None],
+        writes: bool = False,
+    ) -> list[nn.Parameter]:
+        """Calls `visit(parameter, shard, is_sharded)` on the elements that this rank updates, between steps.
+
+        16-bit weights show their masters. All ranks call it. Returns the parameters that it does not hold.
+        """
+        binding = self._current
+        index_of, rest = binding.membership.index_of, list(parameters)
+        wanted = {index_of[id(each)]: each for each in rest if id(each) in index_of}
+        held = binding.updater.visit_weights(
+            set(wanted), lambda i, shard: visit(wanted[i], shard, binding.gradients.is_sharded(i)), writes
+        )
+        return [each for each in rest if index_of.get(id(each)) not in held]
 
     def named_state(self, *, hooks: bool = True) -> NamedState:
         """This rank's state by parameter name, for checkpoints. Its tensors may alias the live state."""

@@ -19,6 +19,7 @@ from gradslab.ddp.status import Operation
 from gradslab.device import is_capturing
 from gradslab.errors import ReplicaError, UsageError
 from gradslab.optim.batches import Active
+from gradslab.optim.exact import ExactWeights, Visit
 from gradslab.optim.groups import Groups
 from gradslab.optim.inner import InnerOptimizer
 from gradslab.optim.loss_scale import Scaler
@@ -151,6 +152,19 @@ class Updater:
                 self._proofs[inner].check_method(self._groups(), name, args, kwargs)
             self._gradients.begin_edit(request)
             return self._run_method(name, args, kwargs)
+
+    def visit_weights(self, indices: set[int], visit: Visit, writes: bool) -> set[int]:
+        """Returns those of the parameters that this optimizer updates."""
+        with self._request({}, dict) as request:
+            self._segments.everything()
+            held = {index for index in indices if self._segments.segment_of(index) is not None}
+            if held and writes:
+                self._gradients.begin_edit(request)
+                self._saving.note_change()
+                ExactWeights(self._gradients, self._segments, held).edit(visit)
+            elif held:
+                ExactWeights(self._gradients, self._segments, held).read(visit)
+            return held
 
     def _having(self, method: str) -> list[InnerOptimizer]:
         return [inner for inner in self._membership.in_use() if inner.has_method(method)]
