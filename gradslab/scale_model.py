@@ -6,6 +6,8 @@ from gradslab.bucket_sizes import DEVICE_BUCKET_MB
 from gradslab.comm.choose import MIB, bucket_mb_for_link
 from gradslab.comm.codecs import CODECS
 from gradslab.comm.topology import schedule
+from gradslab.diloco.prediction import between_replicas, exposed_per_step
+from gradslab.diloco.settings import Schedule
 from gradslab.errors import UsageError
 
 _PAYLOAD_SHARE = 1448 / 1514
@@ -44,6 +46,10 @@ def predict_step(
     accelerator: bool = False,
     sharding_strategy: str | None = None,
     shard_group_size: int | None = None,
+    diloco_interval: int | None = None,
+    diloco_replica_size: int | None = None,
+    diloco_fragments: int | None = None,
+    diloco_delay: int | None = None,
 ) -> Prediction:
     """`forward_s` and `backward_s` are one micro-batch's on a lone rank; `optimizer_s` is unsharded.
 
@@ -51,13 +57,41 @@ def predict_step(
     end of backward and whose weights forward needs at once. `edge_density` is the share of its rows that a
     step sends. `cpu_s_per_gb` is the computing time that a rank loses for each GB it sends and receives,
     where the network and the codec share its cores. With `accelerator`, NCCL or HCCL carries the data.
-    With `sharded`, `sharding_strategy` and `shard_group_size` are LocalDDP's.
+    With `sharded`, `sharding_strategy` and `shard_group_size` are LocalDDP's. With `diloco_interval`, the
+    `diloco_` arguments and `compression` are DiLoCo's, and the result is the mean over an interval.
     """
     if hosts < 1 or ranks_per_host < 1 or not bandwidth_gbit > 0 or not latency_ms >= 0:
         raise UsageError(
             "A prediction needs at least one host and rank, a positive bandwidth and a latency of 0 or more."
         )
     ranks = hosts * ranks_per_host
+    if diloco_interval is not None:
+        turns = Schedule.checked(diloco_interval, diloco_fragments, diloco_delay)
+        size = diloco_replica_size or (ranks_per_host if hosts > 1 else 1)
+        if size < 1 or ranks % size or max(size, ranks_per_host) % min(size, ranks_per_host):
+            raise UsageError(
+                f"Cannot predict replicas of {size} ranks on {hosts} host(s) of {ranks_per_host}. Give a "
+                "divisor of a host's ranks, or a whole number of hosts that divides them."
+            )
+        inner = predict_step(
+            *(parameters, gradient_bytes_per_parameter, forward_s, backward_s, optimizer_s),
+            *(max(size // ranks_per_host, 1), min(size, ranks_per_host), bandwidth_gbit, latency_ms),
+            *(sharded, None, micro_batches),
+            weight_bytes_per_parameter=weight_bytes_per_parameter,
+            edge_share=edge_share,
+            edge_density=edge_density,
+            cpu_s_per_gb=cpu_s_per_gb,
+            accelerator=accelerator,
+            sharding_strategy=sharding_strategy,
+            shard_group_size=shard_group_size,
+        )
+        wire_bytes = CODECS[compression].size(parameters) if compression else 4 * parameters
+        sent, hops = between_replicas(wire_bytes, ranks // size, size, ranks_per_host, bool(compression))
+        transfer_s = sent / turns.fragments / (bandwidth_gbit * 1e9 / 8 * _PAYLOAD_SHARE)
+        lost_s = sent / turns.interval * cpu_s_per_gb / 1e9
+        lost_s += exposed_per_step(turns, inner.step_s + lost_s, transfer_s, hops * latency_ms / 1e3)
+        total = inner.bytes_per_host + round(sent / turns.interval)
+        return Prediction(inner.step_s + lost_s, inner.exposed_s + lost_s, total)
     sharded = sharded and ranks > 1
     owners = (shard_group_size or ranks) if sharded else 1
     update_s = optimizer_s / owners

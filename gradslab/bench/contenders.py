@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-from gradslab import DistributedOptimizer, LocalDDP
+from gradslab import DiLoCo, DistributedOptimizer, LocalDDP
 from gradslab.bench.workloads import STRATEGIES
 from gradslab.trainer.loop.muon import Muon
 
@@ -26,6 +26,8 @@ class Contender:
     exact: bool = True
     """Whether its losses must agree with the baseline's."""
     autocast: bool = False
+    period: int = 1
+    """Its steps differ within so many, so it is timed over multiples of that."""
 
     def step(self, batches: Batches) -> torch.Tensor:
         """Returns the micro-batches' mean loss."""
@@ -49,6 +51,9 @@ class Contender:
         """Work that is still in flight belongs to this contender's time."""
         if isinstance(self.optimizer, DistributedOptimizer):
             self.optimizer.synchronize()
+        if isinstance(self.model, DiLoCo):
+            with self.model.shared_weights():
+                pass
 
 
 def _stock(model: nn.Module, no_sync: Any = nullcontext, exact: bool = True) -> Contender:
@@ -156,6 +161,11 @@ def _local(module: nn.Module, batches: Batches, compression: str | None = None) 
     return _stock(model, model.no_sync, exact=compression is None)
 
 
+def _diloco(module: nn.Module, batches: Batches, interval: int = 25) -> Contender:
+    model = DiLoCo(module, interval, compression="int8")
+    return replace(_stock(model, model.no_sync, exact=False), period=interval)
+
+
 def _sharded(
     module: nn.Module,
     batches: Batches,
@@ -236,6 +246,7 @@ BUILDERS: dict[str, Callable[[nn.Module, Batches], Contender]] = {
     ),
     "local": _local,
     **{f"local-{codec}": partial(_local, compression=codec) for codec in ("bf16", "fp16", "int8")},
+    "diloco-int8": _diloco,
     "sharded": _sharded,
     "sharded-autocast": _under_autocast(_sharded),
     "sharded-bf16": partial(_sharded, bf16=True),

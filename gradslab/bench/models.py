@@ -28,11 +28,11 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, layers: int, width: int) -> None:
+    def __init__(self, layers: int, width: int, vocabulary: int = VOCABULARY) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(SEQUENCE, width)
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(SEQUENCE, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         x = self.tokens(ids[:, :-1]) + self.positions(torch.arange(SEQUENCE, device=ids.device))

@@ -1,5 +1,6 @@
 """Turns raw timings into ratios and tables."""
 
+import math
 import statistics
 from typing import Any
 
@@ -26,12 +27,12 @@ def _training(result: dict[str, Any]) -> Table:
             "ratio": statistics.median(ratios),
             "quartiles": [low, high],
         }
-        gap = max(
+        gaps = (
             abs(ours / theirs - 1) for ours, theirs in zip(row["losses"], baseline["losses"], strict=True)
         )
-        row["losses_agree"] = gap < tolerance if row["exact"] and baseline["exact"] else None
+        row["losses_agree"] = max(gaps) < tolerance if row["exact"] and baseline["exact"] else None
         agrees = {True: "yes", False: "NO", None: ""}[row["losses_agree"]]
-        loss = statistics.mean(row["losses"][-10:])
+        loss = statistics.mean(row["losses"][: len(baseline["losses"])][-10:])
         table.append(
             [name, f"{row['ms']:.1f}", f"{row['ratio']:.2f}", f"{low:.2f}-{high:.2f}", f"{loss:.4f}", agrees]
         )
@@ -59,12 +60,28 @@ def _predict(result: dict[str, Any], name: str) -> float | None:
     from gradslab import predict_step
 
     kind, _, compression = name.removesuffix("-overlap").partition("-")
-    if kind not in ("local", "sharded") or name == "sharded":  # the model takes the gather to overlap forward
+    if kind not in ("local", "sharded", "diloco") or name == "sharded":  # the model has the gather overlap
         return None
     layout = {"hosts": 2, "ranks_per_host": result["ranks"] // 2, "bandwidth_gbit": result["gbit"]}
     settings: dict[str, Any] = {"sharded": kind == "sharded", "compression": compression or None}
+    if kind == "diloco":
+        settings["diloco_interval"] = result["contenders"][name]["period"]
     measured = result["calibration"] | {"cpu_s_per_gb": result["calibration"]["cpu_s_per_gb"][compression]}
     return 1e3 * predict_step(result["parameters"], 4, **measured, **layout, **settings).step_s
+
+
+def _to_loss(result: dict[str, Any]) -> Table:
+    rows = result["contenders"]
+    first, baseline = next(iter(rows.items()))
+    table = [["", f"seconds to {result['target']:g}", "range", "steps", f"speed against {first}"]]
+    for name, row in rows.items():
+        seconds = [run["seconds"] or math.inf for run in row["runs"]]
+        row["seconds"] = middle if (middle := statistics.median(seconds)) < math.inf else None
+        steps = statistics.median(run["steps"] or math.inf for run in row["runs"])
+        speed = f"{baseline['seconds'] / middle:.2f}" if baseline["seconds"] and row["seconds"] else ""
+        figures = [f"{middle:.1f}", f"{min(seconds):.1f}-{max(seconds):.1f}", f"{steps:.0f}", speed]
+        table.append([name, *(figures if row["seconds"] else ["not reached", "", "", ""])])
+    return table
 
 
 def _memory(result: dict[str, Any]) -> Table:
@@ -91,9 +108,13 @@ def _all_reduce(result: dict[str, Any]) -> Table:
 def summarize(result: dict[str, Any]) -> str:
     """The table. Adds the derived figures to `result`."""
     workload = WORKLOADS[result["workload"]]
-    table = {"training": _training, "trainer": _trainer, "memory": _memory, "all-reduce": _all_reduce}[
-        workload.kind
-    ](result)
+    table = {
+        "training": _training,
+        "trainer": _trainer,
+        "to-loss": _to_loss,
+        "memory": _memory,
+        "all-reduce": _all_reduce,
+    }[workload.kind](result)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table

@@ -20,9 +20,11 @@ from gradslab.bench.calibration import calibrate
 from gradslab.bench.contenders import BUILDERS, Contender
 from gradslab.bench.models import Text, build_model
 from gradslab.bench.timing import WARM_UP_STEPS, in_turns, seconds
+from gradslab.bench.to_loss import measure_to_loss
 from gradslab.bench.trainer import measure_trainer
 from gradslab.bench.workloads import Job
 from gradslab.optional import require
+from gradslab.tensors import round_up
 
 
 def _bytes_sent(job: Job) -> int:
@@ -73,16 +75,16 @@ def measure_training(job: Job, world: World) -> dict[str, Any]:
     gc.collect()
     gc.freeze()  # or each contender would pay for collecting the others' objects
     names, lead_in = list(contenders), int(workload.link)
-    steps = lead_in + job.steps
     for turn in range(job.rounds):
-        batches = [text.micro_batches(WARM_UP_STEPS + turn * steps + step) for step in range(steps)]
         for name in in_turns(names, turn):
+            steps = lead_in + round_up(job.steps, contenders[name].period)
+            batches = [text.micro_batches(WARM_UP_STEPS + turn * steps + step) for step in range(steps)]
             row, before = rows[name], _bytes_sent(job)
             row["seconds"].append(_take_turn(world, contenders[name], batches, lead_in, row["losses"]))
             row["link_bytes"] += (_bytes_sent(job) - before) / (steps * job.rounds)
     for name, row in rows.items():
         row["losses"] = (world.all_sum(torch.stack(row["losses"]).float()) / world.size).tolist()
-        row["exact"] = contenders[name].exact
+        row["exact"], row["period"] = contenders[name].exact, contenders[name].period
         if isinstance(model := contenders[name].model, LocalDDP):
             row["setup"] = model.describe()
     module = build_model(workload).to(world.device)
@@ -165,6 +167,7 @@ def main() -> None:
     measure = {
         "training": measure_training,
         "trainer": measure_trainer,
+        "to-loss": measure_to_loss,
         "memory": measure_memory,
         "all-reduce": measure_all_reduce,
     }

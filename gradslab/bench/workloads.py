@@ -35,6 +35,16 @@ class Workload:
     lr: float = 3e-4
 
 
+_TO_LOSS = Workload(
+    "seconds to a validation loss over the link, for a 0.5M-parameter GPT on bytes",
+    ("torch-4", "torch-powersgd-8", "torch-post-local-20", "diloco-int8-10"),
+    kind="to-loss",
+    sequences=4,
+    layers=2,
+    width=128,
+    link=True,
+    lr=3e-3,
+)
 WORKLOADS = {
     "host": Workload(
         "27M-parameter GPT, 128 tokens a rank",
@@ -68,8 +78,19 @@ WORKLOADS = {
             "local-fp16",
             "local-int8",
             "sharded-int8",
+            "diloco-int8",
         ),
         link=True,
+    ),
+    "to-loss": _TO_LOSS,
+    "to-loss-settings": replace(
+        _TO_LOSS,
+        summary="the same, to find each method's best setting",
+        contenders=(
+            *("local-int8", *(f"torch-powersgd-{rank}" for rank in (4, 8, 16))),
+            *(f"torch-post-local-{period}" for period in (10, 20, 40, 80)),
+            *(f"diloco-int8-{interval}" for interval in (5, 10, 25)),
+        ),
     ),
     "muon": Workload(
         "host, with fp32 Muon on the blocks' matrices",

@@ -19,7 +19,7 @@ from gradslab.ddp.hooks import ModuleHook
 from gradslab.ddp.wrappers import LocalDDP
 from gradslab.diloco.loop import OuterLoop
 from gradslab.diloco.replicas import Replicas, ranks_in_replica, replica_group
-from gradslab.diloco.settings import OuterRule, Schedule
+from gradslab.diloco.settings import MIXING, OUTER_LR, OUTER_MOMENTUM, OuterRule, Schedule
 from gradslab.diloco.start import equalize
 from gradslab.diloco.steps import StepWatch
 from gradslab.diloco.weights import OwnWeights, check_model
@@ -56,9 +56,9 @@ class DiLoCo(LocalDDP):
         compression: str | None = None,
         fragments: int | None = None,
         delay: int | None = None,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
-        mixing: float = 0.5,
+        outer_lr: float = OUTER_LR,
+        outer_momentum: float = OUTER_MOMENTUM,
+        mixing: float = MIXING,
         auto_step: bool = True,
         **options: Any,
     ) -> None:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradslab.report.runs import Run, number
+from gradslab.report.runs import Run, number, table
 
 _WORTH_SAYING = 0.03
+_WORTH_DILOCO = 0.3
+"""Of a step, spent waiting in spite of compression."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ def _on_communication(run: Run) -> Iterator[Advice]:
     settings, ranks, hosts = run.settings, number(run.header, "ranks"), number(run.header, "hosts")
     if not ranks > 1:
         return
+    if settings.get("diloco"):
+        yield from _on_diloco(run)
+        return
     updating = _share(run, "train", "optimizer_ms")
     repeats = f"every rank repeats the whole update, which takes {updating:.0%} of a step"
     if settings.get("ddp_impl") != "local":
@@ -50,6 +55,12 @@ def _on_communication(run: Run) -> Iterator[Advice]:
     waits = f"{waiting:.0%} of a step is spent waiting for gradients"
     if not settings.get("overlap"):
         yield Advice("--overlap-grad-reduce", waits, waiting * 0.8)
+    # It changes the arithmetic, so it comes only where rounding is not, or would not be, enough.
+    left = waiting if settings.get("compression") else waiting * (1 - _saved_by_int8(run))
+    if hosts > 1 and left >= _WORTH_DILOCO * (1 - waiting + left):
+        reason = f"{waits}; with this the hosts share their weights now and then, which changes the result"
+        flag = "--diloco-interval 25" + " --grad-compression int8" * (not settings.get("compression"))
+        yield Advice(flag, reason, left)
     if settings.get("compression"):
         return
     if not settings.get("sharded"):
@@ -60,6 +71,26 @@ def _on_communication(run: Run) -> Iterator[Advice]:
         yield Advice(flag, f"{waits}; this rounds them slightly", waiting * _saved_by_int8(run))
     elif _on_cpu(run) and "shm" not in str(settings.get("collective")):
         yield Advice("--collective shm", f"the ranks share a host, and {waits}", waiting * 0.9)
+
+
+def _on_diloco(run: Run) -> Iterator[Advice]:
+    """A wait for a fragment lengthens some updates. The quickest ones show what an update itself takes."""
+    steps, updates = (
+        [value for value in run.series("train", key)[1][1:] if value >= 0]
+        for key in ("step_ms", "optimizer_ms")
+    )
+    if not (updates and sum(steps) > 0):
+        return
+    waiting = (sum(updates) - sorted(updates)[len(updates) // 10] * len(updates)) / sum(steps)
+    waits = f"{waiting:.0%} of the time goes on DiLoCo's exchanges"
+    interval, delay = (number(table(run.settings, "diloco"), key) for key in ("interval", "delay"))
+    if not run.settings.get("compression"):
+        yield Advice("--grad-compression int8", f"{waits}; this rounds them slightly", waiting * 0.7)
+    if delay + 1 < interval:
+        yield Advice(f"--diloco-delay {delay + 1:g}", f"{waits}; this hides more of them", waiting * 0.3)
+    if interval >= 1:
+        flag = f"--diloco-interval {2 * interval:g}"
+        yield Advice(flag, f"{waits}; this halves them, and may raise the loss", waiting * 0.25)
 
 
 def _saved_by_int8(run: Run) -> float:

@@ -44,6 +44,7 @@ def _row(run: Run, position: int) -> str:
     way = [
         settings.get("ddp_impl"),
         settings.get("collective"),
+        settings.get("diloco") and "DiLoCo",
         settings.get("sharded") and "sharded",
         settings.get("dtype"),
     ]

@@ -37,9 +37,11 @@ def dry_run(flags: Flags) -> None:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or flags.nproc_per_node or 1)
     hosts = flags.hosts or max(1, int(os.environ.get("WORLD_SIZE", 1)) // local_ranks)
     flags, origin = _plan_origin(flags, console)
-    config, tokenizer = resolve_from(flags, origin, flags.save, hosts * local_ranks, console.notice)
+    config, tokenizer = resolve_from(
+        flags, origin, flags.save, hosts * local_ranks, local_ranks, console.notice
+    )
     console.say(summary.describe(config, flags, tokenizer.name, device, local_ranks))
-    if config.batch.ranks > 1:
+    if config.replica_ranks > 1:
         console.say(summary.describe_strategies(config, device, local_ranks))
     if origin:
         console.say(origin.describe(config, planned=True))
@@ -219,7 +221,7 @@ def _print_sample(trainer: Trainer, tokenizer: Tokenizer) -> None:
     log, sampling = trainer.config.log, Sampling(seed=trainer.config.data.seed)
     trainer.replica.optimizer.synchronize()
     # Compiled blocks would be compiled again for each length of the cache.
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), trainer.replica.shared_weights():
         arguments = (trainer.replica.module, tokenizer, log.sample_prompt, log.sample_tokens, sampling, False)
         text = run_stage(trainer.world, lambda: generate_text(*arguments))
     trainer.console.say(f"A sample of {log.sample_tokens} generated tokens:\n\n{text}\n")

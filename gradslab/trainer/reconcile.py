@@ -44,10 +44,10 @@ _FLAGS = {
 
 
 def resolve_from(
-    flags: Flags, origin: Origin | None, save: str | None, ranks: int, notify: Notify
+    flags: Flags, origin: Origin | None, save: str | None, ranks: int, local_ranks: int, notify: Notify
 ) -> tuple[TrainConfig, Tokenizer]:
     """The run that starts from `origin`, and saves in the folder `save`."""
-    config, tokenizer = resolve(flags, ranks, notify, origin.record if origin else None)
+    config, tokenizer = resolve(flags, ranks, notify, origin.record if origin else None, local_ranks)
     config = replace(config, checkpoint=replace(config.checkpoint, save=save))
     if origin is None:
         return config, tokenizer

@@ -39,7 +39,7 @@ def settle_config(
 ) -> tuple[TrainConfig, Tokenizer]:
     """Resolves the run, prints it, and refuses it if it cannot fit."""
     config, tokenizer = run_stage(
-        world, lambda: resolve_from(flags, origin, save, world.size, console.notice)
+        world, lambda: resolve_from(flags, origin, save, world.size, world.local_size, console.notice)
     )
     console.say(summary.describe(config, flags, tokenizer.name, world.device, world.local_size))
     run_stage(world, lambda: _check_host(flags, config, world))

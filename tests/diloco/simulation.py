@@ -103,7 +103,7 @@ class Simulation:
         edges = [len(self.shared) * f // options["fragments"] for f in range(options["fragments"] + 1)]
         self._parts = list(map(slice, edges, edges[1:]))
         momentum = {"momentum": options["outer_momentum"], "nesterov": options["outer_momentum"] > 0}
-        self._outer = [
+        self.outer = [
             torch.optim.SGD([self.shared[part]], options["outer_lr"], **momentum) for part in self._parts
         ]
 
@@ -124,7 +124,7 @@ class Simulation:
         interval, count, delay, mixing = map(
             self.program.options.get, ("interval", "fragments", "delay", "mixing")
         )
-        for number, (part, outer) in enumerate(zip(self._parts, self._outer, strict=True)):
+        for number, (part, outer) in enumerate(zip(self._parts, self.outer, strict=True)):
             if self.steps % interval == (number + 1) * interval // count % interval:
                 changes = [self.shared[part] - flat(trained(module))[part] for module in self.modules]
                 finite = [bool(change.square().sum().isfinite()) for change in changes]
@@ -155,7 +155,7 @@ class Run:
         """The ranks start from different weights, and must get the first one's."""
         self.program, self.steps, inside = program, 0, program.inside
         self.module = (module or Net(seed=rank())).to(device())
-        options = {"bucket_cap_mb": TINY_BUCKETS, "timeout": 30}
+        options = {"bucket_cap_mb": TINY_BUCKETS, "timeout": 60}
         options |= {"sharding_strategy": inside} if inside.startswith("optim") else {}
         options |= program.options | {"replica_size": program.size} if wrap is gradslab.DiLoCo else {}
         self.model = wrap(self.module, **options)

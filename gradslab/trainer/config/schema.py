@@ -1,9 +1,10 @@
 """A run's settings, resolved and frozen. `resolve` makes them from the flags."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gradslab.data import DataConfig, TokenizerConfig
+from gradslab.diloco import settings as diloco_settings
 from gradslab.trainer.config.architecture import ModelConfig
 from gradslab.trainer.config.dialects import Dialect
 from gradslab.trainer.config.schedule import BatchSizes, Schedule
@@ -119,6 +120,16 @@ class ParallelConfig:
 
 
 @dataclass(frozen=True)
+class DiLoCoConfig:
+    """With it, `ParallelConfig` describes the inside of a replica."""
+
+    schedule: diloco_settings.Schedule
+    rule: diloco_settings.OuterRule
+    replica_size: int
+    compression: str | None
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     save: str | None
     save_interval: int | None
@@ -185,6 +196,16 @@ class TrainConfig:
     parallel: ParallelConfig
     checkpoint: CheckpointConfig
     log: LogConfig
+    diloco: DiLoCoConfig | None = None
+
+    @property
+    def replica_ranks(self) -> int:
+        """How many ranks average their gradients."""
+        return self.diloco.replica_size if self.diloco else self.batch.ranks
+
+    @property
+    def one_replica(self) -> "TrainConfig":
+        return replace(self, batch=replace(self.batch, ranks=self.replica_ranks), diloco=None)
 
     @property
     def decays_gains(self) -> bool:
@@ -193,4 +214,4 @@ class TrainConfig:
 
     @property
     def shard_group_size(self) -> int:
-        return self.batch.ranks // self.parallel.instances if self.parallel.shard else 1
+        return self.replica_ranks // self.parallel.instances if self.parallel.shard else 1

@@ -1,6 +1,7 @@
 """Hands each event of a run to the console and to the files that want it."""
 
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,8 @@ class Reporter:
                 "sharded": parallel.shard,
                 "sharding_strategy": parallel.sharding_strategy,
                 "overlap": parallel.overlap_grad_reduce,
-                "compression": parallel.compression,
+                "compression": (config.diloco or parallel).compression,
+                **({"diloco": asdict(config.diloco.schedule)} if config.diloco else {}),
                 "dtype": config.compute.dtype,
                 "micro_batch_size": batch.micro_batch_size,
                 "global_batch_size": batch.sizes.final,

@@ -30,7 +30,8 @@ class Totals(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, only_at_pauses: bool = False) -> None:
+        self._only_at_pauses = only_at_pauses
         self._world, self._on_cpu = world, world.device.type == "cpu"
         self._unsent: list[torch.Tensor] = []
         self._sent: deque[Readback] = deque()
@@ -46,7 +47,7 @@ class Exchange:
         """
         world = self._world
         self._unsent.append(loss)
-        if not pause and len(self._unsent) < self._interval:
+        if not pause and (self._only_at_pauses or len(self._unsent) < self._interval):
             return False
         waits = self._on_cpu or pause or failed or self._heard_stop or any(votes)
         interval = int(CPU_INTERVAL_MS / step_ms) if self._on_cpu and world.rank == 0 else 0

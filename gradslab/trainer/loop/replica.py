@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from gradslab import (
+    DiLoCo,
     DistributedOptimizer,
     LocalDDP,
     LossScale,
@@ -20,6 +22,7 @@ from gradslab import (
 from gradslab.device import Readback
 from gradslab.trainer.config.schedule import Schedule
 from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.loop import diloco
 from gradslab.trainer.loop.feed import MicroBatch
 from gradslab.trainer.loop.muon import muon_groups
 from gradslab.trainer.model.gpt import GPT
@@ -63,14 +66,16 @@ def _wrap(module: GPT, config: TrainConfig, set_weights: Callable[[GPT], None] |
     if parallel.ddp_impl == "torch":
         size = {"bucket_cap_mb": parallel.bucket_cap_mb} if parallel.bucket_cap_mb else {}
         return torchDDP(module, **size)
-    return LocalDDP(
+    wrapper: Any = partial(LocalDDP, compression=parallel.compression)
+    if config.diloco:
+        wrapper = partial(diloco.wrap, config=config.diloco)
+    return wrapper(
         module,
-        parallel.fp32_gradients,
-        parallel.contiguous,
+        accumulate_allreduce_grads_in_fp32=parallel.fp32_gradients,
+        use_contiguous_buffers=parallel.contiguous,
         bucket_cap_mb=parallel.bucket_cap_mb,
         overlap_grad_reduce=parallel.overlap_grad_reduce,
         collective=parallel.collective,
-        compression=parallel.compression,
         fuse_grad_accumulation=parallel.fuse_gradients,
         replica_check_interval=parallel.replica_check_interval,
         sharding_strategy=parallel.sharding_strategy if parallel.shards_gradients else None,
@@ -113,6 +118,9 @@ class Replica:
         self.module, self._config, self._world = module, config, world
         self.model = _wrap(module, config, set_weights)
         self.local = self.model if isinstance(self.model, LocalDDP) else None
+        self.diloco = self.model if isinstance(self.model, DiLoCo) else None
+        self._sum = partial(diloco.sum_in_replica, self.diloco) if self.diloco else world.all_sum
+        """Over the ranks that average their gradients."""
         # What moves the gradients. torch's DDP stays stock unless a flag asks for more.
         self._carrier: Any = self.local
         parallel = config.parallel
@@ -130,6 +138,10 @@ class Replica:
 
     def describe(self) -> str:
         return self._carrier.describe() if self._carrier else "backend, in torch's own buckets"
+
+    def shared_weights(self) -> AbstractContextManager[None]:
+        """A context in which all ranks have the same weights."""
+        return self.diloco.shared_weights() if self.diloco else nullcontext()
 
     def rehearse(self) -> None:
         """One backward that is thrown away, before a resumed run's first.
@@ -159,8 +171,8 @@ class Replica:
                 world.mark(phase="backward")
                 (summed * scale).backward()
         if self._per_token and masked:
-            unmasked = world.all_sum(total[1].to(torch.int32)).clamp(min=1)
-            every = size * self._config.data.seq_length
+            unmasked = self._sum(total[1].to(torch.int32)).clamp(min=1)
+            every = size * self._config.data.seq_length * self._config.replica_ranks // world.size
             self.optimizer.scale_gradients(every / (int(unmasked) if unmasked.is_cpu else unmasked))
         return total
 
@@ -209,7 +221,7 @@ class Replica:
             norm = torch.linalg.vector_norm(weight if shard is None else shard.data, dtype=torch.float32)
             (whole if shard is None else shards).append(norm)
         if shards:
-            squares = self._world.all_sum(torch.stack(shards).square().sum().view(1))
+            squares = self._sum(torch.stack(shards).square().sum().view(1))
             whole.append((squares[0] / self._config.parallel.instances).sqrt())
         return torch.stack(whole).norm()
 

@@ -15,12 +15,15 @@ from gradslab.trainer.logs.lines import Step
 from gradslab.trainer.logs.profiling import Profiler
 from gradslab.trainer.logs.reporter import Reporter
 from gradslab.trainer.logs.timer import StepTimer
+from gradslab.trainer.loop.diloco import Meetings
 from gradslab.trainer.loop.exchange import Exchange, Totals
 from gradslab.trainer.loop.feed import Feed, MicroBatch
 from gradslab.trainer.loop.replica import Replica, Update
 from gradslab.trainer.loop.scheduler import Scheduler
 from gradslab.trainer.loop.stopping import StopRequests
 from gradslab.trainer.record import Progress
+
+_AFTER_NAN = "Lower --lr, or add --no-check-for-nan-in-loss-and-grad to go on after such steps."
 
 
 def _due(iteration: int, interval: int | None) -> bool:
@@ -51,10 +54,13 @@ class Trainer:
         options, replica = self.config.optimizer, self.replica
         self._scaled = self.config.compute.dtype == "fp16" or options.loss_scale is not None
         survives_skips = self._scaled or not options.check_for_nan
+        # Replicas skip different steps and share one schedule, so under DiLoCo a skipped step advances it.
+        self._meetings = Meetings(self.config.diloco, self.world) if self.config.diloco else None
+        survives_skips &= self._meetings is None
         self._scheduler = Scheduler(
             replica.optimizer, replica.schedules, self.progress, self.world.device, survives_skips
         )
-        self._exchange = Exchange(self.world)
+        self._exchange = Exchange(self.world, only_at_pauses=self._meetings is not None)
         self._unreported: deque[_Unreported] = deque()
         self._step_ms = math.inf
         """Of the last iteration reported."""
@@ -73,6 +79,11 @@ class Trainer:
             reason = self._iterate(batches, requests)
         self.profiler.finish()
         self.console.close_bar()
+        if (diloco := self.replica.diloco) is not None:
+            with diloco.shared_weights():  # no fragment is in flight then
+                self.reporter.record(
+                    "diloco", iteration=self.progress.iteration, bytes_sent=diloco.bytes_sent
+                )
         self._save()
         self.finish_saving()
         if reason:
@@ -98,7 +109,7 @@ class Trainer:
         save = _due(iteration, config.checkpoint.save_interval)
         leave = _due(iteration, config.checkpoint.exit_interval)
         last = leave or self._finished()
-        pause = log or validate or save or last
+        pause = (self._meetings.is_due(iteration) if self._meetings else log) or validate or save or last
 
         self.world.mark(iteration, "data")
         timer = StepTimer(self.world.device)
@@ -115,6 +126,8 @@ class Trainer:
         totals = self._report_finished(waits)
         if totals is None or not totals.all_wait:
             return None
+        if self._meetings:
+            self._meet(self._meetings)
         # Every rank is here and has read the same iterations, so they all decide alike.
         if self._failure:
             raise AgreedError(self._failure)
@@ -127,6 +140,12 @@ class Trainer:
         if save:
             self._save()
         return totals.reason or ("--exit-interval" if leave else None)
+
+    def _meet(self, meetings: Meetings) -> None:
+        for text, rescaled in meetings.skips():
+            if self.config.optimizer.check_for_nan and not rescaled:
+                raise AgreedError(f"{text} The run stops as Megatron's does. {_AFTER_NAN}")
+            self.console.say(text)
 
     def _report_finished(self, wait: bool) -> Totals | None:
         """Reports the iterations that the device has done, or `wait`s for all. Returns the last's totals."""
@@ -144,7 +163,7 @@ class Trainer:
 
     def _report(self, done: _Unreported, loss: float) -> None:
         progress, (outcome, grad_norm, zeros, params_norm) = self.progress, done.update
-        if not outcome.skipped:
+        if self._meetings or not outcome.skipped:
             progress.count_update(done.batch_size, done.consumed_before)
         self._step_ms, data_ms, optimizer_ms = done.timer.read()
         step = Step(
@@ -164,7 +183,9 @@ class Trainer:
             loss=loss,
         )
         self.reporter.step(step)
-        if step.skipped:
+        if step.skipped and self._meetings:
+            self._meetings.note_skip(step, rescaled=self._scaled and math.isfinite(loss))
+        elif step.skipped:
             self._explain_skip(step)
 
     def _explain_skip(self, step: Step) -> None:
@@ -174,8 +195,7 @@ class Trainer:
             self.console.say(f"{text} The loss scale is now {step.loss_scale:.0f}.")
         elif self.config.optimizer.check_for_nan:
             self._failure = (
-                f"{text} The loss is {step.loss:g}, and the run stops as Megatron's does. Lower --lr, or add"
-                " --no-check-for-nan-in-loss-and-grad to go on after such steps."
+                f"{text} The loss is {step.loss:g}, and the run stops as Megatron's does. {_AFTER_NAN}"
             )
         else:
             self.console.say(text)
@@ -190,7 +210,8 @@ class Trainer:
         first = progress.consumed_valid_samples if which == "valid" else 0
         count = batch.eval_iters * (batch.eval_global_batch_size or size)
         batches = self.feed.whole_set(which) if whole else self.feed.micro_batches(which, first, count)
-        loss = self.replica.evaluate(batches, short=whole and self.feed.lacks_last_batch(which))
+        with self.replica.shared_weights():
+            loss = self.replica.evaluate(batches, short=whole and self.feed.lacks_last_batch(which))
         if which == "valid" and not whole:
             progress.consumed_valid_samples += count
         self.reporter.evaluation(which, progress.iteration, progress.consumed_samples, loss, final)

@@ -5,7 +5,7 @@ from statistics import median_high, median_low
 import torch
 
 from gradslab.bucket_sizes import UNIT_PARTS, untimed_bucket_mb
-from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.config.schema import DiLoCoConfig, TrainConfig
 from gradslab.trainer.model.attention import PIECE, may_use_flash
 from gradslab.trainer.model.gpt import recomputed_chunks
 from gradslab.trainer.model.loss import plan_loss
@@ -21,6 +21,9 @@ _DEVICE_BATCH = 2**25
 
 def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dict[str, int]:
     """A rank's bytes at the peak of a step, by kind. What a host stores once is divided among its ranks."""
+    if (diloco := config.diloco) is not None:
+        memory = estimate(config.one_replica, device, min(local_ranks, diloco.replica_size))
+        return memory | {"DiLoCo": _outer_state(config, diloco, device)}
     parallel, width = config.parallel, _element_size(config)
     owned = config.model.parameters // config.shard_group_size
     master = 0 if width == 4 else 2.5 if config.optimizer.reuse_fp32_param else 4
@@ -47,6 +50,16 @@ def estimate(config: TrainConfig, device: torch.device, local_ranks: int) -> dic
     if beyond > 0 and not parallel.shards_weights:
         memory["start"] = beyond
     return memory
+
+
+def _outer_state(config: TrainConfig, diloco: DiLoCoConfig, device: torch.device) -> int:
+    """Shared weights, momentum and error feedback, fragments in flight, and own weights in an evaluation."""
+    parameters, schedule = config.model.parameters, diloco.schedule
+    in_flight = (schedule.delay + 1) / schedule.interval + 1 / schedule.fragments
+    outer = 4 * parameters // diloco.replica_size * (2 + (diloco.compression == "int8") + in_flight)
+    put_aside = parameters // (config.shard_group_size if config.parallel.shards_weights else 1)
+    linked = device.type != "cpu" and config.batch.ranks > 1
+    return int(outer) + put_aside * _element_size(config) + 2 * COMMUNICATOR * linked
 
 
 def _weights(config: TrainConfig, device: torch.device, local_ranks: int) -> int:

@@ -3,7 +3,8 @@
 import statistics
 import time
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
@@ -69,6 +70,13 @@ def _forward_flops(config: TrainConfig) -> int:
     return config.batch.micro_batch_size * config.model.forward_flops(config.data.seq_length)
 
 
+def _diloco_arguments(config: TrainConfig) -> dict[str, Any]:
+    if config.diloco is None:
+        return {}
+    settings = asdict(config.diloco.schedule) | {"replica_size": config.diloco.replica_size}
+    return {f"diloco_{name}": value for name, value in settings.items()}
+
+
 def describe_prediction(
     config: TrainConfig,
     device: torch.device,
@@ -95,13 +103,14 @@ def describe_prediction(
         bandwidth_gbit=bandwidth_gbit,
         latency_ms=latency_ms,
         sharded=parallel.shard,
-        compression=parallel.compression,
+        compression=(config.diloco or parallel).compression,
         micro_batches=batch.micro_batches(batch.sizes.final),
         weight_bytes_per_parameter=4 if config.compute.dtype == "fp32" else 2,
         edge_share=model.padded_vocab_size * model.hidden_size / model.parameters,
         accelerator=device.type != "cpu",
         sharding_strategy=parallel.sharding_strategy,
         shard_group_size=config.shard_group_size,
+        **_diloco_arguments(config),
     )
     source = f"at {tflops:g} TFLOP/s" if tflops else f"scaled from a short timing on this {device.type}"
     return "\n".join(

@@ -78,7 +78,14 @@ def _execution(config: TrainConfig, device: torch.device) -> Iterator[str]:
     yield f"--DDP-impl {parallel.ddp_impl}"
     if parallel.ddp_impl == "local":
         yield "contiguous buffers" if parallel.contiguous else "no buffers"
-    if config.batch.ranks > 1:
+    if diloco := config.diloco:
+        yield (
+            f"DiLoCo every {diloco.schedule.interval} steps between"
+            f" {config.batch.ranks // diloco.replica_size} replica(s) of {diloco.replica_size} rank(s)"
+            + f" in {diloco.compression}"
+            * bool(diloco.compression)
+        )
+    if config.replica_ranks > 1:
         groups = f" in groups of {config.shard_group_size} ranks" * (parallel.instances > 1)
         yield _SHARDED[parallel.sharding_strategy] + groups
         yield "reduction overlapped" if parallel.overlap_grad_reduce else "reduction after backward"

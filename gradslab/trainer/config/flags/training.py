@@ -11,6 +11,7 @@ from gradslab.arguments import (
     number,
     positive,
 )
+from gradslab.diloco.settings import MIXING, MOST_FRAGMENTS, OUTER_LR, OUTER_MOMENTUM
 from gradslab.trainer.config.flags.declare import OneOf, option, switch, switch_off
 
 LARGEST_BATCH = 10**7
@@ -174,6 +175,17 @@ PARALLELISM = [
         256,
         "Most iterations between comparisons of the ranks' weights; 0 for none.",
     ),
+    option(
+        "--diloco-interval", limit, None, "Use DiLoCo: replicas share their changes once in so many steps."
+    ),
+    option("--diloco-replica-size", limit, None, "Ranks in a replica; a host's, or 1 if there is one host."),
+    option(
+        "--diloco-fragments", limit, None, f"Parts that take turns; the interval, up to {MOST_FRAGMENTS}."
+    ),
+    option("--diloco-delay", index, None, "Steps taken while a fragment travels; else 1."),
+    option("--diloco-outer-lr", positive, OUTER_LR, "The rate at which the mean change is applied."),
+    option("--diloco-outer-momentum", fraction, OUTER_MOMENTUM, "Its Nesterov momentum."),
+    option("--diloco-mixing", fraction, MIXING, "How much of its own weights a replica keeps in a merge."),
     option("--device", str, None, "cpu, cuda or npu; the accelerator when there is one."),
     option("--distributed-backend", str, None, "nccl means the device's own: HCCL on NPUs, gloo on CPUs."),
     option(

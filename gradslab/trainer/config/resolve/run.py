@@ -10,6 +10,7 @@ from gradslab.trainer.config.flags.notices import flag_notices
 from gradslab.trainer.config.resolve.batches import resolve_batches, resolve_schedule
 from gradslab.trainer.config.resolve.common import Notify, at_most_one, fill
 from gradslab.trainer.config.resolve.data import resolve_data, resolve_tokenizer
+from gradslab.trainer.config.resolve.diloco import resolve_diloco
 from gradslab.trainer.config.resolve.settle import settle_documents, settle_model
 from gradslab.trainer.config.resolve.sharding import resolve_sharding
 from gradslab.trainer.config.schema import (
@@ -25,7 +26,7 @@ from gradslab.trainer.conversion.importing import read_config
 
 
 def resolve(
-    flags: Flags, ranks: int, notify: Notify, saved: dict | None = None
+    flags: Flags, ranks: int, notify: Notify, saved: dict | None = None, local_ranks: int | None = None
 ) -> tuple[TrainConfig, Tokenizer]:
     """`saved` is the trainer's record in the checkpoint that the run will load."""
     for notice in flag_notices(flags):
@@ -37,7 +38,11 @@ def resolve(
         notify(f"Nothing will be saved: {flags.spellings[idle[0]]} needs --save.")
     batch = resolve_batches(flags, ranks, notify, None if flags.finetune else saved)
     schedule = resolve_schedule(flags, batch)
-    parallel = _parallel(flags, ranks, notify)
+    diloco = resolve_diloco(flags, ranks, local_ranks or ranks)
+    if diloco is None:
+        parallel = _parallel(flags, ranks, notify)
+    else:  # Only what crosses between replicas is compressed.
+        parallel = _parallel(flags.without("grad_compression"), diloco.replica_size, notify)
     adopted = saved if flags.use_checkpoint_args else None
     imported = read_config(flags.init_from_hf) if flags.init_from_hf and not adopted else None
     tokenizer_config = resolve_tokenizer(flags, adopted and adopted["tokenizer"])
@@ -65,6 +70,7 @@ def resolve(
         schedule=schedule,
         optimizer=fill(OptimizerConfig, flags),
         parallel=parallel,
+        diloco=diloco,
         checkpoint=fill(CheckpointConfig, flags),
         log=fill(LogConfig, flags, run_dir=run_dir, profile_ranks=tuple(flags.profile_ranks)),
     )
