@@ -2,8 +2,8 @@
 
     python benchmarks/trainer_loss.py [--device cuda] [--dtype bf16] [--hidden 512] [--rounds 5] [--compile]
 
-A pass is forward and backward. Its peak is the allocator's, and includes the weight's gradient. The exit
-status is 1 if the gradients differ or the peak is above a quarter.
+A pass is forward and backward under LocalDDP, as in the trainer. Its peak is the allocator's, beyond the
+weight and the gradient buffer. The exit status is 1 if the gradients differ or the peak is above a quarter.
 """
 
 import argparse
@@ -15,11 +15,24 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
+from gradslab import LocalDDP, init
 from gradslab.trainer.model.layers import linear
 from gradslab.trainer.model.loss import OutputLoss, Targets
 from gradslab.trainer.model.precision import DTYPES, needs_widening
 
 IDS, TOKENS = 131072, 4096
+WAYS = ("whole logits", "trainer")
+
+
+class Output(torch.nn.Module):
+    def __init__(self, hidden: int, widen: bool, compiled: bool) -> None:
+        super().__init__()
+        self.layer, self.loss = linear(hidden, IDS, False, widen), OutputLoss(0, widen, compiled)
+
+    def forward(self, x: torch.Tensor, labels: torch.Tensor, name: str) -> torch.Tensor:
+        if name == "trainer":
+            return self.loss(x, self.layer, Targets(labels))
+        return F.cross_entropy(self.layer(x).float(), labels, reduction="sum")
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
@@ -46,41 +59,36 @@ def seconds(work: Callable[[], object], device: torch.device) -> tuple[float, fl
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--hidden", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5, help="0 measures only the memory")
     parser.add_argument("--compile", action="store_true", help="the trainer's loss, as under its --compile")
     options = parser.parse_args()
-    device, dtype, widen = (
-        options.device,
-        DTYPES[options.dtype],
-        needs_widening(options.dtype, options.device),
-    )
+    world, dtype = init(options.device), DTYPES[options.dtype]
+    device = world.device
     torch.manual_seed(0)
-    layer = linear(options.hidden, IDS, False, widen).to(device, dtype)
+    module = Output(options.hidden, needs_widening(options.dtype, device), options.compile)
+    model = LocalDDP(module.to(device, dtype), accumulate_allreduce_grads_in_fp32=True)
     x = torch.randn(TOKENS, options.hidden).to(device, dtype).requires_grad_()
-    labels, loss, gradients = (
-        torch.randint(IDS, (TOKENS,)).to(device),
-        OutputLoss(0, widen, options.compile),
-        {},
-    )
-    losses = {
-        "whole logits": lambda: F.cross_entropy(layer(x).float(), labels, reduction="sum"),
-        "trainer": lambda: loss(x, layer, Targets(labels)),
-    }
+    labels = torch.randint(IDS, (TOKENS,)).to(device)
 
     def run(name: str) -> None:
-        gradients[name] = torch.autograd.grad(losses[name](), (x, layer.weight))
+        model.zero_grad()
+        x.grad = None
+        model(x, labels, name).backward()
 
     if options.compile or device.type != "cpu":  # compiling, and the libraries' work space
         run("trainer")
-        gradients.clear()
-    peaks = {name: peak_bytes(lambda name=name: run(name), device) for name in losses}
-    pairs = zip(*gradients.values(), strict=True)
-    error = max(float((ours.float() - theirs).norm() / theirs.float().norm()) for theirs, ours in pairs)
-    times = {name: [] for name in losses}
-    for _, name in itertools.product(range(options.rounds), losses):
+    peaks, gradients = {}, []
+    for name in WAYS:
+        peaks[name] = peak_bytes(lambda name=name: run(name), device)
+        gradients.append([x.grad.float(), module.layer.weight.grad.clone()])
+    error = max(
+        float((ours - theirs).norm() / theirs.norm()) for theirs, ours in zip(*gradients, strict=True)
+    )
+    times = {name: [] for name in WAYS}
+    for _, name in itertools.product(range(options.rounds), WAYS):
         times[name].append(seconds(lambda name=name: run(name), device))
     print(
         f"{options.dtype} on {device.type}, hidden size {options.hidden}; the gradients differ by {error:.1e}"
@@ -92,6 +100,7 @@ def main() -> int:
             line += f"{statistics.median(clock):>10.1f} ms ({min(clock):.1f}-{max(clock):.1f})"
             line += f", {statistics.median(cpu):.1f} ms of CPU"
         print(line)
+    world.close()
     same = error < (1e-4 if dtype == torch.float32 else 1e-2)
     return int(not same or peaks["trainer"] > peaks["whole logits"] / 4)
 

@@ -26,6 +26,10 @@ SHAPES = {
     "wide": WIDE,
     "long": "--num-layers 6 --hidden-size 256 --num-attention-heads 8 --seq-length 1024 --micro-batch-size 1",
     "vocabulary": f"{HOST} --num-layers 2 --pad-vocab-size-to 50304 --seq-length 256 --micro-batch-size 2",
+    "chunks": (
+        "--num-layers 2 --hidden-size 128 --num-attention-heads 2 --pad-vocab-size-to 131072"
+        f" --seq-length 1024 --micro-batch-size 1 --window-size 255,0 {NO_DROPOUT}"
+    ),
     "llama": f"{HOST} --family llama --num-layers 8 --seq-length 512 --micro-batch-size 3 --bf16",
     "recomputed": f"{HOST} --num-layers 8 --seq-length 512 --micro-batch-size 1 --checkpoint-activations",
     "torch": f"{HOST} --num-layers 12 --micro-batch-size 1 --DDP-impl torch",

@@ -5,6 +5,7 @@ With many, a chunk's logits are made, differentiated and dropped in forward, and
 Either way only a few rows at a time are widened to fp32.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,10 @@ from torch.autograd.function import once_differentiable
 from gradslab.tensors import add_product
 
 CHUNK_TOKENS = {"cpu": 512, "accelerator": 2048}
-"""A chunk reads and writes the weight's whole gradient, which takes this many tokens' products to hide."""
+"""A chunk reads and writes the weight's whole gradient, which takes this many tokens' products to hide.
+
+An accelerator's fp32 products are slower, and half as many do.
+"""
 SLICE_ELEMENTS = {"cpu": 2**18, "accelerator": 2**24}
 """Logits that are widened at a time: few for a CPU's cache, many for an accelerator's launches."""
 
@@ -41,13 +45,14 @@ def _kind(device: torch.device) -> str:
 
 def plan_loss(tokens: int, ids: int, hidden: int, width: int, widen: bool, device: torch.device) -> LossPlan:
     """The way that takes less memory, for elements of `width` bytes."""
-    chunk = -(-tokens // -(-tokens // CHUNK_TOKENS[_kind(device)]))
+    most = CHUNK_TOKENS[_kind(device)] // (2 if width == 4 and device.type != "cpu" else 1)
+    chunk = math.ceil(tokens / math.ceil(tokens / most))
     if widen:  # the products' operands and results are fp32
         whole, chunked = 6 * tokens + 4 * hidden, 4 * chunk + 8 * hidden
     else:
         narrow_product = 2 * hidden * (width == 2 and device.type != "cuda")
         whole, chunked = width * tokens, width * chunk + 4 * hidden + narrow_product
-    widened = 8 * min(SLICE_ELEMENTS[_kind(device)], tokens * ids)
+    widened = (4 if width == 4 or widen else 8) * min(SLICE_ELEMENTS[_kind(device)], tokens * ids)
     return LossPlan(chunk if chunked < whole else None, min(whole, chunked) * ids + widened)
 
 
@@ -98,7 +103,10 @@ class OutputLoss:
         return zip(*(each.split(rows) for each in (logits, *per_token)), strict=True)
 
     def score(self, logits: Tensor, labels: Tensor) -> _Scores:
-        losses = torch.cat([self._cross_entropies(*each) for each in self._slices(logits, labels)])
+        # Filled as it goes: small results kept between the slices' temporaries would make glibc's heap grow.
+        losses = torch.empty_like(labels, dtype=torch.float32)
+        for own_logits, own_labels, own_losses in self._slices(logits, labels, losses):
+            own_losses.copy_(self._cross_entropies(own_logits, own_labels))
         # A label's loss is log Z less its logit, so log Z needs no second pass.
         return _Scores(losses, losses + logits.gather(1, labels[:, None])[:, 0])
 
