@@ -98,7 +98,8 @@ def cut_compiled_graphs(bucket_bytes: int) -> Callable[[], None]:
         return lambda: None
     home, splitter = found
     before = ddp._active_ddp_module, home.DDPOptimizer
-    active = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20))  # Dynamo takes no less
+    cap = max(bucket_bytes, 1 << 20)  # Dynamo takes no less
+    active = SimpleNamespace(bucket_bytes_cap=cap, outer=before[0])
     ddp._active_ddp_module, home.DDPOptimizer = active, splitter
 
     def undo() -> None:
@@ -205,7 +206,16 @@ def state_loaders(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def persistent_buffer_names(module: nn.Module) -> list[str]:
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    names = module._buffers.keys()  # TorchScript's table cannot be iterated
+    return [name for name in names if name not in module._non_persistent_buffers_set]
+
+
+def enclosing_ddp() -> nn.Module | None:
+    """The instance of torch's own DDP whose forward is running."""
+    active = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+    while isinstance(active, SimpleNamespace):  # see `cut_compiled_graphs`
+        active = active.outer
+    return active
 
 
 def names_that_ddp_ignores(module: nn.Module) -> Iterable[str]:

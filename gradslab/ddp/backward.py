@@ -11,11 +11,14 @@ import torch
 from torch import nn
 
 from gradslab import _torch
+from gradslab.ddp.dtensors import leaf
 from gradslab.ddp.hooks import GradReadyHook, ModuleHook
 from gradslab.ddp.reducer import BucketReducer
 from gradslab.ddp.status import Interleaving
 from gradslab.ddp.step import BackwardPass
 from gradslab.ddp.store import NONE
+from gradslab.ddp.structure import ignored_tensors
+from gradslab.errors import UsageError
 from gradslab.health.interrupts import interrupts
 
 _installed: "weakref.WeakSet[BackwardHooks]" = weakref.WeakSet()
@@ -75,6 +78,8 @@ class BackwardHooks:
         """A hook on the outputs lets a rank take part even if it used none of the parameters."""
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
+        if self.reducer.control.size > 1 and (outer := _torch.enclosing_ddp()) is not None:
+            _check_not_in_torch_ddp(outer, self.reducer.store.parameters)
         self.reducer.notice_interruption()
         interrupts.expect_backward(self.reducer.control.size)
         for output in _torch.tensors_in(outputs):
@@ -206,6 +211,17 @@ class BackwardHooks:
 
         handles += [edge.register_prehook(resume) for edge in following]
         return bool(handles)
+
+
+def _check_not_in_torch_ddp(ddp: nn.Module, parameters: list[nn.Parameter]) -> None:
+    """torch's reducer would read gradients that are in flight, and overwrite the mean with the result."""
+    held = {id(leaf(parameter)) for parameter in parameters if parameter.requires_grad}
+    held -= set(map(id, ignored_tensors(_torch.wrapped_by(ddp))))
+    if name := next((name for name, p in ddp.named_parameters() if id(p) in held), None):
+        raise UsageError(
+            f"Parameter {name} is averaged by gradslab and by torch's DDP, which corrupts its gradient. Use "
+            "only one: leave out torch's, or call gradslab.detach(module) and give torch the bare module."
+        )
 
 
 def _raised(reducer: BucketReducer, current: BackwardPass, tasks: set[int], task: int) -> None:

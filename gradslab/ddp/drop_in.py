@@ -111,11 +111,11 @@ class DDP(ReducerMethods, nn.parallel.DistributedDataParallel):  # type: ignore[
         if not (attached or (trains and any(p.requires_grad for p in self.module.parameters()))):
             return False  # a copy, such as a moving average, may be evaluated on one rank
         reducer = self.reducer
-        if _torch.backward_id() != -1:  # activations are being recomputed
-            return False
         if trains:
             reducer.decide_in_forward()
             self._check_once()
+        if _torch.backward_id() != -1:  # activations are being recomputed
+            return False
         syncs, hook = self.will_sync_module_buffers(), self._buffer_hook
         self.require_forward_param_sync = trains and reducer.require_backward_grad_sync
         if syncs and hook is None:

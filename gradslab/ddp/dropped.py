@@ -13,12 +13,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from gradslab import _torch
 
 watches: "weakref.WeakSet[DroppedWrapper]" = weakref.WeakSet()
+_DROPPED = (
+    "The LocalDDP around {name} is no longer referenced, so its gradients are not averaged and each rank "
+    "trains alone. Keep the wrapper, or call its detach() if that is meant."
+)
 
 
 class DroppedWrapper:
     """The parameters' hooks keep it alive. It goes at the first warning."""
 
-    def __init__(self, names: list[str], parameters: list[nn.Parameter]) -> None:
+    def __init__(self, names: list[str], parameters: list[nn.Parameter], warning: str = _DROPPED) -> None:
+        self._warning = warning
         self._names = WeakTensorKeyDictionary(dict(zip(parameters, names, strict=True)))
         self._reached: set[int] = set()
         trainable = (parameter for parameter in parameters if parameter.requires_grad)
@@ -42,11 +47,7 @@ class DroppedWrapper:
 
     def warn_if_held(self, parameters: Iterable[torch.Tensor]) -> None:
         if (name := self.cancel_if_held(parameters)) and dist.is_initialized() and not self._in_torch_ddp():
-            warnings.warn(
-                f"The LocalDDP around {name} is no longer referenced, so its gradients are not averaged and "
-                "each rank trains alone. Keep the wrapper, or call its detach() if that is meant.",
-                stacklevel=2,
-            )
+            warnings.warn(self._warning.format(name=name), stacklevel=2)
 
     def _in_torch_ddp(self) -> bool:
         found = (o for o in gc.get_objects() if issubclass(type(o), nn.parallel.DistributedDataParallel))

@@ -152,7 +152,7 @@ class Reducer(Joinable):
         self._syncs_outside: list[_Sync] = []
         self._synced_forward: int | None = None
         """The reducer's count at the last forward that asked for a reduction."""
-        self._forward_syncs: bool | None = None
+        self._forward_declined = False
         self._optimizers: weakref.WeakValueDictionary[int, Replayable] = weakref.WeakValueDictionary()
         connection = connect(options, self.control, device)
         self.device, _, self._channel, self.collective, self._note = connection
@@ -199,14 +199,18 @@ class Reducer(Joinable):
         _attached[self] = {id(leaf(parameter)) for parameter in store.parameters}
 
     def _backward_syncs(self) -> bool:
-        asked = self._sync is _Sync.ON if self._forward_syncs is None else self._forward_syncs
+        # Once a forward's request has been met, `no_sync` holds for a backward through the bare module.
+        pending = self._synced_forward == self._reducer.count
+        asked = pending or (self._sync is _Sync.ON and not self._forward_declined)
         return asked and self.options.sync == "backward"
 
     def decide_in_forward(self) -> None:
         """As in torch, what counts for the next backward is `no_sync` now, and in earlier forwards for it."""
+        if _torch.backward_id() != -1 and self._reducer.backward is not None:
+            return  # activations are being recomputed, for a backward that has begun
         if self._sync is _Sync.ON:
             self._synced_forward = self._reducer.count
-        self._forward_syncs = self._synced_forward == self._reducer.count
+        self._forward_declined = self._synced_forward != self._reducer.count
 
     def share_buffers(self, source: int = 0) -> None:
         """Called by all ranks that have not joined. Inside Join, the source is the highest of them."""

@@ -63,10 +63,17 @@ class ModuleHook:
 
     def __init__(self, call: Callable[..., Any], in_copies: Callable[..., Any] = _INERT) -> None:
         self._call, self._in_copies = call, in_copies
+        self.on_copy: Callable[[dict[int, Any]], None] | None = None
+        """Gets the memo of each deep copy."""
 
     @_torch.never_compiled
     def __call__(self, *args: Any) -> Any:
         return self._call(*args)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if self.on_copy is not None:
+            self.on_copy(memo)
+        return partial(self._in_copies)
 
     def __reduce__(self) -> Any:
         return partial, (self._in_copies,)

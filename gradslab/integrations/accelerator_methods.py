@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Joinable
 
-from gradslab import DistributedOptimizer
+from gradslab import DistributedOptimizer, UsageError
 from gradslab.ddp.handle import reducer_holding, reducer_of
 from gradslab.integrations import prepared_optimizers as optimizers
 from gradslab.integrations.common import mark_step
@@ -79,7 +79,14 @@ class AcceleratorMethods:
         given = [parameters] if torch.is_tensor(parameters) else list(parameters)
         found = optimizers.holding(members(self._accelerator, "optimizers"), given)
         reducer = reducer_holding(set(map(id, given))) if found else None
-        return given, found if reducer is None or reducer.require_backward_grad_sync else []
+        if reducer is None or reducer.require_backward_grad_sync:
+            return given, found
+        if reducer.options.shards_gradients and reducer.control.size > 1:
+            raise UsageError(
+                "With sharded gradients, a rank has none of its own to clip while they accumulate. Clip "
+                "under `if accelerator.sync_gradients:`."
+            )
+        return given, []
 
     def clip_grad_norm_(self, parameters: Parameters, max_norm: float, norm_type: float = 2) -> Any:
         given, found = self._holding(parameters)

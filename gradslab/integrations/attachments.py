@@ -5,6 +5,7 @@ A parameter has one reducer. So models that share parameters, or a sharded optim
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,11 +13,16 @@ from torch import nn
 from gradslab import Reducer, UsageError, _torch, attach
 from gradslab.ddp.dropped import DroppedWrapper
 from gradslab.ddp.handle import reducer_holding
+from gradslab.ddp.hooks import ModuleHook
 
 InUse = Callable[[], Sequence[nn.Module] | None]
 """The models that a framework may still train without preparing them again."""
 
 _made_here: "weakref.WeakKeyDictionary[Reducer, InUse]" = weakref.WeakKeyDictionary()
+_COPY_TRAINS = (
+    "{name} is in a copy of a prepared model, so its gradients are not averaged and each rank trains alone. "
+    "Prepare the copy too, or call gradslab.detach(copy) if that is meant."
+)
 
 
 def ids_of(*modules: nn.Module) -> set[int]:
@@ -63,6 +69,18 @@ def with_companions(models: Sequence[nn.Module], old: Sequence[Reducer]) -> list
     in_use = (model for reducer in old for model in _made_here[reducer]() or ())
     served = (model for model in in_use if any(each in old for each in reducers_of(model.parameters())))
     return list(dict.fromkeys([*models, *served]))
+
+
+def watch_copies(module: nn.Module) -> None:
+    """A copy of torch's DDP goes on averaging. One of an attached module does not, and must say so."""
+    if isinstance(hook := vars(module).get("no_sync"), ModuleHook):
+        hook.on_copy = partial(_watch_copy, weakref.ref(module))
+
+
+def _watch_copy(original: "weakref.ref[nn.Module]", memo: dict[int, Any]) -> None:
+    named = () if (module := original()) is None else module.named_parameters()
+    copies = {name: memo[id(p)] for name, p in named if memo.get(id(p), p) is not p}
+    DroppedWrapper(list(copies), list(copies.values()), _COPY_TRAINS)
 
 
 def _outermost(models: Sequence[nn.Module]) -> list[nn.Module]:

@@ -148,6 +148,8 @@ class Preparation:
             reducer = self._replace(models, old)
         for model in models:
             reducer.lend_no_sync(model)
+            if reducer.control.size > 1:
+                attachments.watch_copies(_uncompiled(model))
         self._models = list(dict.fromkeys([*self._models, *models]))
         self._reducers = [each for each in (*self._reducers, reducer) if each.attached]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradslab import _torch
 from gradslab.agreement import run_on_all_ranks
+from gradslab.ddp.drop_in import DDP
 from gradslab.ddp.handle import Reducer, reducer_holding, reducer_of
 from gradslab.ddp.protocol import Gradients
 from gradslab.ddp.settings import without_notes
@@ -99,7 +100,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self.model = model
         self.optimizer_class: Any = optimizer_class if built is None else type(built)
         module = model.module if isinstance(model, Reducer) else unwrap_model(model)
-        self._reducer = reducer = reducer_of(module)
+        attaches = shard and isinstance(model, DDP)  # a copy has no reducer until it is asked for one
+        self._reducer = reducer = cast(DDP, model).reducer if attaches else reducer_of(module)
         whole = reducer.module if reducer else module
         named = named_parameters(whole)
         self._choices = reuse_fp32_param, skip_nonfinite

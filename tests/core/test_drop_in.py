@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
-from gradslab import DDP, DistributedOptimizer, ReplicaError, UsageError, attach, unwrap_model
+from gradslab import DDP, DistributedOptimizer, LocalDDP, ReplicaError, UsageError, attach, unwrap_model
 from tests.core.support import (
     STRATEGIES,
     Stack,
@@ -108,6 +109,46 @@ def check_buffers_and_no_sync():
         torch.testing.assert_close(history(DDP, **keywords), history(DistributedDataParallel, **keywords))
 
 
+def check_forwards_that_decide_nothing():
+    """The bare module's, and the first of a re-entrant checkpoint: an earlier decision must not hold."""
+
+    def gradients(kind):
+        model, seen = kind(Stack()), []
+        backward(model)
+        model.zero_grad()
+        with model.no_sync():
+            backward(model.module)
+        seen.append([p.grad.clone() for p in model.parameters()])
+        with model.no_sync():
+            backward(model)
+        loss_of(checkpoint(model, batch(rank(), 1).requires_grad_(), use_reentrant=True)).backward()
+        return seen, [p.grad for p in model.parameters()]
+
+    torch.testing.assert_close(gradients(DDP), gradients(DistributedDataParallel))
+
+
+def check_scripted_buffers():
+    results = []
+    for kind in (DistributedDataParallel, DDP, LocalDDP):
+        torch.manual_seed(rank())
+        model = kind(torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))))
+        backward(model)
+        with torch.no_grad():
+            results.append((model.eval()(batch(0)), [p.grad for p in model.parameters()]))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def check_under_torchs_class():
+    for hold, nested in ((DDP, True), (DDP, False), (attach, False)):
+        held = hold(module := Stack())
+        outer = DistributedDataParallel(held if nested else module)
+        with pytest.raises(UsageError, match=r"by gradslab and by torch's DDP.*detach"):
+            backward(outer)
+    del outer
+    held.detach()
+    assert_averages(DistributedDataParallel(module))
+
+
 def check_kept_gradients():
     """torch gives each backward new tensors, unless `gradient_as_bucket_view` is set."""
     model, kept = DDP(Stack()), []
@@ -130,6 +171,7 @@ def check_copies_and_wrapping_anew():
             copy.deepcopy(model)(batch(0))
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_averages(other)
+    assert DistributedOptimizer(copy.deepcopy(model), torch.optim.SGD).is_sharded
     again = DDP(model.module)
     for each in (again, model, again):
         assert_averages(each)
@@ -205,6 +247,9 @@ def check_all():
         check()
     if device() == "cpu":  # torch's own reducer does not run on every device
         check_attributes(), check_buffers_and_no_sync(), check_join()
+        check_forwards_that_decide_nothing(), check_scripted_buffers()
+        if ranks() > 1:
+            check_under_torchs_class()
     if ranks() > 1:
         check_copies_and_wrapping_anew(), check_refusals()
 

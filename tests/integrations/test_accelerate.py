@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import time
+import warnings
 from datetime import timedelta
 from importlib.util import find_spec
 from itertools import chain
@@ -249,6 +250,15 @@ def check_second_stages():
     with again.no_sync():
         loss_of(again(batch(rank()))).backward()
     assert reductions(again) == 0
+    alone = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match="copy of a prepared model.*each rank trains alone"):
+        fit(accelerator, alone, [adamw(alone.parameters())], range(1))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*copy of a prepared model")
+        alone = accelerator.prepare(copy.deepcopy(model))
+        fit(accelerator, alone, [adamw(alone.parameters())])
+    with pytest.raises(gradslab.UsageError, match="by gradslab and by torch's DDP"):
+        new_accelerator(STOCK).prepare(model, device_placement=[False])(batch(rank()))
     gradslab.detach(model)
     assert isinstance(new_accelerator(STOCK).prepare(model), nn.parallel.DistributedDataParallel)
 
@@ -353,6 +363,10 @@ def check_refusals():
         fit(accelerator, model, [optimizer], clip=lambda: nn.utils.clip_grad_norm_(model.parameters(), 1))
     with refused("AdamW cannot update"):
         built.step()
+    accelerator = new_accelerator("optim_grads", gradient_accumulation_steps=2)
+    model, optimizer = accelerator.prepare(model := Stack(), adamw(model.parameters()))
+    with refused("Clip under `if accelerator.sync_gradients"):
+        fit(accelerator, model, [optimizer], clip=lambda: accelerator.clip_grad_norm_(model.parameters(), 1))
     accelerator = new_accelerator(None)
     model, optimizer = accelerator.prepare(model := Stack(), adamw(model.parameters()))
     optimizer.param_groups[0]["lr"] = 0.1 * rank()
