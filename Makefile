@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test simdev lint gpu-check
+.PHONY: demo test test-all simdev lint gpu-check
 
 demo: $(VENV)/installed-all
 	PYTHON=$(BIN)/python examples/demo.sh
@@ -11,7 +11,11 @@ demo: $(VENV)/installed-all
 # The tests start hundreds of interpreters, which should not each compile the source.
 test: $(VENV)/installed-dev
 	$(MAKE) -j 2 lint simdev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
+
+# Also the further rank counts and combinations, for which CI has no time.
+test-all:
+	$(MAKE) test TESTS="-m ''"
 
 simdev: $(VENV)/installed-dev
 	$(BIN)/python -m tests.simdev

@@ -38,6 +38,7 @@ from tests.core.support import (
     set_mean_gradients,
     wrap,
 )
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 
 
@@ -73,9 +74,12 @@ def check_loops(configurations, sharded=False, fused=False):
                     raise AssertionError(f"{loop.__name__}, step {step}, {options}: {error}") from error
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
-def test_any_loop(size):
-    run_ranks(size, check_loops, CONFIGURATIONS if size > 1 else CONFIGURATIONS[:4])
+@pytest.mark.parametrize(
+    ("size", "numbers"),
+    [(1, (0, 3)), (2, (1, 2, 4, 11)), (3, (0, 7, 8)), *(exhaustive(size, range(12)) for size in (1, 2, 3))],
+)
+def test_any_loop(size, numbers):
+    run_ranks(size, check_loops, [CONFIGURATIONS[number] for number in numbers])
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -83,7 +87,7 @@ def test_any_loop_with_gradients_written_straight_into_the_buffer(sharded):
     run_ranks(2, check_loops, [{"collective": "shm"}], sharded=sharded, fused=True)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [exhaustive(2), 3])
 def test_any_loop_under_a_sharded_optimizer(size):
     run_ranks(size, check_loops, [{"collective": name} for name in ("backend", "ring", "shm")], sharded=True)
 

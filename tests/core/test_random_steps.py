@@ -11,6 +11,7 @@ from gradslab import DistributedOptimizer, LossScale, ReplicaError
 from gradslab.optim import segments
 from tests.core.support import Normalized, available, batch, device, draw_sharding, rank, ranks, wrap
 from tests.core.test_random_programs import PROGRAMS, check_programs
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 
 SHAPES = [(), (0, 3), (1,), (16,), (5, 7), (2, 3, 2, 2), (130,)]
@@ -20,6 +21,7 @@ KINDS = [
     (torch.optim.RMSprop, {"eps": 1e-2}),
     (Normalized, {}),
 ]
+SIM, ASCEND = {"device": "sim"}, {"device": "sim", "rules": "ascend"}
 
 
 def slope(seed, rank, index, shape):
@@ -123,7 +125,13 @@ def check_program(seed):
 
 
 @pytest.mark.timeout(120 + 2 * PROGRAMS)
-@pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("where", [{}, {"device": "sim"}, {"device": "sim", "rules": "ascend"}], ids=str)
+@pytest.mark.parametrize(
+    ("where", "size"),
+    [
+        *(({}, 1), ({}, 2), ({}, 3), (SIM, 1), (SIM, 3), (ASCEND, 2)),
+        *(exhaustive(SIM, 2), exhaustive(ASCEND, 1), exhaustive(ASCEND, 3)),
+    ],
+    ids=str,
+)
 def test_random_steps(where, size):
     run_ranks(size, check_programs, check_program, deadline=110 + 2 * PROGRAMS, **where)

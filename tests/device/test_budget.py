@@ -11,6 +11,7 @@ from gradslab.ddp import fusion
 from gradslab.optim import segments
 from tests import simdev
 from tests.core.support import rank, ranks
+from tests.marks import exhaustive
 from tests.ranks import run_ranks
 
 WIDTH, VOCABULARY = 16, 1047
@@ -109,7 +110,7 @@ def check_budget(precision):
     return ratios
 
 
-@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("size", [1, 2, exhaustive(8)])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_steady_step(precision, size):
     ratios = run_ranks(size, check_budget, precision, device="sim", deadline=200)

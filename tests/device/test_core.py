@@ -20,6 +20,7 @@ from tests.core import test_tensor_parallel as tensor_parallel
 from tests.core import test_unusual_loops as unusual_loops
 from tests.core import test_wrapper as wrapper
 from tests.core.support import STRATEGIES, Stack, available, batch, loss_of, rank, set_mean_gradients, wrap
+from tests.marks import exhaustive
 
 BUFFERS = [{}, {"use_contiguous_buffers": False, "overlap_grad_reduce": False}]
 
@@ -105,15 +106,22 @@ def run_checks(checks):
 
 
 ALSO_ON_ASCEND = (
-    *("one rank", "sharded loops", "habits", "two models", "collective in backward", "optimizers"),
-    *("state and edits", "16 bits", "skipped steps", "compression", "join", "bad backwards"),
+    "two models",
+    "collective in backward",
+    "optimizers",
+    "16 bits",
+    "skipped steps",
+    "compression",
 )
+SELDOM_ON_ASCEND = "one rank", "sharded loops", "habits", "state and edits", "join", "bad backwards"
+SELDOM = "loops", "ring", "compile"
 
 
 @pytest.mark.parametrize(
     ("on_device", "group"),
     [
-        *(("nccl", group) for group in GROUPS),
+        *(exhaustive("nccl", group) if group in SELDOM else ("nccl", group) for group in GROUPS),
+        *(exhaustive("ascend", group) for group in SELDOM_ON_ASCEND),
         *(("ascend", group) for group in ALSO_ON_ASCEND),
         *(pytest.param("real", group, marks=pytest.mark.device) for group in GROUPS),
     ],

@@ -10,7 +10,8 @@ import torch
 from gradslab import DistributedOptimizer
 from gradslab.cli import main
 from gradslab.selftest.checks import CHECKS
-from tests import gpu_check, simdev
+from tests import gpu_check
+from tests.marks import exhaustive
 from tests.ranks import Job
 
 
@@ -28,13 +29,19 @@ def as_ranks(function, *args, **options):
 
 
 def test_on_the_cpu_it_starts_its_own_ranks(capsys):
-    assert main(["selftest", "--device=cpu"]) == 0
+    assert main(["selftest", "zero3", "waits", "--device=cpu"]) == 0
     output = capsys.readouterr().out
-    assert verdicts(output) == dict.fromkeys(CHECKS, "ok") | {"waits": "skipped"}
+    assert verdicts(output) == {"zero3": "ok", "waits": "skipped"}
     assert "2 ranks over gloo" in output and f"torch {torch.__version__}" in output
 
 
-@pytest.mark.parametrize(("rules", "devices"), list(zip(simdev.RULES, "12", strict=True)))
+@pytest.mark.exhaustive
+def test_every_check_on_the_cpu(capsys):
+    assert main(["selftest", "--device=cpu"]) == 0
+    assert verdicts(capsys.readouterr().out) == dict.fromkeys(CHECKS, "ok") | {"waits": "skipped"}
+
+
+@pytest.mark.parametrize(("rules", "devices"), [("nccl", "1"), exhaustive("ascend", "2")])
 def test_on_the_simulated_device(rules, devices):
     statuses, output = as_ranks(main, ["selftest"], rules=rules, env={"SIMDEV_DEVICES": devices})
     assert statuses == [0, 0] and verdicts(output) == dict.fromkeys(CHECKS, "ok"), output

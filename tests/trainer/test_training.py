@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from gradslab.data import build_datasets, build_tokenizer
 from gradslab.trainer.model.loss import OutputLoss
+from tests.marks import exhaustive
 from tests.ranks import Job, run_ranks
 from tests.trainer.harness import NO_DROPOUT, TINY, column, command, fresh_model, pretrain, resolved, train
 
@@ -47,7 +48,7 @@ def assert_same_run(folder, expected):
     assert column(folder, "grad_norm") == pytest.approx(expected[1], rel=1e-3), folder
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, exhaustive(2), 3])
 def test_every_way_of_reducing_gives_the_losses_of_one_process(ranks, tmp_path):
     styles = ["", "--no-contigous-buffers-in-local-ddp", "--DDP-impl torch"]
     collectives = ["backend", "ring", "shm"] if ranks > 1 else ["auto"]
