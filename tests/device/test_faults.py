@@ -335,7 +335,7 @@ def check_fusion(one_kernel):
             local(model, rank())
         for got, want in zip(model.parameters(), expected.parameters(), strict=True):
             torch.testing.assert_close(got.grad.float(), want.grad.float(), rtol=4e-2, atol=2e-3)
-        fused = {key.split()[0] for key in counts.operations if "fusion.py" in key}
+        fused = {key.split()[0] for key in counts.operations if "fusion.py" in key or "tensors.py" in key}
         assert "mm" in fused
         if widen:
             assert ("add_" in fused, "copy_" in fused) == (True, not one_kernel), fused
