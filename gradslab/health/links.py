@@ -6,6 +6,7 @@ the rank at fault, so every piece has a witness who tells the rest.
 
 import json
 import threading
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -19,6 +20,8 @@ from gradslab.health.gloo import FOREVER, connect_pair, disconnect
 Message = dict[str, Any]
 
 MESSAGE_BYTES = 8192
+_HEADER_BYTES, _FRAME_BYTES = 2, 256
+"""A heartbeat fits in one frame, so that it costs a slow link little. What is longer follows in one piece."""
 _TALK = 0
 
 
@@ -50,7 +53,8 @@ class Link:
         """Exchange first messages, before `start`."""
         sending = self._send(message)
         answer = self._receive(self._timeout)
-        sending.wait(self._timeout)
+        for part in sending:
+            part.wait(self._timeout)
         return answer
 
     def start(self, deliver: Callable[[Message], None]) -> None:
@@ -83,14 +87,23 @@ class Link:
         if self.finished(2):
             self._pair = None
 
-    def _send(self, message: Message) -> Any:
-        data = bytearray(json.dumps(message, ensure_ascii=False).encode().ljust(MESSAGE_BYTES))
-        return self._pair.send([torch.frombuffer(data, dtype=torch.uint8)], self._other, _TALK)
+    def _send(self, message: Message) -> list[Any]:
+        packed = zlib.compress(json.dumps(message, ensure_ascii=False).encode())
+        data = bytearray(len(packed).to_bytes(_HEADER_BYTES, "little") + packed).ljust(_FRAME_BYTES)
+        parts = filter(None, (data[:_FRAME_BYTES], data[_FRAME_BYTES:]))
+        return [self._pair.send([torch.frombuffer(p, dtype=torch.uint8)], self._other, _TALK) for p in parts]
 
     def _receive(self, timeout: timedelta) -> Message:
-        data = bytearray(MESSAGE_BYTES)
-        self._pair.recv([torch.frombuffer(data, dtype=torch.uint8)], self._other, _TALK).wait(timeout)
-        return json.loads(data)
+        def read(size: int) -> bytearray:
+            data = bytearray(size)
+            self._pair.recv([torch.frombuffer(data, dtype=torch.uint8)], self._other, _TALK).wait(timeout)
+            return data
+
+        data = read(_FRAME_BYTES)
+        end = _HEADER_BYTES + min(int.from_bytes(data[:_HEADER_BYTES], "little"), MESSAGE_BYTES)
+        if end > _FRAME_BYTES:
+            data += read(end - _FRAME_BYTES)
+        return json.loads(zlib.decompress(data[_HEADER_BYTES:end]))
 
     def _talk(self) -> None:
         message: Message = {}
@@ -100,7 +113,8 @@ class Link:
                     while self._outbox is None:
                         self._posted.wait()
                     message, self._outbox = self._outbox, None
-                self._send(message).wait(FOREVER)
+                for part in self._send(message):
+                    part.wait(FOREVER)
 
     def _listen(self, deliver: Callable[[Message], None]) -> None:
         message: Message = {}
