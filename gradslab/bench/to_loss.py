@@ -1,5 +1,6 @@
 """The time to reach a validation loss, for methods whose steps are not worth the same."""
 
+import re
 import time
 from contextlib import ExitStack
 from pydoc_data.topics import topics
@@ -23,12 +24,17 @@ _MOST_STEPS, _WARM_UP, _EVALUATE_EVERY, _HELD_OUT_WINDOWS = 1000, 20, 20, 32
 
 
 def _build(name: str, module: nn.Module, lr: float, world: World) -> tuple[Contender, int]:
-    """The contender, and the steps after which its ranks have a common model. A name ends in its setting."""
-    method, _, text = name.rpartition("-")
-    setting, period = int(text) if text.isdigit() else 0, 1
+    """The contender, and the steps after which its ranks have a common model.
+
+    A name ends in its settings: MiB in a bucket, a rank, a period, or an interval with any outer rate,
+    momentum and mixing that are not the defaults.
+    """
+    method, *numbers = re.split(r"-(?=\d)", name)
+    setting, period = int(numbers[0]) if numbers else 0, 1
     optimizer: Any = torch.optim.AdamW(module.parameters(), lr, betas=(0.9, 0.99), fused=True)
     if method == "diloco-int8":
-        model: Any = DiLoCo(module, setting, compression="int8")
+        rule: Any = dict(zip(("outer_lr", "outer_momentum", "mixing"), map(float, numbers[1:]), strict=False))
+        model: Any = DiLoCo(module, setting, compression="int8", **rule)
     elif name == "local-int8":
         model = LocalDDP(module, compression="int8")
     elif method == "torch-powersgd":

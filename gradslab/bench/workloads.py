@@ -37,7 +37,7 @@ class Workload:
 
 _TO_LOSS = Workload(
     "seconds to a validation loss over the link, for a 0.5M-parameter GPT on bytes",
-    ("torch-4", "torch-powersgd-8", "torch-post-local-20", "diloco-int8-10"),
+    ("torch-4", "torch-powersgd-8", "torch-post-local-40", "diloco-int8-10-1-0-0.5"),
     kind="to-loss",
     sequences=4,
     layers=2,
@@ -88,8 +88,8 @@ WORKLOADS = {
         summary="the same, to find each method's best setting",
         contenders=(
             *("local-int8", *(f"torch-powersgd-{rank}" for rank in (4, 8, 16))),
-            *(f"torch-post-local-{period}" for period in (10, 20, 40, 80)),
-            *(f"diloco-int8-{interval}" for interval in (5, 10, 25)),
+            *(f"torch-post-local-{period}" for period in (20, 40, 80)),
+            *(f"diloco-int8-{settings}" for settings in ("25", "5-1-0", "10-1-0-0.5", "25-1-0-0.5")),
         ),
     ),
     "muon": Workload(

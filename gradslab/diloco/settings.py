@@ -9,7 +9,7 @@ from gradslab.errors import UsageError
 
 MOST_FRAGMENTS = 16
 """By default. More would hide a slower link, and make the replicas wait for each other more often."""
-OUTER_LR, OUTER_MOMENTUM, MIXING = 0.7, 0.9, 0.5
+OUTER_LR, OUTER_MOMENTUM, MIXING = 0.7, 0.9, 0.0
 
 
 @dataclass(frozen=True)

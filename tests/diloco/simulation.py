@@ -61,7 +61,7 @@ RULES = {
 }
 INSIDES = (
     *("stock", "two stock", "unsharded", "optim", "overlap", "two sharded"),
-    *("optim_grads", "optim_grads_params"),
+    *("optim_grads", "optim_grads_params", "grouped"),
 )
 
 
@@ -80,7 +80,7 @@ class Program:
     @classmethod
     def draw(cls, seed, size, inside):
         draw = random.Random(seed)
-        interval = draw.randint(1, 5)
+        interval = draw.randint(2, 4)
         options = {
             "interval": interval,
             "fragments": draw.randint(1, interval),

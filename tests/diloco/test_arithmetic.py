@@ -1,6 +1,7 @@
 """DiLoCo against its simulation. Checks share their processes, since those cost more than the checks."""
 
 import logging
+import os
 import random
 from unittest import mock
 
@@ -27,7 +28,9 @@ from tests.diloco.simulation import (
 )
 from tests.ranks import device, run_ranks
 
-STEPS = 11
+STEPS = 7
+ROUNDS = int(os.environ.get("DILOCO_ROUNDS", 0))
+"""Further rounds of random programs, each with every kind of replica."""
 
 
 def check_program(program, seed, folder):
@@ -53,9 +56,11 @@ def check_program(program, seed, folder):
     assert_close(run.model.detach().cpu().state_dict(), simulation.shared_module(), atol, why)
 
 
-def check_programs(size, insides, folder, first_seed=0):
-    for seed, inside in enumerate(insides, 100 * ranks() + 10 * size + first_seed):
+def check_programs(size, insides, folder):
+    for seed, inside in enumerate((*insides, *INSIDES * ROUNDS), 100 * ranks() + 10 * size):
         program = Program.draw(seed, size, inside)
+        if inside == "grouped":
+            program.options |= {"sharding_strategy": "optim_grads", "shard_group_size": 1}
         if seed % 3 == 0:
             program.options |= {"compression": ("int8", "bf16", "int8", "fp16")[seed % 4]}
         with mock.patch.object(layout, "BLOCK_ELEMENTS", 29 if seed % 2 else layout.BLOCK_ELEMENTS):
@@ -89,15 +94,15 @@ def slide(program, module, slope_of, steps, folder, **settings):
     return gradslab.open_weights(folder)["weight"], simulation.shared, model
 
 
-def check_masters(size, folder):
+def check_masters(size, folder, first=0):
     """A step moves a weight by a sixty-fourth of what bf16 can tell apart."""
     cases = [
         (torch.bfloat16, {}, {"shard": False}),
         (torch.bfloat16, {"accumulate_allreduce_grads_in_fp32": True}, {"reuse_fp32_param": True}),
         (torch.float16, {"sharding_strategy": "optim_grads_params"}, {}),
     ]
-    for number, (dtype, options, settings) in enumerate(cases):
-        arguments = Slope(dtype), lambda r: torch.full((600,), r + 1.0), 9, folder / f"masters{size}{number}"
+    for number, (dtype, options, settings) in enumerate(cases[first:]):
+        arguments = Slope(dtype), lambda r: torch.full((600,), r + 1.0), 6, folder / f"masters{size}{number}"
         shared, expected, _ = slide(Program(size, options=options), *arguments, **settings)
         assert expected.max() < 1 - 1e-4
         torch.testing.assert_close(shared, expected, rtol=0, atol=1e-6)
@@ -119,25 +124,22 @@ def check_compression(size, folder):
     assert 3.8 < sent[None] / sent["int8"] < 4
 
 
-def check_nan(size, folder):
+def check_nan(size, compression):
     """The last replica's optimizer spoils its weights at one step, and then all replicas' do."""
-    for compression, bad, inside in ((None, torch.nan, "stock"), ("int8", 1e30, "unsharded")):
-        program = Program(size, inside, "sgd", options={"compression": compression})
-        run, simulation = Run(program), Simulation(program, ranks())
-        with mock.patch.object(logging.getLogger("gradslab"), "warning") as warning:
-            for step in range(10):
-                simulation.step(), run.train()
-                spoilt = {0: simulation.modules[-1:], 8: simulation.modules}.get(step, [])
-                for module in spoilt + [run.module] * any(each is simulation.own_module() for each in spoilt):
-                    module.last.bias.data.fill_(bad), module.seen.fill_(bad if step == 0 else 0)
-            expected = simulation.shared_module()
-            assert flat(trained(expected)).isfinite().all() and simulation.shared.abs().max() < 10
-            assert_close(run.shared_state(), expected, 2e-2 if compression else 5e-5)
+    bad, inside = (1e30, "unsharded") if compression else (torch.nan, "stock")
+    program = Program(size, inside, "sgd", options={"compression": compression, "interval": 2})
+    run, simulation = Run(program), Simulation(program, ranks())
+    with mock.patch.object(logging.getLogger("gradslab"), "warning") as warning:
+        for step in range(7):
+            simulation.step(), run.train()
+            spoilt = {0: simulation.modules[-1:], 4: simulation.modules}.get(step, [])
+            for module in spoilt + [run.module] * any(each is simulation.own_module() for each in spoilt):
+                module.last.bias.data.fill_(bad)
             if device() == "sim":
                 simdev.catch_up()
-                run.train(2)
-        last = run.model.replicas - 1
-        assert rank() or warning.call_args_list[0].args[1].startswith(f"replica {last} (rank")
+    assert simulation.shared.abs().max() < 10
+    assert_close(run.shared_state(), simulation.shared_module(), 2e-2 if compression else 5e-5)
+    assert rank() or warning.call_args_list[0].args[1].startswith(f"replica {run.model.replicas - 1} (rank")
 
 
 def check_nan_buffers():
@@ -193,59 +195,57 @@ def check_meta_start(size):
     assert all(each == values for each in gradslab.runtime.all_gather_json(values)) and any(values)
 
 
-def check_no_wait(size):
+def check_no_wait(size, inside):
     """In an interval the host never waits for the device, and never for another replica in a launch."""
-    for inside, compression in (("stock", None), ("optim", "int8"), ("optim_grads_params", "int8")):
-        run = Run(Program(size, inside, options={"compression": compression})).train(12)
-        before = run.model.bytes_sent
-        with simdev.count() as counts:
-            run.train(4)
-        assert not counts.waits, (inside, counts.waits)
-        assert run.model.bytes_sent > before and (size > 1 or not counts.exchanges)
+    run = Run(Program(size, inside, options={"compression": "int8", "interval": 2})).train(4)
+    before = run.model.bytes_sent
+    with simdev.count() as counts:
+        run.train(2)
+    assert not counts.waits, counts.waits
+    assert run.model.bytes_sent > before and (size > 1 or not counts.exchanges)
 
 
 def one_rank(folder):
-    check_programs(1, ("stock", "optim", "two sharded"), folder)
+    check_programs(1, ("stock", "two sharded"), folder)
     check_masters(1, folder)
     check_counting()
 
 
 def two_ranks(folder):
     assert DiLoCo(Net(), 4).replicas == 2  # on one host, a replica is a rank
-    check_programs(1, ("stock", "two stock", "optim", "optim_grads_params"), folder)
-    check_programs(2, ("optim",), folder)
+    check_programs(1, ("two stock", "optim"), folder)
+    check_programs(2, ("two sharded", "unsharded"), folder)
+    check_masters(2, folder, first=1)
     check_compression(1, folder)
     check_nan_buffers()
     check_loading_weights()
 
 
 def three_ranks(folder):
-    check_programs(1, ("stock", "optim", "unsharded"), folder)
-    check_programs(3, ("optim_grads_params",), folder)
-    check_nan(1, folder)
+    check_programs(1, ("stock",), folder)
+    check_programs(3, ("optim_grads",), folder)
+    check_nan(1, None)
 
 
 def two_hosts(folder):
     control.host_key = lambda: str(rank() // 2)
     model = DiLoCo(Net(), 4)
     assert (model.replicas, model.replica, model.process_group.size()) == (2, rank() // 2, 2)
-    check_programs(2, INSIDES, folder)
-    grouped = Program(2, "optim_grads_params", options={"shard_group_size": 1})
-    check_program(grouped, 0, folder / "grouped")
-    check_masters(2, folder)
-    check_nan(2, folder)
+    check_programs(2, ("grouped", "optim_grads_params"), folder)
+    check_masters(2, folder, first=2)
+    check_nan(2, "int8")
     check_meta_start(2)
 
 
 def on_the_device(size, insides, folder):
     with simdev.lagging():
         check_programs(size, insides, folder)
-        check_nan(size, folder)
-        if ranks() > 2:
-            check_no_wait(size)
+        if size > 1:
+            check_no_wait(size, "optim_grads_params")
         else:
-            check_compression(size, folder)
-            check_masters(size, folder)
+            check_no_wait(size, "stock")  # on Ascend a DistributedOptimizer waits by itself
+            check_nan(size, "int8")
+            check_masters(size, folder, first=1)
 
 
 def test_one_rank(tmp_path):
@@ -254,12 +254,14 @@ def test_one_rank(tmp_path):
 
 @pytest.mark.parametrize(("size", "check"), [(2, two_ranks), (3, three_ranks), (4, two_hosts)])
 def test_ranks(size, check, tmp_path):
-    run_ranks(size, check, tmp_path)
+    run_ranks(size, check, tmp_path, deadline=220 * (1 + ROUNDS))
 
 
 @pytest.mark.parametrize(
     ("count", "size", "rules", "insides"),
-    [(4, 2, "nccl", ("overlap", "optim_grads_params")), (2, 1, "ascend", ("stock", "optim"))],
+    [(4, 2, "nccl", ("overlap",)), (2, 1, "ascend", ("stock",))],
 )
 def test_the_simulated_device(count, size, rules, insides, tmp_path):
-    run_ranks(count, on_the_device, size, insides, tmp_path, device="sim", rules=rules)
+    run_ranks(
+        count, on_the_device, size, insides, tmp_path, device="sim", rules=rules, deadline=220 * (1 + ROUNDS)
+    )

@@ -1,5 +1,6 @@
 """DiLoCo in the trainer, the scale model, the report and the benchmarks."""
 
+import os
 from dataclasses import replace
 from unittest import mock
 
@@ -12,13 +13,15 @@ from gradslab.bench import to_loss
 from gradslab.bench.summary import summarize
 from gradslab.bench.workloads import WORKLOADS, Job
 from gradslab.report.advice import advise
+from gradslab.trainer.config.flags import parse
 from gradslab.trainer.loop.replica import Replica
+from gradslab.trainer.trained import load_trained
 from tests.core.support import rank
 from tests.diloco.simulation import assert_equal
 from tests.ranks import Job as Ranks
 from tests.test_report import write
 from tests.test_scale_model import JOB
-from tests.trainer.harness import column, command, metrics, pretrain, resolved
+from tests.trainer.harness import CPU, column, command, metrics, pretrain, resolved
 
 SMALL = "--num-layers 1 --hidden-size 16 --micro-batch-size 3 --mock-data --vocab-size 32 --eval-interval 100"
 RUN = f"{SMALL} --train-iters 8 --log-interval 1 --diloco-interval 4 --diloco-fragments 2"
@@ -83,8 +86,9 @@ def two_ranks(folder):
     assert pretrain(flags) == 0
     check_nothing_else_crosses(folder / "quiet")
     check_a_nan_in_one_replica(folder / "nan")
+    os.environ["LOCAL_WORLD_SIZE"] = "1"
     with mock.patch.object(to_loss, "_EVALUATE_EVERY", 4), mock.patch.object(to_loss, "_WARM_UP", 1):
-        return measure("to-loss", ["torch-powersgd-4", "torch-post-local-4", "diloco-int8-2"])
+        return measure("to-loss", ["torch-powersgd-4", "torch-post-local-4", "diloco-int8-2-1-0.5"])
 
 
 def test_two_replicas(tmp_path):
@@ -96,6 +100,8 @@ def test_two_replicas(tmp_path):
     assert column(tmp_path / "parts")[-2:] == column(tmp_path / "whole")[-2:]
     # The run's own last evaluation was of the weights that a run without DiLoCo loads.
     assert column(tmp_path / "plain", kind="test") == column(tmp_path / "whole", kind="test") != []
+    exported = load_trained(parse(["--load", str(tmp_path / "whole")]), CPU, "fp32").model  # as generate's
+    assert_equal(exported.state_dict(), gradslab.open_weights(tmp_path / "whole"))
     assert all(loss < 10 for loss in column(tmp_path / "nan") + column(tmp_path / "nan", kind="valid"))
     parameters = metrics(tmp_path / "quiet", "run")[0]["parameters"]
     assert column(tmp_path / "quiet", "bytes_sent", "diloco") == [2 * (4 * parameters + 8)]
