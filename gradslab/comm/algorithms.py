@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -21,8 +21,10 @@ _WORTH_PACKING = 0.75
 """With a larger share of the blocks in use, there is too little to save for two more copies."""
 
 
-def chunked(*tensors: torch.Tensor) -> Part:
-    split = (t.split(CHUNK_ELEMENTS if t.is_cpu else _DEVICE_CHUNK_ELEMENTS) for t in tensors if t.numel())
+def chunked(*tensors: torch.Tensor, codec: Codec | None = None) -> Part:
+    """A message costs the same Python whatever its size, so int8's are as long as exact ones."""
+    on_cpu = CHUNK_ELEMENTS * (4 if codec is not None and codec.uses_residual else 1)
+    split = (t.split(on_cpu if t.is_cpu else _DEVICE_CHUNK_ELEMENTS) for t in tensors if t.numel())
     return [chunk for chunks in split for chunk in chunks]
 
 
@@ -46,7 +48,10 @@ class RingAlgorithms:
         """Leave the scaled sum of each part with its owner, and with `gather` with everyone."""
         dtype = next((chunk.dtype for part in parts for chunk in part), None)
         if self.codec is not None and dtype in ENCODED_TYPES:
-            self._reduce_encoded(self.codec, parts, scale, residuals, gather, tag)
+            if gather and len(parts) == 2:
+                self._swap_encoded(self.codec, parts, scale, residuals, tag)
+            else:
+                self._reduce_encoded(self.codec, parts, scale, residuals, gather, tag)
             return
         # An fp16 sum could overflow where the mean does not, and a lone member takes no step to scale in.
         if dtype == torch.float16 or len(parts) == 1:
@@ -65,7 +70,9 @@ class RingAlgorithms:
             self.reduce(parts, scale, residuals, gather, tag)
             return
         values, errors = list(map(Packed, parts, in_use)), list(map(Packed, residuals or (), in_use))
-        packed_parts, packed_residuals = ([chunked(*p.tensors) for p in each] for each in (values, errors))
+        packed_parts, packed_residuals = (
+            [chunked(*p.tensors, codec=self.codec) for p in each] for each in (values, errors)
+        )
         self.reduce(packed_parts, scale, packed_residuals or None, gather, tag)
         for packed in values + errors:
             packed.put_back()
@@ -107,6 +114,22 @@ class RingAlgorithms:
                         target[0].mul_(scale)
                 if step + 1 in steps:
                     pending[index] = start(step + 1, index)
+        _wait(sending)
+
+    def _swap_encoded(
+        self, codec: Codec, parts: list[Part], scale: float, residuals: list[Part] | None, tag: int
+    ) -> None:
+        """Two members swap all their values: as many bytes as by way of owners, and half the steps."""
+        peer, arriving = self._members[1 - self._me], []
+        sending: list[Any] = []
+        for chunk, residual in zip_longest(chain(*parts), chain(*residuals or ())):
+            both = chunk.new_empty(2, codec.size(chunk.numel()), dtype=torch.uint8)
+            own, theirs = both[self._me], both[1 - self._me]
+            own.copy_(codec.encode(chunk.float(), residual))
+            arriving.append((self._swap([(own, peer)], [(theirs, peer)], tag, sending), both, chunk))
+        for handles, both, chunk in arriving:
+            _wait(handles)
+            codec.decode_sum(both, chunk, scale)
         _wait(sending)
 
     def _reduce_encoded(

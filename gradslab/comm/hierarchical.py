@@ -36,7 +36,8 @@ class HierarchicalCollective(TwoPhaseCollective):
         return self._memory.allocate(numel, dtype)
 
     def _by_host(self, shards: Copies) -> list[Part]:
-        return [chunked(*(shards[rank] for rank in host)) for host in self._hosts]
+        codec = self._ring.codec if self._ring else None
+        return [chunked(*(shards[rank] for rank in host), codec=codec) for host in self._hosts]
 
     def _fetch(self, shards: list[Copies]) -> None:
         self._sockets.barrier()

@@ -45,7 +45,7 @@ class RingCollective(TwoPhaseCollective):
         return self._runner.submit(action, before_exit)
 
     def _parts(self, tensor: torch.Tensor) -> list[Part]:
-        return [chunked(shard) for shard in tensor.tensor_split(self._ranks)]
+        return [chunked(shard, codec=self._ring.codec) for shard in tensor.tensor_split(self._ranks)]
 
     def _reduce(
         self,

@@ -129,7 +129,7 @@ def test_codecs_at_any_magnitude(name, error, size):
 
 def check_compression(hosts):
     pretend_hosts(hosts)
-    algorithms.CHUNK_ELEMENTS = 512
+    algorithms.CHUNK_ELEMENTS = 256
     mean = sum(values(r, 3001) for r in range(ranks())) / ranks()
     for name in CODECS:
         collective, total = build("auto", name), 0
@@ -138,7 +138,7 @@ def check_compression(hosts):
             tensor = values(rank(), 3001)
             tensor[5 + 1400 * rank()] = bad
             collective.all_reduce(tensor, 1, residual).wait()
-            assert not tensor[5::1400].isfinite().any()
+            assert not tensor[5::1400][: ranks()].isfinite().any()
         for _ in range(20):
             tensor = values(rank(), 3001)
             collective.all_reduce(tensor, 1 / ranks(), residual).wait()
@@ -150,9 +150,9 @@ def check_compression(hosts):
             assert (total / 20 - mean).abs().max() < 0.003
 
 
-@pytest.mark.parametrize("hosts", [[0, 1, 2], [0, 1, 1]])
+@pytest.mark.parametrize("hosts", [[0, 1, 2], [0, 1, 1], [0, 1]])
 def test_compression_is_identical_on_all_ranks_and_passes_nan_on(hosts):
-    run_ranks(3, check_compression, hosts)
+    run_ranks(len(hosts), check_compression, hosts)
 
 
 def check_compressed_resume():

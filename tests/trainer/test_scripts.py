@@ -200,7 +200,7 @@ def test_the_ends_of_raw_documents_follow_the_script(line, has_ends, masks_ends,
     data = f"--data-path {files}/raw.jsonl --json-keys body --seq-length 64"
     config = resolved(TINY, tokenizer, data, line, notices=notices)
     feed = Feed(config, build_tokenizer(config.tokenizer), Progress(), 0, CPU, notices.append)
-    batch = next(feed.micro_batches("train", 0))
+    batch = next(feed.micro_batches("train", 0)).tensors
     ends = torch.from_numpy(feed.sets["train"].batch([0, 1]))[:, 1:] == 1
     assert ends.any() == has_ends
     assert torch.equal(
