@@ -13,6 +13,9 @@ from gradslab.diloco.settings import OuterRule
 from gradslab.diloco.weights import OwnWeights, Visit
 from gradslab.shards import Shard
 
+_CACHED_ELEMENTS = 1 << 16
+"""A CPU takes the outer step in parts that stay in its cache."""
+
 _Visitor = Callable[[list[int], Visit, bool], None]
 
 
@@ -129,9 +132,12 @@ class Fragment:
         count = finite[:, 0].sum(dtype=change.dtype)
         moves = count.clamp(max=1)
         # One rounding to an operation: a fused multiply-add would part replicas on unlike hardware.
-        change.mul_(moves / count.clamp(min=1))
-        self.momentum.mul_(moves * rule.momentum + (1 - moves)).add_(change)
-        self.shared.sub_(change.add_(self.momentum * rule.momentum).mul_(moves * rule.lr))
+        share, decay, rate = moves / count.clamp(min=1), moves * rule.momentum + (1 - moves), moves * rule.lr
+        length = _CACHED_ELEMENTS if change.is_cpu else len(change)
+        parts = (each.split(length) for each in (change, self.momentum, self.shared))
+        for mean, momentum, shared in zip(*parts, strict=True):
+            momentum.mul_(decay).add_(mean.mul_(share))
+            shared.sub_(mean.add_(momentum * rule.momentum).mul_(rate))
         return finite[:, 0]
 
     def merge(self, rule: OuterRule) -> None:
