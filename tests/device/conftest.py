@@ -13,10 +13,6 @@ from tests import simdev
 from tests.ranks import run_ranks
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "device: needs a real accelerator")
-
-
 def pytest_collection_modifyitems(items):
     """TEST_SHARE=1/3 keeps every third `device` test, so that several runs can share the work."""
     if share := os.environ.get("TEST_SHARE"):

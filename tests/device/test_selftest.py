@@ -104,9 +104,10 @@ def test_help_does_not_load_torch():
 
 
 def test_gpu_check_has_hard_limits_and_goes_on_after_a_failure(monkeypatch, capsys):
-    assert sum(limit + gpu_check.GRACE_S for _, limit, _ in gpu_check.parts("cuda")) < 9 * 60 - 10
+    for half in ("core", "trainer"):
+        assert sum(limit + gpu_check.GRACE_S for _, limit, _ in gpu_check.parts("cuda", half)) < 9 * 60 - 10
     parts = [("a", 60, [["true"], ["false"]]), ("b", 0.1, [["sleep", "600"]]), ("c", 60, [["true"]])]
-    monkeypatch.setattr(gpu_check, "parts", lambda device: parts)
+    monkeypatch.setattr(gpu_check, "parts", lambda device, half: parts)
     assert gpu_check.main() == 1
     summary = capsys.readouterr().out.partition("== summary\n")[2]
     assert [line.split()[1] for line in summary.splitlines()] == ["FAILED", "OUT", "ok"]
