@@ -1,6 +1,7 @@
 """Gradients that are views of one flat buffer for each dtype: whole, or sharded over the ranks."""
 
 import sys
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
@@ -97,6 +98,12 @@ class FlatStore(GradStore):
         for index, (storage, holders) in (self._own_storages or {}).items():
             if self.states[index] == NONE and not self.sharded and self._holders(index, storage) != holders:
                 if not _torch.move_to_own_memory(storage):
+                    if _torch.storage_users(storage) > holders[1]:
+                        warnings.warn(
+                            "A view of a gradient, such as .grad.detach(), is still held, and this backward "
+                            "overwrites it. To keep it, keep a clone(), or use torch 2.13 or later.",
+                            stacklevel=1,
+                        )
                     self._views[index].data = self._views[index].clone()
                 self._make_view(index)
 

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import warnings
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -152,7 +153,8 @@ def check_under_torchs_class():
 def check_kept_gradients():
     """torch gives each backward new tensors, unless `gradient_as_bucket_view` is set."""
     model, kept = DDP(Stack()), []
-    for step, take in enumerate([lambda g: g, torch.Tensor.detach, lambda g: g[1:], lambda g: g] * 2):
+    views = [torch.Tensor.detach, lambda g: g[1:]] if torch.__version__ >= "2.13" else []
+    for step, take in enumerate([lambda g: g, *views, lambda g: g] * 2):
         assert_averages(model, step)
         kept += [(take(p.grad), take(p.grad).clone()) for p in model.parameters()]
     assert all(torch.equal(*pair) for pair in kept)
@@ -161,6 +163,16 @@ def check_kept_gradients():
     for _ in range(2):
         assert_averages(model)
     assert addresses == [p.grad.data_ptr() for p in model.parameters()]
+    with mock.patch("gradslab._torch.move_to_own_memory", return_value=False):  # as before torch 2.13
+        whole, copied = (first := next(model.parameters())).grad, first.grad.clone()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "A view of a gradient")
+            assert_averages(model, 1)
+        assert torch.equal(whole, copied)
+        view = first.grad.detach()
+        with pytest.warns(UserWarning, match="A view of a gradient"):
+            assert_averages(model, 2)
+        assert torch.equal(view, first.grad)
 
 
 def check_copies_and_wrapping_anew():
