@@ -97,7 +97,7 @@ WORKLOADS = {
         ("torch-muon", "zero-muon", "sharded-muon", "optim_grads_params-ring-muon"),
     ),
     "large": Workload("ten times the parameters of host", ("torch-25", "sharded"), layers=20, width=1024),
-    "tiny": Workload("5,000 tiny parameters", ("lone", *TUNED, *OURS), layers=2500, width=16),
+    "tiny": Workload("5,000 tiny tensors", ("lone", *TUNED, *OURS), layers=2500, width=16),
     "step": Workload(
         "98M-parameter GPT, 4,096 tokens, fp32, beside plain PyTorch",
         ("lone", *OURS),
