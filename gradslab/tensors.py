@@ -79,6 +79,14 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return dense.view(torch.uint8)
 
 
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """As `copy_`, also into a cache that was made in inference mode, or an expanded tensor."""
+    # An expanded tensor has one element for many positions, and cannot be written whole.
+    once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.detach()[once].copy_(values[once])
+
+
 def with_own_storage(place: torch.Tensor) -> torch.Tensor:
     """A dense view's memory, under a storage of just that size, whose users can be counted."""
     start = place.storage_offset() * place.itemsize

@@ -18,7 +18,7 @@ from gradslab.comm.control import Control
 from gradslab.comm.gloo_group import GlooGroup
 from gradslab.errors import UsageError
 from gradslab.runtime import backend_name, backend_timeout
-from gradslab.tensors import as_bytes, round_up
+from gradslab.tensors import as_bytes, overwrite, round_up
 
 Transfer = tuple[torch.Tensor, int]
 """A tensor, and the rank that it goes to or comes from."""
@@ -160,10 +160,7 @@ class Channel:
             self._control.wait(lambda: dist.broadcast(words, group=self._group, group_src=source))
         if self.rank != source:
             for tensor, place in pairs:
-                # An expanded tensor has one element for many positions, and cannot be written whole.
-                once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-                with torch.inference_mode(tensor.is_inference()):  # a cache may have grown in an evaluation
-                    tensor[once].copy_(place.view(tensor.dtype).view(tensor.shape)[once])
+                overwrite(tensor, place.view(tensor.dtype).view(tensor.shape))
 
     def close(self) -> None:
         group, self._group = self._group, None

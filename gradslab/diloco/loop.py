@@ -22,6 +22,7 @@ from gradslab.diloco.settings import OuterRule, Schedule
 from gradslab.diloco.start import held_checksums
 from gradslab.diloco.weights import OwnWeights
 from gradslab.errors import ReplicaError, UsageError
+from gradslab.tensors import overwrite
 
 _log = logging.getLogger("gradslab")
 
@@ -207,11 +208,4 @@ class OuterLoop:
                 weights.visit_rounded(everything, lambda i, shard, _: shard.data.copy_(own.pop(i)), True)
                 weights.written()
             for buffer, values in buffers:
-                _restore(buffer, values)
-
-
-def _restore(buffer: torch.Tensor, values: torch.Tensor) -> None:
-    """An expanded tensor has one element for many positions, and cannot be written whole."""
-    once = tuple(slice(None) if stride else slice(1) for stride in buffer.stride())
-    with torch.inference_mode(buffer.is_inference()):
-        buffer.detach()[once].copy_(values[once])
+                overwrite(buffer, values)
