@@ -65,13 +65,13 @@ class GlooGroup:
         self._forget_completed()
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> _Handle:
-        return self._transfer(self._group.send([tensor], peer, tag))
+        return self._transfer(self._group.send([tensor], peer, tag), peer)
 
     def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> _Handle:
-        return self._transfer(self._group.recv([tensor], peer, tag))
+        return self._transfer(self._group.recv([tensor], peer, tag), peer)
 
-    def _transfer(self, work: Any) -> _Handle:
-        return _Handle(partial(gloo.wait_for_transfer, work, self._group, self._seconds))
+    def _transfer(self, work: Any, peer: int) -> _Handle:
+        return _Handle(partial(gloo.wait_for_transfer, work, self._group, peer, self._seconds))
 
     def abort(self) -> None:
         gloo.disconnect(self._group)
@@ -79,7 +79,7 @@ class GlooGroup:
     def close(self) -> None:
         """gloo's destructor waits for what is running, which other ranks may need, or may never join."""
         if os.getpid() == self._pid and (self._control.failed or not wait_awake(self._idle, self._seconds)):
-            self.abort()
+            gloo.abandon(self._group, list(self._running))
 
     def _idle(self, milliseconds: float) -> bool:
         self._forget_completed()

@@ -105,10 +105,13 @@ class GlooLink:
         data = bytearray(size)
         return self._pair.recv([torch.frombuffer(data, dtype=torch.uint8)], self._other, tag), data
 
+    def _wait(self, handle: Any, seconds: float) -> None:
+        gloo.wait_for_transfer(handle, self._pair, self._other, seconds)
+
     def _send(self, data: bytes, tag: int, seconds: float) -> None:
         with suppress(ConnectionError), _as_os_errors():
             tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            gloo.wait_for_transfer(self._pair.send([tensor], self._other, tag), self._pair, seconds)
+            self._wait(self._pair.send([tensor], self._other, tag), seconds)
 
     def send(self, frame: bytes, seconds: float) -> None:
         self._send(frame, _FRAME_TAG, seconds)
@@ -118,7 +121,7 @@ class GlooLink:
             raise ConnectionError
         (handle, frame), self._next_frame = self._next_frame, None
         with _as_os_errors():
-            gloo.wait_for_transfer(handle, self._pair, seconds)
+            self._wait(handle, seconds)
         with suppress(RuntimeError):  # the peer may have left after this frame
             self._next_frame = self._open_receive(FRAME_BYTES, _FRAME_TAG)
         return bytes(frame)
@@ -129,7 +132,7 @@ class GlooLink:
     def receive_tail(self, size: int, seconds: float) -> bytes:
         with _as_os_errors():
             handle, tail = self._open_receive(size, _TAIL_TAG)
-            gloo.wait_for_transfer(handle, self._pair, seconds)
+            self._wait(handle, seconds)
         return bytes(tail)
 
     def abort(self) -> None:
