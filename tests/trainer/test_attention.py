@@ -13,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from gradslab.trainer.model import attention
 from gradslab.trainer.model.attention import Documents, Scope, flash_works
 from tests.trainer.harness import CPU
+from tests.trainer.test_loss import memory_changes
 
 LENGTHS = (1, 2, 3, 30, 4, 40)
 """Two rows of 40: short documents that share a piece, long ones, and a whole row."""
@@ -93,6 +94,37 @@ def test_masks_grow_no_faster_than_the_tokens(lengths, window):
     assert 0 < sum(masks.values()) <= 4096 * attention.PIECE
 
 
+def test_a_windows_backward_allocates_in_proportion_to_the_length():
+    def allocated(length):
+        leaves = [each.float().requires_grad_() for each in random_heads(4, length)[:3]]
+        with mock.patch.object(attention, "PIECE", 8):
+            total = Scope(None, 8, False).attend(*leaves, 0.0).sum()
+        return sum(max(change, 0) for change in memory_changes(total.backward))
+
+    assert allocated(256) < 2.2 * allocated(128)
+
+
+@pytest.mark.parametrize("lengths", [None, LENGTHS])
+def test_pieces_on_another_device_get_boolean_masks_and_share_their_repeated_keys(lengths):
+    """As Ascend's fused kernel needs them. It keeps the keys and values that it is given."""
+    masks, kept = set(), {}
+
+    def kernel(queries, keys, values, mask, *rest, **named):
+        masks.add(None if mask is None else mask.dtype)
+        kept.update({id(each.untyped_storage()): each.untyped_storage() for each in (keys, values)})
+        return queries
+
+    heads = [each.to("meta").requires_grad_() for each in random_heads(2)[:3]]
+    scope = Scope(lengths and documents_of(lengths, "meta"), 16, False)
+    with (
+        mock.patch.object(F, "scaled_dot_product_attention", kernel),
+        mock.patch.object(attention, "PIECE", 8),
+    ):
+        scope.attend(*heads, 0.0)
+    assert masks == {None, torch.bool}
+    assert sum(storage.nbytes() for storage in kept.values()) == 2 * heads[0].nbytes
+
+
 def test_torchs_own_flash_operator_takes_the_call_and_compiles_into_one_graph():
     """On the meta device, which has torch's schema, shapes and derivative."""
     graphs = []
@@ -104,5 +136,5 @@ def test_torchs_own_flash_operator_takes_the_call_and_compiles_into_one_graph():
         leaves = [each.to("meta").requires_grad_() for each in random_heads(2)[:3]]
         attend(Scope(documents_of(lengths, "meta"), 7, True, True), *leaves).sum().backward()
         assert [leaf.grad.shape for leaf in leaves] == [leaf.shape for leaf in leaves]
-    # Forward and backward, for the first number of documents and then for any.
-    assert len(graphs) == 4 and all("_flash_attention_" in graph for graph in graphs)
+    # Forward and backward, for any number of documents.
+    assert len(graphs) == 2 and all("_flash_attention_" in graph for graph in graphs)

@@ -104,11 +104,15 @@ def test_a_second_backward_is_refused(chunk):
         summed.backward()
 
 
-def peak_bytes(work):
+def memory_changes(work):
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         work()
     changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(e.nbytes() for e in sorted(changes, key=lambda event: event.start_ns())))
+    return [event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]
+
+
+def peak_bytes(work):
+    return max(itertools.accumulate(memory_changes(work)))
 
 
 @pytest.mark.parametrize("widen", [False, True])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,8 @@ class Scope:
         self.documents, self.window, self.flash = documents, window, flash
         self._masks: dict[tuple[object, ...], Tensor] = {}
         self._cut = _never_compiled(Scope._in_pieces) if compiled else Scope._in_pieces
+        if compiled and documents is not None:  # or each block is compiled twice, first for one number
+            torch._dynamo.maybe_mark_dynamic(documents.on_device, 0)  # noqa: SLF001
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Tensor:
         cached = keys.shape[2] > queries.shape[2]
@@ -58,12 +61,8 @@ class Scope:
     def _kernel(
         self, queries: Tensor, keys: Tensor, values: Tensor, dropout: float, mask: Tensor | None = None
     ) -> Tensor:
-        group = queries.shape[1] // keys.shape[1]
-        if group > 1 and not (queries.is_cpu or (self.flash and mask is None)):
-            # CUDA's other fused kernel takes no groups, and torch would fall back on whole score matrices.
-            keys, values = (
-                each[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for each in (keys, values)
-            )
+        if not (self.flash and mask is None):
+            keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
         grouped = queries.shape[1] != keys.shape[1]
         return F.scaled_dot_product_attention(
             queries, keys, values, mask, dropout, is_causal=mask is None, enable_gqa=grouped
@@ -113,6 +112,8 @@ class Scope:
         if not seen and window >= length:
             yield self._kernel(queries, keys, values, dropout)
             return
+        if not seen:  # once, or backward would keep a copy of the window for each piece
+            keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
         causal = [] if seen else [0]
         edges = [*causal, *range(seen or window, length, PIECE), length]
         pieces = queries.split([stop - start for start, stop in pairwise(edges)], 2)
@@ -120,25 +121,52 @@ class Scope:
             # One key more than is seen, so that a round window gives rows as aligned as CUDA wants them.
             near = slice(max(start - window, 0), stop)
             mask = self._band(piece, stop - near.start) if start else None
-            yield self._kernel(piece, keys[:, :, near], values[:, :, near], dropout, mask)
+            keys, own_keys = _Slice.apply(keys, near)
+            values, own_values = _Slice.apply(values, near)
+            yield self._kernel(piece, own_keys, own_values, dropout, mask)
 
     def _band(self, queries: Tensor, keys: int) -> Tensor:
         """For queries that are the last of that many keys."""
         if (key := ("band", queries.shape[2], keys)) not in self._masks:
             places = torch.arange(keys, device=queries.device)
-            self._masks[key] = _additive(self._near(places[-queries.shape[2] :], places), queries.dtype)
+            self._masks[key] = _as_mask(self._near(places[-queries.shape[2] :], places), queries.dtype)
         return self._masks[key]
 
     def _mask_of_run(self, start: int, stop: int, bounds: Tensor, dtype: torch.dtype) -> Tensor:
         if (key := ("run", start)) not in self._masks:
             places = torch.arange(start, stop, dtype=bounds.dtype, device=bounds.device)
             owners = torch.searchsorted(bounds, places, right=True)
-            self._masks[key] = _additive(self._near(places, places) & (owners[:, None] == owners), dtype)
+            self._masks[key] = _as_mask(self._near(places, places) & (owners[:, None] == owners), dtype)
         return self._masks[key]
 
     def _near(self, queries: Tensor, keys: Tensor) -> Tensor:
         back = queries[:, None] - keys
         return (back >= 0) & (back < self.window) if self.window else back >= 0
+
+
+class _Slice(torch.autograd.Function):
+    """A tensor, to take the next slice from, and some of its tokens.
+
+    Backward adds all the slices' gradients to one tensor. Plain slices would each fill a whole one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
+        ctx.tokens = tokens
+        return whole.detach(), whole.detach()[:, :, tokens]
+
+    @staticmethod
+    def backward(ctx: Any, for_whole: Tensor, for_slice: Tensor) -> tuple[Tensor, None]:
+        for_whole[:, :, ctx.tokens].add_(for_slice)
+        return for_whole, None
+
+
+def _ungrouped(heads: Tensor, queries: Tensor) -> Tensor:
+    """CUDA's other fused kernel takes no groups, and torch would fall back on whole score matrices."""
+    group = queries.shape[1] // heads.shape[1]
+    if group == 1 or heads.is_cpu:
+        return heads
+    return heads[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
 
 
 @cache
@@ -147,8 +175,10 @@ def _never_compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compiler.disable(function)
 
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """Given booleans, every layer would make and keep its own copy of this."""
+def _as_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    if not (visible.is_cpu or visible.is_cuda):  # Ascend's fused kernel takes only booleans
+        return visible
+    # Given booleans, every layer would make and keep its own copy of this.
     return torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)
 
 
