@@ -153,9 +153,20 @@ def _report(error: Exception, world: World) -> int:
         _print_error(str(explanation))
     elif isinstance(error, GradslabError):
         _print_error(str(error))
+    elif cause := _compilers_failure(error):
+        _print_error(f"--compile failed on rank {world.rank}. Remove the flag, or mend the cause: {cause}")
     else:
         traceback.print_exception(error)
     return 1
+
+
+def _compilers_failure(error: Exception) -> str | None:
+    """Such as a missing Triton, C compiler or Python.h. By name, as importing the classes takes seconds."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if kinds.isdisjoint({"BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton"}):
+        return None
+    cause = getattr(error, "inner_exception", error)
+    return f"{type(cause).__name__}: {cause}"
 
 
 def _print_error(text: str) -> None:

@@ -1,6 +1,8 @@
 """The trainer against a plain PyTorch loop over the whole batch."""
 
+import io
 import re
+from contextlib import redirect_stderr
 
 import pytest
 import torch
@@ -140,6 +142,20 @@ def test_compiled_blocks_train_evaluate_and_sample(tmp_path):
     results = run_ranks(2, pretrain_compiled, f"{line} --compile --sample-tokens 5 --run-dir {tmp_path}")
     assert all(status == 0 and graphs > 0 for status, graphs in results)
     assert_same_run(tmp_path, plain_run(line))
+
+
+def pretrain_with_a_broken_compiler():
+    def backend(graph, inputs):
+        raise FileNotFoundError("no Python.h")
+
+    with torch.compiler.set_stance(force_backend=backend), redirect_stderr(io.StringIO()) as errors:
+        return pretrain("--compile"), errors.getvalue()
+
+
+def test_a_compiler_that_fails_is_named_without_a_traceback():
+    ((status, errors),) = run_ranks(1, pretrain_with_a_broken_compiler)
+    assert status == 1 and "Traceback" not in errors
+    assert "--compile failed on rank 0. Remove the flag" in errors and "no Python.h" in errors
 
 
 def test_ramp_up_and_the_token_limit(tmp_path):
