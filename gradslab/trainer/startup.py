@@ -25,7 +25,7 @@ from gradslab.trainer.loop.feed import Feed
 from gradslab.trainer.loop.replica import Replica
 from gradslab.trainer.loop.trainer import Trainer
 from gradslab.trainer.model.gpt import GPT, build_model, initialize
-from gradslab.trainer.model.precision import tf32_products
+from gradslab.trainer.model.precision import multiplies_in_tf32, tf32_products
 from gradslab.trainer.plan import summary
 from gradslab.trainer.plan.estimate import estimate
 from gradslab.trainer.plan.memory import free_per_rank
@@ -69,6 +69,8 @@ def build_trainer(
         opened.enter_context(tf32_products())
     elif config.compute.tf32:
         console.notice(f"--tf32 has no effect on {world.device.type}.")
+    elif world.device.type == "cuda" and config.compute.dtype == "fp32" and multiplies_in_tf32():
+        console.notice("TF32 is on without --tf32. For exact fp32, unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE.")
 
     def build_alone() -> tuple[Feed, Profiler, Reporter, GPT]:
         feed = Feed(config, tokenizer, progress, world.rank, world.device, console.notice)

@@ -11,6 +11,7 @@ WAYS = {"plain": "", "tf32": "--tf32", "eager": "--bf16", "compiled": "--bf16 --
 
 
 def train_each_way(line, folder):
+    torch.backends.cuda.matmul.allow_tf32 = False  # the environment may have turned it on
     for name, way in WAYS.items():
         with in_chunks(12):
             assert pretrain(f"{line} {way} --device cuda --run-dir {folder / name}") == 0

@@ -4,10 +4,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gradslab.trainer.logs.lines import Step, evaluation_lines, training_line
-from gradslab.trainer.logs.utilization import flops_per_token, known_peak
+from gradslab.trainer.logs.utilization import flops_per_token, known_peak, peak_tflops
+from gradslab.trainer.model.precision import tf32_products
 from tests.ranks import Job
 from tests.trainer.harness import TINY, column, fresh_model, metrics, pretrain, resolved, saved_model, train
 
@@ -66,6 +68,15 @@ def test_utilisation_counts_the_matrices_and_the_keys_in_sight(window):
 )
 def test_a_peak_is_known_or_absent(name, dtype, tf32, peak):
     assert known_peak(name, dtype, tf32) == peak
+
+
+def test_the_peak_is_tf32s_where_torch_uses_it_without_the_flag(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100-SXM4-80GB")
+    config, gpu = resolved(TINY), torch.device("cuda")
+    with tf32_products():
+        assert peak_tflops(config, gpu) == 156
+        torch.backends.cuda.matmul.allow_tf32 = False
+        assert peak_tflops(config, gpu) == 19.5
 
 
 def test_a_cpu_says_what_it_lacks_and_a_short_run_records_its_last_step(tmp_path, capsys):

@@ -5,6 +5,7 @@ import re
 import torch
 
 from gradslab.trainer.config.schema import TrainConfig
+from gradslab.trainer.model.precision import multiplies_in_tf32
 
 _PEAK_TFLOPS: dict[str, dict[str, float]] = {
     r"H100 NVL|H200 NVL": {"16": 835},
@@ -32,7 +33,8 @@ def peak_tflops(config: TrainConfig, device: torch.device) -> float | None:
     """Of one rank. None unless it was given or is known."""
     if config.log.peak_tflops or device.type != "cuda":
         return config.log.peak_tflops
-    return known_peak(torch.cuda.get_device_name(device), config.compute.dtype, config.compute.tf32)
+    tf32 = config.compute.tf32 or multiplies_in_tf32()
+    return known_peak(torch.cuda.get_device_name(device), config.compute.dtype, tf32)
 
 
 def flops_per_token(config: TrainConfig) -> float:

@@ -23,6 +23,11 @@ def tf32_products() -> Iterator[None]:
         matmul.allow_tf32 = before
 
 
+def multiplies_in_tf32() -> bool:
+    """On CUDA. TORCH_ALLOW_TF32_CUBLAS_OVERRIDE turns it on without our flag."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def needs_widening(dtype: str, device: torch.device) -> bool:
     """Whether products in `dtype` would be emulated, which is up to 100 times slower than fp32.
 
