@@ -25,7 +25,7 @@ from gradslab.ddp.wrappers import unwrap_model
 from gradslab.diloco.fragment import Fragment
 from gradslab.diloco.loop import OuterLoop, Place
 from gradslab.errors import CheckpointError, UsageError
-from gradslab.shards import Shard
+from gradslab.shards import MASTER, Shard
 
 VERSION = 1
 _REPLICAS_OWN = "model", "optimizer", "by_rank", "local_steps"
@@ -63,6 +63,15 @@ def _names(loop: OuterLoop, model: ModelState) -> dict[int, str]:
 def _states(fragment: Fragment) -> dict[str, torch.Tensor]:
     """By the first part of their keys."""
     return {"model": fragment.shared, "momentum": fragment.momentum}
+
+
+def _count_spoilt(chunks: list[Chunk]) -> int:
+    """How many of the optimizer's tensors hold a value that is not finite."""
+    flags: dict[torch.device, list[torch.Tensor]] = {}
+    for key, data in ((chunk.key, chunk.data) for chunk in chunks):
+        if not key.startswith("model/") and data.is_floating_point() and data.itemsize > 1 and data.numel():
+            flags.setdefault(data.device, []).append(~torch.stack(data.aminmax()).isfinite().all())
+    return sum(int(torch.stack(each).sum()) for each in flags.values())
 
 
 class OuterSaving:
@@ -109,6 +118,7 @@ class OuterSaving:
         return moved
 
     def chunks(self, replicas_own: list[Chunk]) -> list[Chunk]:
+        self._spoilt = _count_spoilt(replicas_own)
         left_out = (self._frozen if self._index else set()) | (set() if self._resumable else self._trained)
         chunks = [
             each._replace(key=self._moved(each.key)) for each in replicas_own if each.key not in left_out
@@ -145,7 +155,7 @@ class OuterSaving:
         if self._resumable:
             entries = {key: header[key] for key in _REPLICAS_OWN if key in header}
             entries["optimizer_values"] = receipt["values"]
-            account["replica"] = self._moved_entries(entries) | {"own": own}
+            account["replica"] = self._moved_entries(entries) | {"own": own, "spoilt": self._spoilt}
         if self._index:
             receipt["values"] = {}
         elif header:
@@ -205,23 +215,33 @@ class OuterLoading:
             return _replica_view(manifest, size, min(source_rank // size, count - 1))
         if loop is None or sorted(_names(loop, model).values()) != saved["trained"]:
             why = "does not use DiLoCo" if loop is None else "trains other weights"
-            self._note_restart(f"This run {why}, so the outer momentum is dropped")
-            return manifest
+            return self._restart(manifest, size, f"This run {why}, so the outer momentum is dropped")
         self._saved, self._names = saved, _names(loop, model)
         if count != loop.replicas.count:
-            self._note_restart(f"{count} replica(s) saved the checkpoint, and {loop.replicas.count} load it")
-        elif saved["schedule"] != asdict(loop.schedule):
-            self._note_restart("DiLoCo's interval, fragments or delay have changed")
-        else:
-            self._same_replicas = True
-            return _replica_view(manifest, size, loop.replicas.index)
-        return manifest
+            reason = f"{count} replica(s) saved the checkpoint, and {loop.replicas.count} load it"
+            return self._restart(manifest, size, reason)
+        if saved["schedule"] != asdict(loop.schedule):
+            return self._restart(manifest, size, "DiLoCo's interval, fragments or delay have changed")
+        self._same_replicas = True
+        return _replica_view(manifest, size, loop.replicas.index)
 
-    def _note_restart(self, reason: str) -> None:
+    def _restart(self, manifest: Manifest, size: int, reason: str) -> Manifest:
+        """With the optimizer of the first of the replicas whose state is the least spoilt."""
+        by_rank = [rank["replica"].get("spoilt", 0) for rank in manifest.document["ranks"]]
+        spoilt = [sum(by_rank[first : first + size]) for first in range(0, len(by_rank), size)]
+        index = spoilt.index(min(spoilt))
         self._notices.append(
-            f"{reason}. All ranks start from the shared weights and the first replica's optimizer state. "
+            f"{reason}. All ranks start from the shared weights and replica {index}'s optimizer state. "
             "What the replicas had not shared yet, at most one interval, is lost."
         )
+        own = _replica_view(manifest, size, index).document
+        # Without the replica's masters, the shared fp32 weights serve as those.
+        values = {
+            name: entry | {"shards": [key for key in entry["shards"] if key != MASTER]}
+            for name, entry in own["optimizer_values"].items()
+        }
+        entries = {"optimizer": own["optimizer"], "optimizer_values": values}
+        return replace(manifest, document=manifest.document | entries)
 
     def back_up(self, backup: Backup) -> None:
         """Loading the model restarts the loop, but leaves its tensors."""
@@ -244,8 +264,10 @@ class OuterLoading:
         if had_residuals and not (alike and loop.replicas.across.wants_residual):
             self._notices.append("DiLoCo's error feedback does not fit this run, and starts afresh.")
 
-    def commit(self) -> list[str]:
+    def commit(self, optimizer: torch.optim.Optimizer | None) -> list[str]:
         """Returns the notices."""
+        if self._loop is not None and optimizer is not None:  # its first step may be skipped
+            self._loop.weights.note(optimizer)
         if self._loop is not None and self._saved is None:
             self._loop.restart()
         elif self._loop is not None and self._saved is not None:

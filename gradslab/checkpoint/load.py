@@ -213,7 +213,7 @@ class _Loading:
                     self._check_replicas(peers)
                 else:
                     self._team.run_on_all(partial(self._check_replicas, peers))
-                self._notices += self._outer.commit()
+                self._notices += self._outer.commit(self._live_optimizer)
             except BaseException as error:
                 # A device may be stuck for good in a collective with the lost rank.
                 if self._team.device.type == "cpu" or not isinstance(error, CommunicationError):

@@ -101,11 +101,13 @@ class Fragment:
         if not self._blocks:
             return
         replicas, change = self._replicas, torch.empty_like(self.shared)
+        sums = []
         for block in self._blocks:
             own = self._own_shard(block, self._weights.visit_exact)
-            torch.sub(self.shared[block.state], own, out=change[block.state])
+            part = torch.sub(self.shared[block.state], own, out=change[block.state])
+            sums.append(torch.dot(part, part))  # cuBLAS takes fewer than 2**31 elements
         # A change whose square overflows is left out too, so that no sum of the others can.
-        squares = torch.dot(change, change).repeat(2 * replicas.size)
+        squares = sum(sums[1:], sums[0]).repeat(2 * replicas.size)
         replicas.wait(replicas.within.all_reduce(squares))
         is_finite = squares[0].isfinite()
         if not (change.is_cpu and is_finite):

@@ -78,6 +78,7 @@ class OuterLoop:
 
     def restart(self, *ignored: object) -> None:
         """After weights were loaded: the next step starts from them. Needs no other rank."""
+        self.check_not_showing("load weights")
         self.place = Place()
 
     def check_not_showing(self, doing: str) -> None:
@@ -188,7 +189,8 @@ class OuterLoop:
             self.replicas.broadcast(self.weights.buffers(), self.soundest_replica())
 
     @contextmanager
-    def showing(self) -> Iterator[None]:
+    def shared_weights(self) -> Iterator[None]:
+        """Errors name a call by its function, so this one has the public name."""
         if self.is_showing:
             yield
             return

@@ -92,11 +92,11 @@ class Replicas:
         return f"replica {index} ({name_ranks(range(index * self.size, (index + 1) * self.size))})"
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining(self, remedy: str = STEP_EQUALLY) -> Iterator[None]:
         try:
             yield
         except ReplicaError as error:
-            raise ReplicaError(f"{str(error).partition('. Every rank')[0]}. {STEP_EQUALLY}") from None
+            raise ReplicaError(f"{str(error).partition('. Every rank')[0]}. {remedy}") from None
         except CommunicationError as error:
             monitor = monitor_for(None)
             if monitor is None or monitor.faulty_rank is None:
@@ -120,7 +120,7 @@ class Replicas:
                 raise ReplicaError("The ranks are at different steps of different DiLoCo models")
 
     def meet(self, call: str) -> None:
-        with self._explaining():
+        with self._explaining(f"All ranks must come to {call} together. {STEP_EQUALLY}"):
             self.job.meet(call)
 
     def gather(self, value: Any) -> list[Any]:

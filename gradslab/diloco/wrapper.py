@@ -134,7 +134,7 @@ class DiLoCo(LocalDDP):
 
         Its buffers are the first replica's that has no NaN in them. The run goes on unchanged afterwards.
         """
-        return self._loop.showing()
+        return self._loop.shared_weights()
 
     @property
     def steps(self) -> int:

@@ -72,6 +72,10 @@ class Program:
     rule: str = "adam"
     micro_batches: int = 1
     options: dict = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    """The simulation stays in fp32."""
+    skips: frozenset = frozenset()
+    """Each is a replica and a step at which it makes no update."""
 
     def __post_init__(self):
         usual = {"interval": 4, "fragments": 2, "delay": 1, "outer_lr": 0.7, "outer_momentum": 0.9}
@@ -90,7 +94,12 @@ class Program:
             "mixing": draw.choice([0.0, 0.25, 0.5]),
             "auto_step": draw.random() < 0.75,
         }
-        return cls(size, inside, draw.choice(list(RULES)), draw.choice([1, 1, 2]), options)
+        program = cls(size, inside, draw.choice(list(RULES)), draw.choice([1, 1, 2]), options)
+        if "stock" not in inside:
+            program.dtype = draw.choice([torch.float32] * 3 + [torch.bfloat16, torch.float16])
+        if "stock" not in inside or not options["auto_step"]:
+            program.skips = frozenset((draw.randrange(2), draw.randrange(1, 7)) for _ in range(3))
+        return program
 
 
 class Simulation:
@@ -116,7 +125,8 @@ class Simulation:
                 for micro_batch in range(program.micro_batches):
                     x = inputs(replica * program.size + position, self.steps, micro_batch)
                     (module(x) / program.size).backward()
-            optimizer.step()
+            if (replica, self.steps) not in program.skips:
+                optimizer.step()
         self.outer_step()
 
     def outer_step(self):
@@ -154,7 +164,7 @@ class Run:
     def __init__(self, program, module=None, wrap=gradslab.DiLoCo):
         """The ranks start from different weights, and must get the first one's."""
         self.program, self.steps, inside = program, 0, program.inside
-        self.module = (module or Net(seed=rank())).to(device())
+        self.module = (module or Net(seed=rank())).to(device(), program.dtype)
         options = {"bucket_cap_mb": TINY_BUCKETS, "timeout": 60}
         options |= {"sharding_strategy": inside} if inside.startswith("optim") else {}
         options |= program.options | {"replica_size": program.size} if wrap is gradslab.DiLoCo else {}
@@ -173,15 +183,17 @@ class Run:
     def train(self, count=1):
         for _ in range(count):
             self.model.zero_grad()
+            replica, position = divmod(rank(), self.program.size)
+            skips = (replica, self.steps) in self.program.skips
             for micro_batch in range(last := self.program.micro_batches):
                 with self.model.no_sync() if micro_batch < last - 1 else nullcontext():
-                    x = inputs(rank(), self.steps, micro_batch)
-                    self.model(
-                        x if device() == "cpu" else x.pin_memory().to(device(), non_blocking=True)
-                    ).backward()
-            for optimizer in self.optimizers:
+                    x = inputs(rank(), self.steps, micro_batch).to(self.program.dtype)
+                    x = x if device() == "cpu" else x.pin_memory().to(device(), non_blocking=True)
+                    (self.model(x) * (torch.nan if skips and position == 0 else 1)).backward()
+            by_hand = not self.program.options.get("auto_step", True)
+            for optimizer in () if skips and by_hand else self.optimizers:
                 optimizer.step()
-            if not self.program.options.get("auto_step", True):
+            if by_hand:
                 self.model.step()
             self.steps += 1
         return self
@@ -214,9 +226,9 @@ class Run:
 
 
 def assert_close(state, module, atol=2e-5, why=""):
-    expected = module.state_dict()
+    state = {name: value.float() for name, value in state.items()}
     torch.testing.assert_close(
-        dict(state), dict(expected), rtol=0, atol=atol, msg=lambda text: f"{why} {text}"
+        state, dict(module.state_dict()), rtol=0, atol=atol, msg=lambda text: f"{why} {text}"
     )
 
 

@@ -38,7 +38,7 @@ def check_program(program, seed, folder):
     why, draw = f"{program}, seed {seed}:", random.Random(seed)
     simulation, unbroken, run = Simulation(program, ranks()), Run(program), Run(program)
     exact = "compression" not in program.options or program.size == ranks()
-    atol = 5e-5 if exact else 2e-2
+    atol = 5e-5 if exact and program.dtype == torch.float32 else 2e-2
     events = dict(zip(draw.sample(range(STEPS), 3), ("evaluate", "save", "resume"), strict=True))
     for step in range(STEPS):
         if events.get(step) == "evaluate":

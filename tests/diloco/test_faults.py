@@ -55,6 +55,8 @@ def step_unequally(afterwards):
 def test_ranks_that_step_unequally_raise(device, afterwards):
     errors = run_ranks(2, step_unequally, afterwards, device=device, deadline=60)
     assert "out of step" in errors[0] and "same number of steps" in errors[0]
+    if afterwards == "evaluation":
+        assert "rank 1: shared_weights()" in errors[1] and "must come to shared_weights" in errors[1]
 
 
 def check_ranks_that_differ():

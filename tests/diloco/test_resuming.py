@@ -94,6 +94,28 @@ def check_other_layouts(folder):
     assert run.model.steps == 0
 
 
+def check_a_spoilt_optimizer_is_not_handed_on(folder):
+    run = Run(Program(inside="stock")).train(2)
+    if rank() == 0:
+        run.module.gain.data.fill_(torch.nan)
+    run.train(2).save(folder)
+    assert run.optimizers[0].state[run.module.gain]["exp_avg"].isnan() == (rank() == 0)
+    for wrap in (LocalDDP, gradslab.DiLoCo):
+        after = Run(Program(2, "stock"), wrap=wrap).load(folder).train()
+        assert "replica 1's optimizer state" in after.notices and after.state()["gain"].isfinite()
+
+
+def check_masters(folder):
+    """The first update after the load is skipped, as a fragment leaves. Then the replicas become one."""
+    program = Program(options={"auto_step": False}, dtype=torch.bfloat16, skips={(0, 3)})
+    unbroken = Run(program).train(3).save(folder).train(3)
+    assert_equal(Run(program).load(folder).train(3).state(), unbroken.state())
+    run = Run(Program(2, dtype=torch.bfloat16)).load(folder)
+    master = run.optimizers[0].full_state_dict()["state"][1]["master"]
+    assert torch.equal(master, gradslab.open_weights(folder)["first.weight"])
+    assert not torch.equal(master, master.bfloat16().float())
+
+
 def check_a_failed_load_changes_nothing():
     def fail(module, keys):
         if rank() == 1:
@@ -113,6 +135,8 @@ def check_refusals(folder):
         for call in (run.optimizers[0].step, lambda: run.save(folder / "no"), lambda: run.load(STORED)):
             with pytest.raises(UsageError, match=r"inside shared_weights\(\)"):
                 call()
+        with pytest.raises(UsageError, match="Cannot load weights inside"):
+            run.model.load_state_dict(run.model.state_dict())
     run.module.frozen.bias.data += rank()
     with pytest.raises(gradslab.ReplicaError, match=r"frozen weights of replica 1 \(rank 1\)"):
         run.save(folder / "no")
@@ -122,6 +146,8 @@ def check_refusals(folder):
 def two_ranks(folder):
     check_version_1()
     check_other_layouts(folder)
+    check_a_spoilt_optimizer_is_not_handed_on(folder / "spoilt")
+    check_masters(folder / "masters")
     check_a_failed_load_changes_nothing()
     check_refusals(folder)
     check_ranks_that_differ()
