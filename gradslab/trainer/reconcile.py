@@ -51,7 +51,7 @@ def resolve_from(
     config = replace(config, checkpoint=replace(config.checkpoint, save=save))
     if origin is None:
         return config, tokenizer
-    config = replace(config, model=_fit_model(config.model, origin, flags, tokenizer.vocab_size, notify))
+    config = replace(config, model=_fit_model(config, origin, flags, tokenizer.vocab_size, notify))
     corpora = origin.record.get("corpora")
     if corpora and not config.data.sources and not origin.weights_only:
         raise UsageError(
@@ -68,9 +68,13 @@ def _same_names(one: str, other: str) -> bool:
     return [Path(word).name for word in one.split()] == [Path(word).name for word in other.split()]
 
 
-def _fit_model(model: ModelConfig, origin: Origin, flags: Flags, ids: int, notify: Notify) -> ModelConfig:
+def _fit_model(config: TrainConfig, origin: Origin, flags: Flags, ids: int, notify: Notify) -> ModelConfig:
     saved, path = ModelConfig.from_json(origin.record["model"]), origin.checkpoint.path
-    model = replace(model, hub=saved.hub or model.hub)
+    model = replace(config.model, hub=saved.hub or config.model.hub)
+    source = config.tokenizer.model
+    if saved.hub and source and source == origin.record["tokenizer"]["model"] and ids < saved.vocab_size:
+        # An imported model counts every row as an id, and its tokenizer may have fewer, as Qwen's do.
+        model = replace(model, vocab_size=saved.vocab_size)
     rows, padding_is_free = saved.padded_vocab_size, "pad_vocab_size_to" not in flags.given
     if origin.megatron:
         # It does not save the number of ids.

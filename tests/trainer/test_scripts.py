@@ -185,6 +185,20 @@ def test_mindspeed_starts_from_a_hugging_face_folder_and_raw_data(files, tmp_pat
     assert "holds a run" in capsys.readouterr().err
 
 
+def test_an_imported_model_with_more_rows_than_ids_resumes_from_its_flags(files, tmp_path, capsys):
+    """As Qwen's do, by the steps of the Chinese quick start."""
+    rows = "--family llama --padded-vocab-size 384"
+    train(f"{rows} --tokenizer-type NullTokenizer --vocab-size 384 --mock-data --save {tmp_path}/first")
+    assert command(f"export --load {tmp_path}/first --out {tmp_path}/model") == 0
+    data = f"{rows} --data-path {files}/raw.jsonl --json-keys body --tokenizer-model {files}/hf"
+    start, resume = f"{data} --enable-hf2mg-convert --load {tmp_path}/model", f"{data} --load {tmp_path}/cut"
+    train(f"{start} --save {tmp_path}/whole", f"{start} --save {tmp_path}/cut --exit-interval 2")
+    assert pretrain(resume, f"--tokenizer-model {files}/pieces.model") == 2
+    assert "vocab_size was 384 and is 60" in capsys.readouterr().err
+    train(f"{resume} --save {tmp_path}/cut")
+    assert column(tmp_path / "cut") == column(tmp_path / "whole")
+
+
 @pytest.mark.parametrize(
     ("line", "has_ends", "masks_ends"),
     [
