@@ -131,7 +131,7 @@ class OuterLoop:
             if left_out and left_out != self._left_out:
                 _log.warning(
                     "DiLoCo has left out the change of %s, which is NaN or infinite. If that goes on, the "
-                    "optimizer's state is spoilt there: load a checkpoint.",
+                    "optimizer's state is spoilt there: load an earlier checkpoint.",
                     " and ".join(map(self.replicas.name, left_out)),
                 )
             self._left_out = left_out

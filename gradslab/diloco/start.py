@@ -1,5 +1,7 @@
 """Gives all replicas the first one's weights. What is equal already does not cross the link."""
 
+from collections.abc import Iterable
+
 import torch
 
 from gradslab.ddp.checksums import checksums
@@ -7,7 +9,7 @@ from gradslab.diloco.replicas import Replicas
 from gradslab.diloco.weights import OwnWeights
 
 
-def held_checksums(weights: OwnWeights, tensors: list[torch.Tensor]) -> list[int]:
+def held_checksums(weights: OwnWeights, tensors: Iterable[torch.Tensor]) -> list[int]:
     flats = []
     for tensor in tensors:
         with weights.held(tensor) as shard:

@@ -1,5 +1,6 @@
 """Tells each outer loop of the steps of any optimizer that holds its weights."""
 
+import warnings
 import weakref
 from functools import cache
 from typing import Any
@@ -11,9 +12,13 @@ from torch.optim.optimizer import (
 )
 
 from gradslab import _torch
+from gradslab.device import is_capturing
 from gradslab.diloco.loop import OuterLoop
+from gradslab.diloco.start import held_checksums
 
 _watches: "weakref.WeakSet[StepWatch]" = weakref.WeakSet()
+_SAMPLED_FORWARDS = 4, 8, 16
+"""Before the first step. Weights that differ at all of these are being trained."""
 
 
 class StepWatch:
@@ -23,6 +28,8 @@ class StepWatch:
         """Without `counts`, the program says when a step ends."""
         self.loop, self.counts = loop, counts
         self._covered: set[int] = set()
+        self._forwards = 0
+        self._samples: set[tuple[int, ...]] = set()
         _install_hooks()
         _watches.add(self)
 
@@ -31,6 +38,27 @@ class StepWatch:
             return set()
         ids = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
         return self.loop.weights.index_of.keys() & ids
+
+    def before_forward(self) -> None:
+        """For one that trains."""
+        self.loop.finish_step()
+        if self.loop.place.begun:
+            self._forwards = _SAMPLED_FORWARDS[-1]
+        elif self.counts:
+            self._look_for_unseen_steps()
+        else:  # an update by hand gives no warning
+            self.loop.before_step()
+
+    def _look_for_unseen_steps(self) -> None:
+        self._forwards, weights = self._forwards + 1, self.loop.weights
+        if self._forwards in _SAMPLED_FORWARDS and not is_capturing(self.loop.replicas.device):
+            self._samples.add(tuple(held_checksums(weights, weights.parameters)))
+            if len(self._samples) == len(_SAMPLED_FORWARDS):
+                warnings.warn(
+                    "The weights change, but no torch optimizer that holds them has stepped, so DiLoCo's "
+                    "replicas share nothing. Pass auto_step=False, and call model.step() after each update.",
+                    stacklevel=2,
+                )
 
     def before(self, optimizer: Optimizer, held: set[int]) -> None:
         if not held.isdisjoint(self._covered):

@@ -115,11 +115,8 @@ class DiLoCo(LocalDDP):
 
     @_torch.never_compiled
     def _before_forward(self) -> None:
-        if (watch := self._watch) is None or not (torch.is_grad_enabled() and self.training):
-            return
-        watch.loop.finish_step()
-        if not (watch.counts or watch.loop.place.begun):  # an update by hand gives no warning
-            watch.loop.before_step()
+        if self._watch is not None and torch.is_grad_enabled() and self.training:
+            self._watch.before_forward()
 
     def step(self) -> None:
         """With `auto_step=False`, ends a step: call it on every rank, also if the update was skipped."""

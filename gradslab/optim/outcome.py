@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from gradslab.agreement import name_ranks
 from gradslab.device import Readback
@@ -47,6 +48,8 @@ class LateOutcome(StepOutcome):
         if skipped and self._logs:
             self._logs = False
             where = f" on {name_ranks(ranks)}" if ranks else ""
+            if ranks and dist.is_initialized() and (first := dist.get_rank()):  # a group's first rank logs
+                where += f" of the group that starts at rank {first}"
             _log.warning("Skipped the step: a gradient%s is NaN or infinite.", where)
         return StepOutcome(bool(skipped), ranks)
 

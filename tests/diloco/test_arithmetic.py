@@ -63,6 +63,8 @@ def check_programs(size, insides, folder):
             program.options |= {"sharding_strategy": "optim_grads", "shard_group_size": 1}
         if seed % 3 == 0:
             program.options |= {"compression": ("int8", "bf16", "int8", "fp16")[seed % 4]}
+        elif not ROUNDS:  # a short run needs its few tight comparisons
+            program.dtype = torch.float32
         with mock.patch.object(layout, "BLOCK_ELEMENTS", 29 if seed % 2 else layout.BLOCK_ELEMENTS):
             check_program(program, seed, folder / f"{size}-{seed}")
 
@@ -151,6 +153,13 @@ def check_nan_buffers():
     assert run.state()["seen"][0].isnan() == (rank() == 0)
 
 
+def check_a_skip_names_its_replica():
+    with mock.patch.object(logging.getLogger("gradslab"), "warning") as warning:
+        Run(Program(skips={(1, 0)})).train()
+    places = [call.args[1] for call in warning.call_args_list]
+    assert places == [" on rank 0 of the group that starts at rank 1"] * rank()
+
+
 def check_counting():
     """A wrapped optimizer's step counts once, and so does that of one that leaves some weights out."""
 
@@ -218,6 +227,7 @@ def two_ranks(folder):
     check_masters(2, folder, first=1)
     check_compression(1, folder)
     check_nan_buffers()
+    check_a_skip_names_its_replica()
     check_loading_weights()
 
 

@@ -116,6 +116,9 @@ def test_the_flags():
     config = resolved("--diloco-interval 25 --grad-compression int8 --diloco-replica-size 2", ranks=4)
     assert (config.diloco.compression, config.parallel.compression) == ("int8", None)
     assert (config.parallel.sharding_strategy, config.shard_group_size) == ("optim", 2)
+    for interval in (8, 9):
+        resolved(f"--train-iters 8 --diloco-interval {interval}", notices=(notices := []))
+        assert ("stay untrained" in str(notices)) == (interval == 9)
     for flags, message in (
         ("--diloco-delay 2", "needs --diloco-interval"),
         ("--diloco-interval 4 --DDP-impl torch", "Remove one"),

@@ -116,3 +116,13 @@ def test_calls_that_would_go_wrong_silently():
     run.module.frozen.requires_grad_(True)
     with pytest.raises(UsageError, match=r"frozen\.weight was frozen when"):
         run.train()
+
+
+@pytest.mark.parametrize("rate", [0, 0.1])
+def test_updates_that_no_optimizer_makes_are_noticed(rate, recwarn):
+    """At a rate of 0 the loop only accumulates."""
+    model = DiLoCo(nn.Linear(2, 1), 4)
+    for _ in range(18):
+        model(torch.ones(2)).backward()
+        model.module.bias.data -= rate * model.module.bias.grad
+    assert sum("replicas share nothing" in str(each.message) for each in recwarn) == bool(rate)

@@ -38,7 +38,7 @@ def resolve(
         notify(f"Nothing will be saved: {flags.spellings[idle[0]]} needs --save.")
     batch = resolve_batches(flags, ranks, notify, None if flags.finetune else saved)
     schedule = resolve_schedule(flags, batch)
-    diloco = resolve_diloco(flags, ranks, local_ranks or ranks)
+    diloco = resolve_diloco(flags, ranks, local_ranks or ranks, batch.train_iters, notify)
     if diloco is None:
         parallel = _parallel(flags, ranks, notify)
     else:  # Only what crosses between replicas is compressed.
