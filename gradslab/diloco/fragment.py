@@ -14,7 +14,7 @@ from gradslab.diloco.weights import OwnWeights, Visit
 from gradslab.shards import Shard
 
 _CACHED_ELEMENTS = 1 << 16
-"""A CPU takes the outer step in parts that stay in its cache."""
+"""A CPU takes several operations on a tensor in parts that stay in its cache."""
 
 _Visitor = Callable[[list[int], Visit, bool], None]
 
@@ -32,6 +32,11 @@ def _overlap(piece: Piece, shard: Shard) -> tuple[torch.Tensor, slice]:
     offset = shard.extent.offset
     part = piece.within(offset, offset + shard.extent.length)
     return shard.data[part.start - offset : part.stop - offset], part.place
+
+
+def _cached_parts(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    length = _CACHED_ELEMENTS if tensors[0].is_cpu else len(tensors[0])
+    return zip(*(each.split(length) for each in tensors), strict=True)
 
 
 class Fragment:
@@ -55,8 +60,7 @@ class Fragment:
     def _own_shard(self, block: Block, visitor: _Visitor) -> torch.Tensor:
         """This rank's shard of the replica's weights. Each element comes from one rank, so sums are exact."""
         replicas, pieces = self._replicas, {piece.index: piece for piece in block.pieces}
-        flat = self.shared.new_empty(block.numel)
-        flat[block.pieces[-1].place.stop if replicas.size == 1 else 0 :].zero_()
+        flat = self.shared.new_zeros(block.numel)
 
         def add(index: int, shard: Shard, first: bool) -> None:
             own, place = _overlap(pieces[index], shard)
@@ -66,6 +70,20 @@ class Fragment:
         visitor(list(pieces), add, False)
         replicas.wait(replicas.within.reduce_scatter(flat))
         return flat.view(replicas.size, -1)[replicas.position]
+
+    def _subtract_own(self, block: Block, change: torch.Tensor) -> None:
+        """Sets `change` to this rank's shard of the shared weights, less the replica's."""
+        shared, pieces = self.shared[block.state], {piece.index: piece for piece in block.pieces}
+        if self._replicas.size > 1:
+            torch.sub(shared, self._own_shard(block, self._weights.visit_exact), out=change)
+            return
+
+        def subtract(index: int, shard: Shard, first: bool) -> None:  # a lone rank needs no copy to sum
+            own, place = _overlap(pieces[index], shard)
+            torch.sub(shared[place], own, out=change[place])
+
+        self._weights.visit_exact(list(pieces), subtract, False)
+        change[block.pieces[-1].place.stop :].zero_()
 
     def whole_blocks(self, state: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
         """One of its state tensors, gathered from the replica's ranks."""
@@ -103,8 +121,7 @@ class Fragment:
         replicas, change = self._replicas, torch.empty_like(self.shared)
         sums = []
         for block in self._blocks:
-            own = self._own_shard(block, self._weights.visit_exact)
-            part = torch.sub(self.shared[block.state], own, out=change[block.state])
+            self._subtract_own(block, part := change[block.state])
             sums.append(torch.dot(part, part))  # cuBLAS takes fewer than 2**31 elements
         # A change whose square overflows is left out too, so that no sum of the others can.
         squares = sum(sums[1:], sums[0]).repeat(2 * replicas.size)
@@ -135,9 +152,7 @@ class Fragment:
         moves = count.clamp(max=1)
         # One rounding to an operation: a fused multiply-add would part replicas on unlike hardware.
         share, decay, rate = moves / count.clamp(min=1), moves * rule.momentum + (1 - moves), moves * rule.lr
-        length = _CACHED_ELEMENTS if change.is_cpu else len(change)
-        parts = (each.split(length) for each in (change, self.momentum, self.shared))
-        for mean, momentum, shared in zip(*parts, strict=True):
+        for mean, momentum, shared in _cached_parts(change, self.momentum, self.shared):
             momentum.mul_(decay).add_(mean.mul_(share))
             shared.sub_(mean.add_(momentum * rule.momentum).mul_(rate))
         return finite[:, 0]
@@ -146,8 +161,9 @@ class Fragment:
         """Moves the replica towards the shared weights; all the way, where its own are not finite."""
         kept = self.was_finite * rule.mixing
 
-        def mix(own: torch.Tensor, shared: torch.Tensor) -> None:
-            torch.add(torch.sub(own, shared).nan_to_num_(0, 0, 0).mul_(kept), shared, out=own)
+        def mix(*pair: torch.Tensor) -> None:
+            for own, shared in _cached_parts(*pair):
+                torch.add(torch.sub(own, shared).nan_to_num_(0, 0, 0).mul_(kept), shared, out=own)
 
         self._write(self._weights.visit_exact, mix if rule.mixing else torch.Tensor.copy_)
 
