@@ -63,11 +63,12 @@ def curves(runs: list[Run], key: str, label: str) -> str:
 
 def memory(runs: list[Run]) -> str:
     axes, width = _axes("", "estimated bytes a rank"), 0.8 / len(runs)
+    kinds = _MEMORY_KINDS + ("DiLoCo",) * any("DiLoCo" in table(run.header, "memory") for run in runs)
     for position, run in enumerate(runs):
-        sizes = [number(table(run.header, "memory"), kind) for kind in _MEMORY_KINDS]
+        sizes = [number(table(run.header, "memory"), kind) for kind in kinds]
         places = np.arange(len(sizes)) - 0.4 + (position + 0.5) * width
         axes.bar(places, np.nan_to_num(sizes), width, color=colour(position))
-    axes.set_xticks(range(len(_MEMORY_KINDS)), _MEMORY_KINDS)
+    axes.set_xticks(range(len(kinds)), kinds)
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     return _svg(axes)
 

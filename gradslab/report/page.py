@@ -43,7 +43,7 @@ def _row(run: Run, position: int) -> str:
     state += f"; {run.unreadable_lines} unreadable line(s) left out" * bool(run.unreadable_lines)
     way = [
         settings.get("ddp_impl"),
-        settings.get("collective"),
+        settings.get("collective") != "none" and settings.get("collective"),
         settings.get("diloco") and "DiLoCo",
         settings.get("sharded") and "sharded",
         settings.get("dtype"),

@@ -53,6 +53,9 @@ def check_against_the_reference(codec=None, cases=60):
         codec.decode_sum(messages, given, *options)
         REFERENCE.decode_sum(messages, before[0, ..., 1:-4], *options)
         assert_same(wide, before)
+    largest = torch.tensor([1.0, -1, 0], device=device()) * torch.finfo(torch.float32).max
+    codec.encode(largest, residual := torch.zeros_like(largest))
+    assert residual.isfinite().all()
 
 
 def test_the_cpu_kernels():

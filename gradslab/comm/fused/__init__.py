@@ -15,7 +15,9 @@ _KERNELS = {"cpu": ("numba", "gradslab.comm.fused.cpu"), "cuda": ("triton", "gra
 
 
 class FusedInt8(Blockwise):
-    """It decodes to the reference's bits, so ranks with and without the kernels keep equal weights."""
+    """One message, or the sum of two, decodes to the reference's bits. No more are summed on several ranks,
+    so those with and without the kernels keep equal weights.
+    """
 
     def __init__(self, kernels: ModuleType) -> None:
         super().__init__(torch.int8, 127.0)

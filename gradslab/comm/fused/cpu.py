@@ -35,6 +35,8 @@ def _encode(values: Any, residual: Any, scales: Any, narrow: Any) -> None:
             level = np.rint(block[i] / scale)
             rounded[i], lost[i] = np.int32(level), block[i] - level * scale
         rounded[len(given) :] = 0
+        if not np.isfinite(scale * np.float32(127)):  # the largest value decodes as infinity
+            lost[:] = 0
 
 
 @_kernel

@@ -28,7 +28,10 @@ def encode_kernel(  # type: ignore[no-untyped-def]
     level = tl.where(finite, tl.div_rn(block, scale) + 12582912.0 - 12582912.0, 0.0)
     tl.store(scales + row * row_words + index, scale)
     tl.store(narrow + 4 * (row * row_words + tl.num_programs(0)) + columns, level.to(tl.int8))
-    tl.store(lost, tl.where(finite, block - level * scale, 0.0), inside)
+    # A value that decodes as infinity leaves nothing behind either.
+    tl.store(
+        lost, tl.where(finite & (scale * 127.0 <= 3.4028234663852886e38), block - level * scale, 0.0), inside
+    )
 
 
 @triton.jit(do_not_specialize=["numel", "row_words", "senders", "out_stride"])
