@@ -37,7 +37,7 @@ class Workload:
 
 _TO_LOSS = Workload(
     "seconds to a validation loss over the link, for a 0.5M-parameter GPT on bytes",
-    ("torch-4", "torch-powersgd-8", "torch-post-local-40", "diloco-int8-10-1-0-0.5"),
+    ("torch-4", "torch-powersgd-16", "torch-post-local-40", "diloco-int8-25-1-0-0.5"),
     kind="to-loss",
     sequences=4,
     layers=2,
