@@ -38,8 +38,9 @@ def start_monitor(
 
     The monitor acts slightly before the timeout, since the back end's own names no rank. A straggler is one
     that causes one wait of 10 s (at most a quarter of the timeout), or that makes another rank spend 30%
-    more of its time waiting. A reported step and phase may be 0.25 s old. When several ranks fail together,
-    each survivor names one of them, and one that holds the GIL in a native call does so only afterwards.
+    more of its time waiting for over 20 s. A reported step and phase may be 0.25 s old. When several ranks
+    fail together, each survivor names one of them, and one that holds the GIL in a native call does so only
+    afterwards.
     """
     timeout_s = as_timeout(timeout_s).total_seconds()
     group = group or _torch.default_group()

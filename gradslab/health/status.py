@@ -5,10 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-STRAGGLER_SHARE = 0.3
-"""A rank is a straggler when another spends this much more of its time waiting."""
-
-
 _EVENTS_BETWEEN_COLLECTIVES = 1 << 20
 
 
@@ -202,16 +198,3 @@ def judge(summary: Summary, timeout_s: float, settle_s: float) -> Verdict | None
 def is_missed(departure: Verdict, own: Status, settle_s: float) -> bool:
     """Whether this rank is held up by one that left after an error. A device's collective would not fail."""
     return departure.kind == "failed" and own.collectives > departure.collectives and own.idle_s >= settle_s
-
-
-def find_straggler(summary: Summary, patience_s: float) -> tuple[int, str] | None:
-    """A rank that holds the others up, either for long at once or a little in every step."""
-    waited = waited_s(summary)
-    if waited >= patience_s:
-        slow, cost = summary.laggard, f"others have waited {waited:.1f} s for it"
-    else:
-        slow, most = summary.busiest, summary.idlest.waiting_share
-        if most is None or slow.waiting_share is None or most - slow.waiting_share < STRAGGLER_SHARE:
-            return None
-        cost = f"rank {summary.idlest.rank} spends {most:.0%} of its time waiting"
-    return slow.rank, f"{slow.name()} is a straggler: {cost}. It is {slow.place()}."

@@ -10,13 +10,12 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 
 from gradslab.health import status as rules
-from gradslab.health.activity import Activity
+from gradslab.health.activity import SHARE_WINDOW_S, Activity
 from gradslab.health.beacon import BeaconReader
 from gradslab.health.links import Link, Message
 from gradslab.health.output import say
 from gradslab.health.status import Status, Summary, Verdict
-
-STRAGGLER_REPEAT_S = 300.0
+from gradslab.health.stragglers import Stragglers
 
 
 @dataclass(eq=False)
@@ -62,7 +61,7 @@ class Watcher:
         self._exit_on_failure = exit_on_failure
         self._inbox: queue.SimpleQueue[tuple[Neighbour | None, Message]] = queue.SimpleQueue()
         self._own = activity.current()
-        self._stragglers: dict[int, float] = {}
+        self._stragglers = Stragglers(min(10.0, timeout_s / 4), SHARE_WINDOW_S)
         self._leaving = False
         self.thread = threading.Thread(target=self._run, name="gradslab-health", daemon=True)
         for neighbour in neighbours:
@@ -130,8 +129,8 @@ class Watcher:
                 self._decide(verdict)
             elif self.departure is not None and rules.is_missed(self.departure, self._own, self.settle_s):
                 self._decide(self.departure)
-            elif self._own.rank == 0:
-                self._report_straggler(summary)
+            elif self._own.rank == 0 and (warning := self._stragglers.review(summary, time.monotonic())):
+                say(f"gradslab: {warning}")
 
     def _present(self) -> list[Neighbour]:
         return [neighbour for neighbour in self._neighbours if not neighbour.gone]
@@ -159,13 +158,6 @@ class Watcher:
         }
         for neighbour in self._present():
             neighbour.link.post({"summary": self._summary(without=neighbour), **news})
-
-    def _report_straggler(self, summary: Summary) -> None:
-        found = rules.find_straggler(summary, patience_s=min(10.0, self._timeout_s / 4))
-        now = time.monotonic()
-        if found is not None and now >= self._stragglers.get(found[0], 0.0):
-            self._stragglers[found[0]] = now + STRAGGLER_REPEAT_S
-            say(f"gradslab: {found[1]}")
 
     def _decide(self, verdict: Verdict) -> None:
         if self.verdict is not None:

@@ -11,12 +11,12 @@ from gradslab.health.status import (
     Summary,
     clip,
     crashed,
-    find_straggler,
     judge,
     left,
     merge,
     position,
 )
+from gradslab.health.stragglers import Stragglers
 
 
 def summary_at(rank, statuses, came_from=None):
@@ -27,6 +27,13 @@ def summary_at(rank, statuses, came_from=None):
 
 def job_of(size, **fields):
     return [Status(rank, "host", 1, step=5, collectives=9)._replace(**fields) for rank in range(size)]
+
+
+def warnings_in(seconds, summary_by):
+    """The times and texts, at four heartbeats a second."""
+    stragglers = Stragglers(patience_s=10, window_s=10)
+    said = ((beat / 4, stragglers.review(summary_by(beat / 4), beat / 4)) for beat in range(4 * seconds))
+    return [(now, text) for now, text in said if text]
 
 
 @pytest.mark.parametrize("size", [*range(1, 20), 1000, 1024])
@@ -49,20 +56,39 @@ def test_one_hung_rank_in_1024_is_found_from_anywhere(says_it_waits):
         summary = summary_at(draw.randrange(1024), statuses)
         assert judge(summary, timeout_s=60, settle_s=2).rank == victim
         assert judge(summary, timeout_s=65, settle_s=2) is None
-        assert find_straggler(summary, patience_s=10)[0] == victim
+        assert Stragglers(patience_s=10, window_s=10).review(summary, 0).startswith(f"rank {victim} ")
 
 
 @pytest.mark.parametrize("fields", [{}, {"waiting": True}, {"waiting": True, "timed_out_s": 9}])
 def test_nobody_is_blamed_when_all_are_busy_or_all_wait(fields):
     summary = summary_at(3, job_of(8, idle_s=1e4, **fields))
-    assert judge(summary, timeout_s=60, settle_s=2) is None and find_straggler(summary, patience_s=10) is None
+    assert judge(summary, timeout_s=60, settle_s=2) is None and not warnings_in(60, lambda now: summary)
 
 
 def test_a_rank_that_is_a_little_slow_in_every_step_is_a_straggler():
     statuses = job_of(8, waiting_share=0.6)
-    assert find_straggler(summary_at(0, statuses), patience_s=10) is None
+    assert not warnings_in(60, lambda now: summary_at(0, statuses))
     statuses[6] = statuses[6]._replace(waiting_share=0.1)
-    assert find_straggler(summary_at(0, statuses), patience_s=10)[0] == 6
+    times, texts = zip(*warnings_in(400, lambda now: summary_at(0, statuses)), strict=True)
+    assert times == (20.25, 320.25) and all(text.startswith("rank 6 ") for text in texts)
+
+
+@pytest.mark.parametrize("offset_s", [0, 1, 5, 9])
+@pytest.mark.parametrize("change_s", [30, 32, 35, 39])
+def test_ranks_that_all_begin_to_wait_more_have_no_straggler(offset_s, change_s):
+    def share(now, offset_s):
+        """Of the last whole window. All ranks wait from `change_s` on, for a minute."""
+        end = (now - offset_s) // 10 * 10 + offset_s
+        return max(0, min(end, change_s + 60) - max(end - 10, change_s)) / 10
+
+    gaps = []
+
+    def summary_by(now):
+        own, heard = share(now, 0), share(now - 0.5, offset_s)
+        gaps.append(abs(own - heard))
+        return summary_at(0, [Status(0, "a", 1, waiting_share=own), Status(1, "b", 1, waiting_share=heard)])
+
+    assert not warnings_in(130, summary_by) and max(gaps) >= 0.5
 
 
 @pytest.mark.parametrize("character", ['"', "\\", "汉", "\0", "\ud800"])
